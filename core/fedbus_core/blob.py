@@ -1,0 +1,27 @@
+"""Large bytes go by their digest, in messages and on disk."""
+
+from typing import Annotated
+
+from pydantic import Field
+from xxhash import xxh3_128_hexdigest
+
+from fedbus_core import limits
+from fedbus_core.values import Value
+
+Buffer = bytes | bytearray | memoryview
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+
+
+def digest(data: Buffer) -> str:
+    """Guards against accidents, at the speed of memory. TLS and access rules stop forgery."""
+    return xxh3_128_hexdigest(data)
+
+
+class Blob(Value):
+    digest: Digest
+    # The largest is an aggregate of one-byte tensors, which holds a float64 for each.
+    size: Annotated[int, Field(ge=0, le=8 * limits.MODEL_BYTES)]
+
+    @classmethod
+    def of(cls, data: Buffer) -> "Blob":
+        return cls(digest=digest(data), size=len(data))

@@ -1,0 +1,20 @@
+"""The disk, as the roles see it. Only work calls it; failures are `OSError`."""
+
+from typing import Protocol
+
+from fedbus_core.blob import Buffer
+
+
+class Folder(Protocol):
+    def names(self) -> list[str]: ...
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes: ...
+
+    def write(self, name: str, *parts: Buffer) -> None:
+        """Replace a file. It is on disk on return, and a crash leaves the old file or the new."""
+
+    def write_at(self, name: str, offset: int, data: Buffer, *, sync: bool) -> None:
+        """Make `data` the file's end, from `offset`. With `sync` it is on disk on return."""
+
+    def delete(self, name: str) -> None:
+        """A file that is not there is no error."""

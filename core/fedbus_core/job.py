@@ -1,0 +1,47 @@
+"""A job's settings, as the job file gives them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedbus_core import limits
+from fedbus_core.data_settings import DataSettings
+from fedbus_core.learning_settings import ModelSettings, TrainSettings
+from fedbus_core.values import Section
+
+Auto = Literal["auto"]
+Devices = Annotated[int, Field(ge=1, le=limits.DEVICES_IN_ROUND)]
+
+
+class RoundSettings(Section):
+    devices: Auto | Devices = "auto"
+    """Updates wanted in a round. `"auto"` is `fraction` of the devices connected in the previous
+    round, and at least 100 or all of them."""
+    seconds: Auto | Annotated[float, Field(gt=0)] = "auto"
+    """The second threshold: how long a round may take from its first request. `"auto"` follows
+    the previous round."""
+    fraction: float = Field(default=0.1, gt=0, le=1)
+    """The share of the fleet that `devices = "auto"` wants."""
+    over_select: float = Field(default=1.3, ge=1, le=10)
+    """The first threshold is `devices` times this, where that many are connected. With 1.0, a run
+    repeats from its seed."""
+    min_devices: int = Field(default=2, ge=1)
+    """Round 1 waits for this many devices, and for their number to settle."""
+    min_updates: Auto | Devices = "auto"
+    """With fewer updates a round is skipped. `"auto"` is half of the most that a round of this
+    job has wanted."""
+    min_seconds: float = Field(default=0, ge=0)
+    """A round lasts at least this long."""
+
+
+class Job(Section):
+    name: str = Field(default="job", min_length=1, max_length=100)
+    """Shown in status and logs."""
+    rounds: int = Field(ge=1, lt=2**31)
+    """How many rounds to commit. Skipped rounds do not count."""
+    seed: int = Field(default=0, ge=0, lt=2**53)
+    """Fixes the sample of devices and the order of their examples."""
+    model: ModelSettings
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    round: RoundSettings = RoundSettings()

@@ -1,0 +1,16 @@
+"""The stated limits. Input past one of them is refused where it enters."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MODEL_BYTES = 1024 * MIB
+TENSORS = 20_000
+METRICS = 128  # in one update
+SERVERS = 64
+DEVICES_IN_ROUND = 100_000
+CHUNK_BYTES = 1000 * KIB  # the most data in one message
+MESSAGE_BYTES = CHUNK_BYTES + 23 * KIB
+
+ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+ID_RULE = "1 to 64 letters, digits, '_', '.' or '-', beginning with a letter or digit"
+METRIC_NAME_LENGTH = 64

@@ -1,0 +1,81 @@
+"""The contract between a role and whatever drives it: the asyncio shell, or a simulator.
+
+A role is a state machine without I/O. The driver sets `now`, hands it one event, and then carries
+out `effects` in order and arranges to call `on_timer` at `deadline`. Any publish may be lost.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Publish:
+    topic: str
+    payload: bytes
+    retain: bool = False
+
+
+@dataclass(slots=True)
+class Subscribe:
+    """Takes effect before any later publish, and lasts until the connection ends."""
+
+    filter: str
+
+
+@dataclass(slots=True)
+class Unsubscribe:
+    filter: str
+
+
+@dataclass(slots=True)
+class Work:
+    """`run` is called off the event loop, after the machine's earlier work has run.
+
+    Its result goes to `done`, or the `Exception` that it raised to `failed`. Either call is an
+    event, and they come in the order of the work. Work runs whether connected or not.
+    """
+
+    run: Callable[[], Any]
+    done: Callable[[Any], None]
+    failed: Callable[[Exception], None]
+    light: bool = False  # cheaper than a thread hop, so it may run on the loop when its turn comes
+
+
+Effect = Publish | Subscribe | Unsubscribe | Work
+
+
+class Machine(ABC):
+    def __init__(self) -> None:
+        self.now = 0.0  # seconds on a monotonic clock
+        self.effects: list[Effect] = []
+        self.deadline = math.inf
+        self.stopped = False  # set when the machine has nothing more to do or say
+
+    @abstractmethod
+    def on_start(self) -> None:
+        """The first event, before any connection."""
+
+    @abstractmethod
+    def will(self) -> Publish | None:
+        """The last will for the next connection. Asked before each attempt to connect."""
+
+    @abstractmethod
+    def on_connect(self) -> None:
+        """A new connection, with no subscriptions."""
+
+    @abstractmethod
+    def on_disconnect(self) -> None: ...
+
+    @abstractmethod
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        """`retained` marks a stored message that a new subscription brought, not a live one."""
+
+    @abstractmethod
+    def on_timer(self) -> None: ...
+
+    @abstractmethod
+    def on_stop(self) -> None:
+        """Asked to stop. Events go on until the machine sets `stopped`."""

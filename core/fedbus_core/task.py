@@ -1,0 +1,40 @@
+"""What a trainer is given, and what it returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from fedbus_core.brief import Brief
+from fedbus_core.weights import Weights
+
+# Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
+Scores = dict[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Task:
+    round: int
+    device: str
+    data: Path | None  # the agent's --data
+    config: Mapping[str, Any]  # the job's [train] keys, with those under [train.extra]
+    seed: int = 0  # follows from the job's seed, the round and the device
+
+
+@dataclass(frozen=True)
+class Result:
+    weights: Mapping[str, Any]
+    examples: int
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Trainer(Protocol):
+    """One device's way to learn. It is called on a worker thread, one call at a time.
+
+    `brief` is the same object all through a job. `weights` are writable views of a private copy.
+    """
+
+    def train(self, brief: Brief, weights: Weights, task: Task) -> Result: ...
+
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
+        """Metrics on the held-out data: none, if there is none. Leaves `weights` as they are."""

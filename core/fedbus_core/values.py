@@ -1,0 +1,23 @@
+"""Base classes for what crosses a boundary: what users write, and what travels or is stored."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedbus_core import limits
+
+Id = Annotated[str, Field(pattern=f"^{limits.ID_PATTERN}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Amount = Annotated[float, Field(ge=0)]
+
+
+class Value(BaseModel):
+    """Ignores unknown fields, since a fleet takes weeks to upgrade."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Section(Value):
+    """A table of the job file. The docstring under each field is its line in the reference."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)

@@ -1,0 +1,23 @@
+"""Federated learning for IoT fleets over MQTT."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedbus_core.errors import FedbusError
+    from fedbus_core.task import Result, Task
+
+__all__ = ["FedbusError", "Result", "Task"]
+
+# Imported on first use, so that a command or a device loads only what it needs.
+_HOMES = {
+    "FedbusError": "fedbus_core.errors",
+    "Result": "fedbus_core.task",
+    "Task": "fedbus_core.task",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedbus' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
