@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import DeviceError
 from fedbus_edge_client.cells import folded, listed, quoted, readings
 
@@ -25,6 +26,10 @@ Row = tuple[int, list[str]]  # a line's number and its cells
 def column_key(name: str) -> str:
     """The same for `Oil Temp`, `oil_temp` and ` OIL-TEMP`."""
     return re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", folded(name).removeprefix("#").strip())
+
+
+def known_names(settings: DataSettings) -> list[str]:
+    return [name for name in (settings.target, *(settings.features or ())) if name]
 
 
 class CsvFile:
@@ -62,6 +67,10 @@ class CsvFile:
                 raise DeviceError(
                     "bad_file", f"{self.path} has a line of over {LINE_LENGTH:,} characters."
                 )
+
+    def ends_its_last_line(self) -> bool:
+        with self.lines() as lines:
+            return all(line.endswith("\n") for line in lines)
 
     def rows(self) -> Iterator[Row]:
         """The rows that hold something, without repeats of the header."""

@@ -8,7 +8,7 @@ import math
 import re
 import statistics
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
@@ -81,9 +81,10 @@ class CsvReader:
             return None
         if self._mark != ".":
             batch = "".join(batch).translate(str.maketrans(*SPELLINGS[self._mark])).split("\n")
-        converters = dict.fromkeys(set(range(width)) - set(self._used), len)
+        converters: dict[int | str, Callable[[str], float]]
+        converters = dict.fromkeys(set(range(width)) - set(self._used), len)  # any text will do
         if self._labels is not None:
-            converters |= {self._used[-1]: self._label}  # type: ignore[dict-item]
+            converters[self._used[-1]] = self._label
         with suppress(ValueError):
             values = np.loadtxt(
                 batch,

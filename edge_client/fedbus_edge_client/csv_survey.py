@@ -92,10 +92,8 @@ def count_labels(files: Iterable[CsvFile], target: str) -> dict[str, int] | None
 def _is_cut_short(file: CsvFile, last: str, labels: Iterable[str]) -> bool:
     """Whether the last label is the beginning of another, on a line that is still being written."""
     stem = last.rstrip(UNREADABLE)
-    if not any(label != last and label.startswith(stem) for label in labels):
-        return False
-    with file.lines() as lines:
-        return not all(line.endswith("\n") for line in lines)
+    begins_another = any(label != last and label.startswith(stem) for label in labels)
+    return begins_another and not file.ends_its_last_line()
 
 
 def is_integer(label: str) -> bool:

@@ -158,7 +158,7 @@ class CutExamples:
         self._sides = [side for side in sides if len(side[1])] or sides[:1]
         self._ends = np.cumsum([len(starts) for _, starts in self._sides])
         self._x_dtype = spec.dtype if spec else None
-        self._y_dtype = spec and (np.int64 if spec.target == "class" else np.float32)
+        self._y_dtype = ("int64" if spec.target == "class" else "float32") if spec else None
 
     def __len__(self) -> int:
         return int(self._ends[-1])

@@ -11,7 +11,7 @@ from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import DeviceError
 from fedbus_core.plan import ExampleSpec
 from fedbus_edge_client.cells import Labels
-from fedbus_edge_client.csv_file import CSV_ENDINGS, CsvFile
+from fedbus_edge_client.csv_file import CSV_ENDINGS, CsvFile, known_names
 from fedbus_edge_client.csv_reader import CsvReader
 from fedbus_edge_client.csv_survey import find_features, natural_order
 from fedbus_edge_client.cutting import CutExamples, Part, cut
@@ -137,7 +137,7 @@ class DataSource:
         with_y = spec.target != "input" if spec else None
         if is_npz(path):
             return read_npz(path, self._labels, with_y=with_y)
-        file = CsvFile(path, filter(None, [settings.target, *(settings.features or ())]))
+        file = CsvFile(path, known_names(settings))
         if file.is_new or next(file.rows(), None) is None:
             return []
         if with_y and not settings.target:

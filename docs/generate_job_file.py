@@ -1,0 +1,36 @@
+"""Writes the reference in job-file.md from the settings' definitions. Run it when they change."""
+
+import json
+from pathlib import Path
+
+from fedbus.job_keys import Key, keys_of
+from fedbus_core.job import Job
+
+PAGE = Path(__file__).with_name("job-file.md")
+MARKER = "<!-- Everything below is written by docs/generate_job_file.py. -->\n"
+
+
+def page() -> str:
+    introduction = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+    keys = list(keys_of(Job))
+    lines = []
+    for table in [(), *(key.path for key in keys if key.table)]:
+        lines += ["", f"## `[{'.'.join(table)}]`" if table else "## Above the first table", ""]
+        lines += ["| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
+        lines += [row(key) for key in keys if key.path[:-1] == table and not key.table]
+    return introduction + MARKER + "\n".join(lines) + "\n"
+
+
+def row(key: Key) -> str:
+    default = key.field.get_default(call_default_factory=True)
+    if key.field.is_required():
+        shown = "required"
+    else:
+        shown = "" if default in (None, (), {}) else f"`{json.dumps(default)}`"
+    meaning = " ".join((key.field.description or "").split())
+    cells = f"`{key.path[-1]}`", key.takes, shown, meaning
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
