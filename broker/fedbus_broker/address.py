@@ -1,0 +1,155 @@
+"""Where the broker is, and how to connect to it."""
+
+import re
+import ssl
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
+
+from fedbus_core.errors import FedbusError
+
+Version = Literal["5", "3.1.1"]
+
+PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?|[0-9a-f]*:[\w:.%]+")  # a name, IPv4 or IPv6
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+    path: str = field(default="", repr=False)
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        """Raises `ValueError` without quoting the URL: in a bad one, any part may be a password."""
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise ValueError("cannot be read") from None
+        if parts.scheme not in PORTS or "://" not in url:
+            raise ValueError("must begin with mqtt://, mqtts://, ws:// or wss://")
+        if "@" in parts.path + parts.query + parts.fragment:
+            raise ValueError("needs %2F, %3F and %23 for '/', '?' and '#' in its password")
+        host = parts.hostname or ""
+        if not HOST.fullmatch(host):
+            raise ValueError("has no valid host name")
+        try:
+            port = PORTS[parts.scheme] if parts.port is None else parts.port
+        except ValueError:
+            port = 0
+        if not port:
+            raise ValueError("needs a port from 1 to 65535")
+        path = parts.path + (parts.query and f"?{parts.query}")
+        if parts.scheme.startswith("ws"):
+            path = path or "/mqtt"
+        elif path in ("", "/"):
+            path = ""
+        else:
+            raise ValueError("has a path, which only ws:// and wss:// take")
+        user, password = (text and unquote(text) for text in (parts.username, parts.password))
+        return cls(parts.scheme, host, port, path, user, password)
+
+    @property
+    def secure(self) -> bool:
+        return self.scheme in ("mqtts", "wss")
+
+    @property
+    def websocket(self) -> bool:
+        return self.scheme in ("ws", "wss")
+
+    @property
+    def origin(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
+
+    def __str__(self) -> str:
+        return self.origin + self.path.partition("?")[0]  # a query may hold a token
+
+
+@dataclass(frozen=True, slots=True)
+class Broker:
+    """A user and password in an address take the place of the ones here."""
+
+    addresses: tuple[Address, ...]
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    ca: Path | None = None  # by default, the system's authorities
+    cert: Path | None = None
+    key: Path | None = None  # by default, in the certificate's file
+    keepalive: int = 30  # seconds
+    version: Version | None = None  # by default 5, or 3.1.1 where the broker refuses 5
+
+    @classmethod
+    def parse(cls, urls: str, **options: Any) -> "Broker":
+        """From URLs with commas between them. The options are this class's other fields."""
+        addresses = []
+        listed = re.split(r",\s*(?=\w+://)", urls.strip().strip(","))
+        for number, url in enumerate(listed, 1):
+            try:
+                addresses.append(Address.parse(url.strip()))
+            except ValueError as error:
+                which = f"Broker URL {number}" if len(listed) > 1 else "The broker URL"
+                raise FedbusError(
+                    f"{which} {error}. Write it as mqtt://HOST:1883 or "
+                    "mqtts://USER:PASSWORD@HOST:8883, with commas between several."
+                ) from None
+        return cls(tuple(addresses), **options)
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.keepalive <= 65535:
+            raise FedbusError(f"The keepalive must be 1 to 65535 seconds, not {self.keepalive}.")
+        if self.version not in (None, "5", "3.1.1"):
+            raise FedbusError(f"The MQTT version must be 5 or 3.1.1, not {self.version!r}.")
+        if self.key and not self.cert:
+            raise FedbusError("A key file is given without its certificate file. Give both.")
+        for address in self.addresses:
+            user, password = self.login(address)
+            if password and not user:
+                raise FedbusError(f"A password is given for {address} without a user. Give both.")
+            if (self.ca or self.cert) and not address.secure:
+                raise FedbusError(
+                    f"Certificates are given, but {address} is not encrypted. "
+                    "Use mqtts:// or wss://."
+                )
+        if self.ca or self.cert:
+            self.tls()
+
+    def login(self, address: Address) -> tuple[str | None, str | None]:
+        return address.user or self.user, address.password or self.password
+
+    def tls(self) -> ssl.SSLContext:
+        """Checks the broker's certificate and name. Files are read again when they change."""
+        files = (self.ca, self.cert, self.key)
+        try:
+            changed = tuple(Path(file).stat().st_mtime_ns for file in files if file)
+        except OSError as error:
+            raise FedbusError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        return _context(*files, changed)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.addresses))
+
+
+@lru_cache(maxsize=16)
+def _context(
+    ca: Path | None, cert: Path | None, key: Path | None, changed: tuple[int, ...]
+) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca)
+    except OSError:
+        raise FedbusError(f"Cannot read a certificate from {ca}. Give a PEM file.") from None
+    if cert:
+        try:
+            context.load_cert_chain(cert, key, password="")  # or OpenSSL prompts for one
+        except OSError:
+            raise FedbusError(
+                f"Cannot use the certificate {cert} with the key in {key or cert}. "
+                "Give a matching pair of PEM files, with no passphrase."
+            ) from None
+    return context
