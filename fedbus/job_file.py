@@ -107,6 +107,11 @@ def _check_keys(table: Mapping[str, Any], within: tuple[str, ...], keys: Keys) -
             raise FedbusError(f"unknown {what}. {_suggest(path, value, keys)}")
         if key.table and isinstance(value, dict):
             _check_keys(value, path, keys)
+        elif key.table and value is not None:
+            cure = f"Write [{_name(path)}] on a line, with its keys below."
+            if (*within, name + "s") in keys:
+                cure = f"Did you mean {name}s?"
+            raise FedbusError(f"{_name(path)} is a table. {cure}")
 
 
 def _suggest(path: tuple[str, ...], value: Any, keys: Keys) -> str:
@@ -149,8 +154,6 @@ def _explain(error: ValidationError, plain: Any, keys: Keys) -> str:
         if key.table:
             key = next(k for k in keys_of(key.table, path) if k.field.is_required())
         return f"{_name(key.path)} is missing. Add it {_place(key.path[:-1])}: {key.takes}."
-    if key.table:
-        return f"{_name(path)} is a table. Write [{_name(path)}] on a line, with its keys below."
     shown = json.dumps(value, ensure_ascii=False)
     shown = shown if len(shown) <= 60 else shown[:60] + "..."
     return f"{_name(path)} is {shown}, but must be {key.takes}."

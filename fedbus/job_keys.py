@@ -39,6 +39,8 @@ class Key:
     @property
     def takes(self) -> str:
         """In words, such as `a number, above 0`."""
+        if self.table:
+            return "a table"
         return _words(TypeAdapter(self.field.rebuild_annotation()).json_schema())
 
 
@@ -59,8 +61,13 @@ def _words(schema: Mapping[str, Any], *, plural: bool = False) -> str:
     if schema.get("type") == "array":
         least = f"{schema['minItems']} or more " if schema.get("minItems", 0) > 1 else ""
         return f"a list of {least}{_words(schema.get('items', {}), plural=True)}"
-    limits = [f"{words} {schema[name]}" for name, words in BOUNDS.items() if name in schema]
+    limits = [f"{words} {_bound(schema[name])}" for name, words in BOUNDS.items() if name in schema]
     if "maxLength" in schema:
         limits.append(f"at most {schema['maxLength']} characters")
     kind = KINDS.get(schema.get("type", ""), ("any value", "values"))[plural]
     return f"{kind} ({', '.join(limits)})" if limits else kind
+
+
+def _bound(number: float) -> str:
+    huge = isinstance(number, int) and number > 2**20 and number.bit_count() == 1
+    return f"2^{int(number).bit_length() - 1}" if huge else str(number)
