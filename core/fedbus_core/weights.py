@@ -1,6 +1,8 @@
 """Weights as one flat little-endian buffer, and deltas as one float32 vector."""
 
+import io
 import math
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -152,6 +154,15 @@ class Manifest(Value):
                 for _, part in run.blocks():
                     squares[run.kind] += float(np.dot(delta[part], delta[part]))
         return math.sqrt(squares[0]), math.sqrt(squares[1]), math.sqrt(squares[2])
+
+
+def to_npz(weights: Weights) -> bytes:
+    """As `numpy.savez`, which cannot take a tensor named "file"."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, array in weights.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    return content.getvalue()
 
 
 def _describe(name: str, array: NDArray[Any], kind: Kind | None) -> Tensor:

@@ -1,0 +1,65 @@
+"""What status tells the operator: why the fleet waits, what threatens it, and the cure."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from fedbus_coordinator.quorum import majority
+from fedbus_core.messages.control import Report, Summary
+from fedbus_core.record import Record
+from fedbus_core.vote import voter_name
+
+RECOVER = "If they are gone for good, `fedbus recover` goes on from what is left"
+
+
+def no_server(servers: Mapping[str, Report]) -> str:
+    if servers:
+        return "a server that can work: see the warnings"
+    return "a server. Start one with `fedbus server`"
+
+
+def no_quorum(voters: Collection[str], present: Collection[str]) -> str:
+    here = {voter_name(voter) for voter in present}
+    missing = [
+        voter_name(voter) + (" with its old state folder" if voter_name(voter) in here else "")
+        for voter in voters
+        if voter not in present
+    ]
+    more = len(voters) // 2 + 1 - (len(voters) - len(missing))
+    return f"a quorum: start {more} of {', '.join(missing)}. {RECOVER}"
+
+
+def no_checkpoint(record: Record) -> str:
+    servers = ", ".join(voter_name(v) for v in record.voters if v.startswith("server:"))
+    return f"a whole copy of the newest checkpoint, which was on {servers}. {RECOVER}"
+
+
+def warnings(
+    committed: Record | None,
+    servers: Mapping[str, Report],
+    present: Collection[str],
+    coordinators: int,
+) -> Iterator[str]:
+    for id, server in servers.items():
+        if server.view.trouble:
+            yield f"Server {id} is out: {server.view.trouble}."
+        elif server.vote and server.vote.committed and not server.vote.committed.related(committed):
+            yield (
+                f"Server {id} is left out: its state folder holds another fleet's history. Give it "
+                "an empty folder, or go on from the longer history with `fedbus recover`."
+            )
+    job = committed.job if committed else None
+    if committed is None or job is None or job.over:
+        return
+    voters = [voter for voter in committed.voters if voter in present]
+    if majority(committed.voters, voters) and not majority(committed.voters, voters[1:]):
+        names = " or ".join(map(voter_name, voters))
+        yield f"One more failure would stop the job: the loss of {names}. Start another server."
+    if coordinators == 1:
+        yield "One more failure would stop the job: the leader's. Start a standby coordinator."
+    if job.measures and job.measures.skips and job.line:
+        last = Summary.model_validate_json(job.line)
+        if last.refused:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in last.refused.items())
+            yield (
+                f"Round {last.round} was skipped, with updates refused: {reasons}. "
+                f"Read the agent's log on {', '.join(list(last.faults)[:3])}."
+            )

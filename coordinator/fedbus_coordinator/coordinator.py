@@ -1,0 +1,217 @@
+"""The coordinator: a standby that watches the leader, or the leader."""
+
+from random import Random
+
+from fedbus_coordinator import advice
+from fedbus_coordinator.leader import Leader
+from fedbus_coordinator.membership import Membership
+from fedbus_coordinator.witness import Witness
+from fedbus_core.folder import Folder
+from fedbus_core.messages.control import HEARTBEAT, SILENCE, Report, State
+from fedbus_core.messages.device import Status
+from fedbus_core.messages.operator import Command, Query
+from fedbus_core.record import Record
+from fedbus_core.role import Role
+from fedbus_core.topics import Peer, Topics
+from fedbus_core.vote import NO_BALLOT, Ballot
+
+TICK = 0.25
+LISTEN_SECONDS = 0.4  # for a leader to answer a newcomer
+TURN_SECONDS = 0.4  # between one standby's bid for the lead and the next one's
+
+
+class Coordinator(Role):
+    """A daemon has a `folder` and may vote. One inside a server has that server as its `host`."""
+
+    def __init__(
+        self,
+        id: str,
+        topics: Topics,
+        *,
+        folder: Folder | None = None,
+        host: str | None = None,
+        random: Random | None = None,
+    ) -> None:
+        super().__init__(Peer("coordinator", id), topics, random)
+        self.members = Membership(self)
+        self.witness = Witness(self, folder, self._on_vote) if folder else None
+        self.leader: Leader | None = None
+        self._host = host
+        self._highest = NO_BALLOT
+        self._committed: Record | None = None
+        self._state: State | None = None  # the newest, whoever's
+        self._vacant_at = 0.0  # on the membership's clock
+        self._sequence = 0
+        self._spoke_at = self._reported_at = 0.0
+        self._shown: object = None
+        self.handle(Report, self._on_report)
+        self.handle(State, self._on_state)
+        self.handle(Status, self._on_status)
+        self.handle(Query, self._on_query)
+        self.handle(Command, self._on_command)
+
+    def on_start(self) -> None:
+        if self.witness:
+            self.witness.load()
+
+    def on_connect(self) -> None:
+        super().on_connect()
+        topics = self.topics
+        self.subscribe(topics.state, topics.report("+", "+"), topics.command("+"))
+        self.subscribe(topics.status("server", "+"), topics.status("coordinator", "+"))
+        self.members.reset()
+        self._vacant_at = LISTEN_SECONDS
+        self.say(online=True)
+        self._report()
+        self.wake(self.now + LISTEN_SECONDS)
+
+    def on_disconnect(self) -> None:
+        super().on_disconnect()
+        self._step_down()
+
+    def tick(self) -> None:
+        if not self.connected:
+            return
+        self.members.tick()
+        self.wake(self.now + TICK)
+        self._advance()
+        if self.due(self._reported_at + HEARTBEAT):
+            self._report()
+
+    def _advance(self) -> None:
+        if not self.leader and self.connected and not self.stopped:
+            self._bid()
+        if leader := self.leader:
+            leader.advance()
+            changed = self._summary(leader) != self._shown
+            if leader.news or self.due(self._spoke_at + (TICK if changed else HEARTBEAT)):
+                self._publish_state(leader)
+
+    def _bid(self) -> None:
+        others = self.members.coordinators.keys() - {self._highest.leader}
+        turn = sum(id < self.me.id for id in others)
+        if self.members.clock < self._vacant_at + turn * TURN_SECONDS:
+            return
+        if self.witness and not self.witness.vote:
+            return
+        self._highest = Ballot(self._highest.term + 1, self.me.id, self.nonce(), 1)
+        self.leader = Leader(
+            self, self._highest, self._committed, self.members, self.witness, self._host
+        )
+        self.log.info("leading", term=self._highest.term)
+
+    def _step_down(self) -> None:
+        if self.leader:
+            self._committed, self.leader = self.leader.committed, None
+            self.log.info("standing by")
+
+    def _see(self, ballot: Ballot, committed: Record | None) -> None:
+        if ballot > self._highest and not ballot.same_term(self._highest):
+            self._step_down()
+            self._highest = ballot
+            self._vacant_at = self.members.clock + LISTEN_SECONDS
+            if ballot.leader == self.me.id:  # this coordinator's own last life
+                self._vacant_at = min(self._vacant_at, LISTEN_SECONDS)
+        if self.leader:
+            self.leader.learn(committed)
+        elif committed and committed.supersedes(self._committed):
+            self._committed = committed
+
+    def _on_report(self, sender: Peer, report: Report) -> None:
+        if sender == self.me or not self.members.note(sender, report):
+            return
+        if report.vote:
+            self._see(report.vote.promised, report.vote.committed)
+        self._advance()
+
+    def _on_state(self, _: Peer, state: State) -> None:
+        self._see(state.ballot, None)
+        if self.leader:
+            self.leader.news |= not state.ballot.same_term(self._highest)
+        elif state.ballot.same_term(self._highest) and state.leader != self.me.id:
+            last = self._state
+            if last and (state.ballot, state.sequence) <= (last.ballot, last.sequence):
+                return
+            self._state, self._committed = state, state.committed or self._committed
+            self._vacant_at = self.members.clock + SILENCE
+            if self.witness:
+                self.witness.follow(state)
+
+    def _on_status(self, sender: Peer, status: Status) -> None:
+        if sender.role == "device" or sender == self.me:
+            return
+        if status.online:
+            if self.leader:
+                self.leader.news = True
+            else:
+                self._report()
+        else:
+            self.members.end(sender, status.session)
+            state = self._state
+            hosted = state is not None and sender == Peer("server", state.host or "")
+            if state and (state.session == status.session or (hosted and not status.clean)):
+                self._vacant_at = self.members.clock
+        self._advance()
+
+    def _on_query(self, _: Peer, query: Query) -> None:
+        if self.leader:
+            self._publish_state(self.leader)
+
+    def _on_command(self, operator: Peer, command: Command) -> None:
+        if self.leader:
+            self.leader.on_command(operator, command)
+            self._advance()
+
+    def _on_vote(self) -> None:
+        assert self.witness and self.witness.vote
+        self._see(self.witness.vote.promised, self.witness.vote.committed)
+        if not self.leader:
+            self._report()
+        self._advance()
+
+    def _report(self) -> None:
+        self._sequence += 1
+        self._reported_at = self.now
+        vote = self.witness.vote if self.witness else None
+        report = Report(session=self.session, sequence=self._sequence, vote=vote)
+        self.publish(self.topics.report(*self.me), report)
+
+    def _summary(self, leader: Leader) -> object:
+        """What a watcher would want to see change."""
+        views = [server.view for server in self.members.servers.values()]
+        return leader.waiting, leader.round and leader.round.counter, leader.step, views
+
+    def _publish_state(self, leader: Leader) -> None:
+        committed, step = leader.committed, leader.step
+        job = committed.job if committed else None
+        if step and leader.round:
+            step = step.model_copy(update={"round": leader.round.opening()})
+        coordinators = tuple(sorted({self.me.id, *self.members.coordinators}))
+        present = [vote.voter for vote in leader.votes()]
+        warnings = advice.warnings(committed, self.members.servers, present, len(coordinators))
+        if leader.waiting and leader.waiting != (self._state and self._state.waiting):
+            self.log.info("waiting", what=leader.waiting)
+        self._sequence += 1
+        self._state = State(
+            job=job.id if job else None,
+            phase=job.phase if job else "idle",
+            round=job.round + (job.phase == "running") if job else 0,
+            digest=job.weights.digest if job else None,
+            waiting=leader.waiting,
+            warnings=tuple(warnings),
+            leader=self.me.id,
+            devices_online=leader.muster.connected,
+            servers={id: report.view for id, report in sorted(self.members.servers.items())},
+            coordinators=coordinators,
+            ballot=leader.ballot,
+            sequence=self._sequence,
+            session=self.session,
+            host=self._host,
+            settled=leader.settled,
+            step=step,
+            committed=committed,
+        )
+        self.publish(self.topics.state, self._state, retain=True)
+        leader.news, self._shown, self._spoke_at = False, self._summary(leader), self.now
+        if self.witness:
+            self.witness.follow(self._state)

@@ -1,0 +1,118 @@
+"""Messages between a device and a server."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedbus_core import limits
+from fedbus_core.blob import Blob
+from fedbus_core.messages.transfer import ChunkSize, Pull
+from fedbus_core.record import Edition, MetricName, Release
+from fedbus_core.screening import Claim, Norm
+from fedbus_core.values import Count, Id
+from fedbus_core.vote import Ballot
+from fedbus_core.wire import Message
+
+Duty = Literal["train", "score"]
+Reason = Annotated[str, Field(pattern="^[A-Za-z0-9_:.]{1,64}$")]
+LARGEST_METRIC = 1e30
+Score = tuple[Annotated[float, Field(ge=-LARGEST_METRIC, le=LARGEST_METRIC)], Norm]
+
+
+class Status(Message):
+    """Everyone's hello, goodbye and last will."""
+
+    type = "status"
+    senders = ("device", "server", "coordinator")
+    readable = True
+
+    online: bool
+    session: Id  # drawn for each connection
+    clean: bool | None = None  # a goodbye, not a will
+    version: Annotated[str, Field(max_length=32)] | None = None
+    released: Edition | None = None  # the model that a device holds
+    error: Reason | None = None  # the kind of a device's last error
+
+
+class Rollcall(Message):
+    """Asks every device for its status, at a random moment within `spread` seconds."""
+
+    type = "rollcall"
+    senders = ("server",)
+    readable = True
+
+    spread: Annotated[float, Field(ge=0, le=600)]
+
+
+class RoundMessage(Message):
+    job: Id
+    round: Count
+
+
+class Invite(RoundMessage):
+    type = "invite"
+    senders = ("server",)
+
+    ballot: Ballot
+    duty: Duty
+    brief: Blob
+    weights: Blob
+    chunk: ChunkSize  # the largest that this broker lets pass
+    credit: Count = 0  # an update up to this size may travel inside its announcement
+    everyone: bool = False  # all devices are invited, so staying subscribed to the model is free
+
+
+class Request(RoundMessage):
+    type = "request"
+    senders = ("device",)
+
+    pulls: Annotated[tuple[Pull, ...], Field(max_length=4)] = ()
+    shared: bool = False  # the device listens to the server's model topic
+
+
+class Decline(RoundMessage):
+    """The device may still send a request later in the round."""
+
+    type = "decline"
+    senders = ("device",)
+
+    reason: Reason
+
+
+class Announcement(RoundMessage):
+    """What a device made of its duty: an update, only scores, or a failure."""
+
+    type = "announcement"
+    senders = ("device",)
+
+    failure: Reason | None = None
+    update: Blob | None = None
+    examples: Count = 0
+    norms: tuple[Norm, Norm, Norm] = (0, 0, 0)
+    scores: Annotated[dict[MetricName, Score], Field(max_length=limits.METRICS)] = Field(
+        default_factory=dict
+    )
+    data: bytes | None = None
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.examples, self.norms)
+
+
+class Receipt(RoundMessage):
+    """Not a commit: the device keeps its update until the round is over."""
+
+    type = "receipt"
+    senders = ("server",)
+
+    ballot: Ballot
+    refused: Reason | None = None
+
+
+class Delivery(Message):
+    """A released model, for the device's application."""
+
+    type = "delivery"
+    senders = ("server",)
+
+    release: Release

@@ -1,0 +1,123 @@
+"""The commit record: what the fleet agrees on. With the blobs that it names, it is a checkpoint."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from fedbus_core import limits
+from fedbus_core.blob import Blob
+from fedbus_core.job import RoundSettings
+from fedbus_core.screening import Typical
+from fedbus_core.values import Amount, Count, Id, Value
+
+Phase = Literal["running", "scoring", "paused", "finished", "stopped"]
+MetricName = Annotated[str, Field(min_length=1, max_length=limits.METRIC_NAME_LENGTH)]
+Metrics = dict[MetricName, float]
+
+NO_HISTORY = Blob.of(b"")
+
+
+class Measures(Value):
+    """What the next round's thresholds and limits follow."""
+
+    connected: Count
+    requests: Count
+    bytes: Count
+    slowest: Amount  # seconds from a request to its report, late reports included
+    timer: Amount  # the second threshold
+    timed_out: bool
+    skips: Count  # rounds skipped in a row
+    most_wanted: Count
+    typical: Typical | None = None
+
+
+class JobState(Value):
+    id: Id
+    name: str
+    rounds: Count
+    seed: Count
+    settings: RoundSettings
+    brief: Blob
+    weights: Blob
+    initial: Blob  # the weights of round 0
+    fleet_size: Count | None = None  # where the submitter knows it, nothing needs to settle
+    phase: Phase = "running"
+    round: Count = 0  # the last number used up
+    committed: Count = 0  # rounds that count toward `rounds`
+    history: Blob = NO_HISTORY
+    line: str = ""  # the history's last line, as text, so that every server appends the same bytes
+    measures: Measures | None = None
+    scores: Metrics = Field(default_factory=dict)  # of the final model
+
+    @property
+    def history_name(self) -> str:
+        return f"history-{self.id}.jsonl"
+
+    @property
+    def active(self) -> bool:
+        return self.phase in ("running", "scoring")
+
+    @property
+    def over(self) -> bool:
+        return self.phase in ("finished", "stopped")
+
+
+class Edition(NamedTuple):
+    """Orders releases, so that a stale server never takes a device's model back."""
+
+    lineage: Id
+    era: Count
+    serial: Count
+
+    def follows(self, other: "Edition | None") -> bool:
+        return other is None or self.lineage != other.lineage or self > other
+
+
+class Release(Value):
+    edition: Edition
+    job: Id
+    round: Count
+    brief: Blob
+    weights: Blob
+    scores: Metrics = Field(default_factory=dict)
+
+
+class Record(Value):
+    id: Id
+    parent: Id | None = None
+    # Records of one fleet share a lineage, drawn at the first submit. Recovery may join several.
+    lineages: Annotated[tuple[Id, ...], Field(min_length=1)]
+    era: tuple[Count, Id] = (0, "0")  # recovery begins a new one, which outranks all before it
+    serial: Count = 0
+    voters: tuple[str, ...]
+    command: Id | None = None  # the last operator's command that was carried out
+    job: JobState | None = None
+    released: Release | None = None
+
+    @property
+    def position(self) -> tuple[tuple[int, str], int]:
+        return self.era, self.serial
+
+    @property
+    def next_edition(self) -> Edition:
+        return Edition(self.lineages[0], self.era[0], self.serial + 1)
+
+    def related(self, other: "Record | None") -> bool:
+        return other is None or not set(self.lineages).isdisjoint(other.lineages)
+
+    def supersedes(self, other: "Record | None") -> bool:
+        return other is None or (self.position > other.position and self.related(other))
+
+    def child(self, id: str, voters: tuple[str, ...], **changes: object) -> "Record":
+        place = {"id": id, "parent": self.id, "serial": self.serial + 1, "voters": voters}
+        return self.model_copy(update=place | changes)
+
+    def routine_after(self, other: "Record | None") -> bool:
+        """Whether another proposal will follow at once, and put this commit on disk with it."""
+        same_voters = other is not None and self.voters == other.voters
+        return same_voters and self.job is not None and self.job.active
+
+    def blobs(self) -> list[Blob]:
+        """All that a server must hold for this record, besides the history."""
+        parts = (self.job, self.released)
+        return [blob for part in parts if part for blob in (part.brief, part.weights)]

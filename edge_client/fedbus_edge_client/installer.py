@@ -1,0 +1,60 @@
+"""Brings a released model to the device's application."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fedbus_core.messages.device import Delivery
+from fedbus_core.record import Release
+from fedbus_core.role import Role
+from fedbus_core.topics import Peer
+from fedbus_edge_client.memory import Memory
+from fedbus_edge_client.supplies import Stock, Supplies
+
+
+class Installer:
+    def __init__(
+        self, role: Role, stock: Stock, memory: Memory | None, installed: Callable[[], None]
+    ) -> None:
+        self.release: Release | None = None  # the one that the application has
+        self.supplies: Supplies | None = None
+        self._role, self._stock, self._memory, self._installed = role, stock, memory, installed
+        self._coming: Release | None = None
+
+    def on_delivery(self, server: Peer, delivery: Delivery) -> None:
+        release = delivery.release
+        if not release.edition.follows(self.release.edition if self.release else None):
+            self._installed()  # the server has missed the news
+            return
+        if release.edition.follows(self._coming.edition if self._coming else None):
+            self._coming, blobs = release, (release.brief, release.weights)
+            self.supplies = Supplies(
+                self._role, self._stock, self._memory, blobs, self._install, self._give_up
+            )
+        if self.supplies and release == self._coming:
+            for pull in self.supplies.begin(server):
+                self._role.tell(server, pull)
+            self._install()
+
+    def _give_up(self) -> None:
+        """Until the next offer, which follows the next hello."""
+        self._coming = self.supplies = None
+
+    def _install(self) -> None:
+        supplies, release = self.supplies, self._coming
+        if not release or not supplies or supplies.brief is None or supplies.model is None:
+            return
+        self.supplies = None
+        if self._memory is None:
+            self._done(release)
+            return
+        install = partial(self._memory.install, release, supplies.brief, supplies.model)
+        self._role.work(install, lambda _: self._done(release), self._failed)
+
+    def _done(self, release: Release) -> None:
+        self.release = release
+        self._role.log.info("model released", job=release.job, round=release.round)
+        self._installed()
+
+    def _failed(self, error: Exception) -> None:
+        self._role.log.error("cannot store the released model", cause=str(error))
+        self._give_up()

@@ -1,0 +1,85 @@
+"""The brief and the weights that a device needs, from memory or from a server."""
+
+from collections.abc import Callable
+
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.download import Window
+from fedbus_core.fetcher import Fetcher
+from fedbus_core.messages.transfer import Pull
+from fedbus_core.role import Role
+from fedbus_core.topics import Peer
+from fedbus_edge_client.memory import Memory
+
+
+class Stock:
+    """The last brief and weights that the device has had, and what it knows of its link."""
+
+    def __init__(self) -> None:
+        self.brief: tuple[Blob, Brief] | None = None
+        self.model: tuple[Blob, Buffer] | None = None
+        self.window = Window()
+
+
+class Supplies:
+    def __init__(
+        self,
+        role: Role,
+        stock: Stock,
+        memory: Memory | None,
+        blobs: tuple[Blob, Blob],
+        ready: Callable[[], None],
+        lacking: Callable[[], None],
+    ) -> None:
+        self._role, self._stock, self._memory = role, stock, memory
+        self._ready, self._lacking = ready, lacking
+        self._brief_blob, self._model_blob = blobs
+        self.brief = stock.brief[1] if stock.brief and stock.brief[0] == blobs[0] else None
+        self.model = stock.model[1] if stock.model and stock.model[0] == blobs[1] else None
+        self.fetcher = Fetcher(role, self._send, stock.window)
+        self._opening = False
+        self._collected: list[Pull] | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.brief is not None and self.model is not None
+
+    def begin(self, server: Peer) -> list[Pull]:
+        """Start, or go on with this server. Returns the first pulls for the caller to send."""
+        self._collected = []
+        if self.brief is None and not self._opening:
+            self.fetcher.want(self._brief_blob, [server], self._open, lacking=self._lacking)
+        if self.model is None:
+            self.fetcher.want(self._model_blob, [server], self._on_model, lacking=self._lacking)
+        if not self._collected:
+            self.fetcher.resume()
+        pulls, self._collected = self._collected, None
+        return pulls
+
+    def _send(self, server: Peer, pull: Pull) -> None:
+        if self._collected is None:
+            self._role.tell(server, pull)
+        else:
+            self._collected.append(pull)
+
+    def _open(self, data: Buffer) -> None:
+        def open() -> Brief:
+            brief = Brief.decode(data)
+            if self._memory:
+                self._memory.keep_brief(data)
+            return brief
+
+        self._opening = True
+        self._role.work(open, self._on_brief, self._unreadable)
+
+    def _unreadable(self, error: Exception) -> None:
+        self._role.log.error("cannot read the job; this agent may be too old", cause=str(error))
+        self._lacking()
+
+    def _on_brief(self, brief: Brief) -> None:
+        self.brief, self._stock.brief = brief, (self._brief_blob, brief)
+        self._ready()
+
+    def _on_model(self, data: Buffer) -> None:
+        self.model, self._stock.model = data, (self._model_blob, data)
+        self._ready()

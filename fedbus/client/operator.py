@@ -1,0 +1,164 @@
+"""The operator as a state machine: it watches the state, gives commands and moves blobs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from random import Random
+
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.fetcher import Fetcher
+from fedbus_core.job import Job
+from fedbus_core.machine import Publish
+from fedbus_core.messages.control import SILENCE, State, Summary
+from fedbus_core.messages.operator import Choice, Command, Query, Refusal, Verb
+from fedbus_core.messages.transfer import Chunk, Missing, Pull
+from fedbus_core.record import JobState
+from fedbus_core.role import Role
+from fedbus_core.topics import Peer, Topics
+from fedbus_core.uplink import Uplink
+
+REPEAT_SECONDS = 0.5
+
+
+@dataclass(slots=True)
+class Errand:
+    command: Command
+    blobs: Mapping[str, Buffer]
+    done: Callable[[str | None], None]  # with the reason, if it is refused
+    repeat_at: float = 0.0
+
+
+class Operator(Role):
+    def __init__(self, id: str, topics: Topics, random: Random | None = None) -> None:
+        super().__init__(Peer("operator", id), topics, random)
+        self.state: State | None = None
+        self.state_at = 0.0
+        self.stored: State | None = None  # the broker's retained copy, which may be from any time
+        self.on_state: Callable[[], None] = lambda: None
+        self.on_summary: Callable[[Summary], None] = lambda _: None
+        self.fetcher = Fetcher(self)
+        self._uplink = Uplink(self)
+        self._errand: Errand | None = None
+        self.handle(State, self._on_state)
+        self.handle(Summary, lambda _, summary: self.on_summary(summary))
+        self.handle(Refusal, self._on_refusal)
+        self.handle(Pull, self._on_pull)
+        self.handle(Chunk, self._on_chunk)
+        self.handle(Missing, self.fetcher.on_missing)
+
+    def on_start(self) -> None:
+        pass
+
+    def will(self) -> Publish | None:
+        return None
+
+    def on_connect(self) -> None:
+        super().on_connect()
+        topics = self.topics
+        self.subscribe(topics.inbox(self.me, "+", "+"), topics.round("+", "summary"), topics.state)
+        self.publish(topics.command(self.me.id), Query())
+        self.fetcher.resume()
+        if self._errand and self._errand.blobs:
+            self._uplink.on_connect()
+
+    def on_stop(self) -> None:
+        self.stopped = True
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        if retained and payload and (heard := self.read(topic, payload)):
+            self.stored = heard[1] if isinstance(heard[1], State) else self.stored
+        super().on_message(topic, payload, retained)
+
+    def tick(self) -> None:
+        self.fetcher.tick()
+        self._uplink.tick()
+        if (errand := self._errand) and self.due(errand.repeat_at):
+            self.publish(self.topics.command(self.me.id), errand.command)
+            errand.repeat_at = self.now + REPEAT_SECONDS
+            self.wake(errand.repeat_at)
+
+    def submit(
+        self,
+        job: Job,
+        brief: Buffer,
+        weights: Buffer,
+        done: Callable[[str | None], None],
+        fleet_size: int | None = None,
+    ) -> str:
+        """Returns the job's id."""
+        model = Blob.of(weights)
+        submission = JobState(
+            id=self.nonce(),
+            name=job.name,
+            rounds=job.rounds,
+            seed=job.seed,
+            settings=job.round,
+            brief=Blob.of(brief),
+            weights=model,
+            initial=model,
+            fleet_size=fleet_size,
+        )
+        blobs = {submission.brief.digest: brief, model.digest: weights}
+        self.command("submit", done, submission=submission, blobs=blobs)
+        return submission.id
+
+    def command(
+        self,
+        verb: Verb,
+        done: Callable[[str | None], None],
+        *,
+        submission: JobState | None = None,
+        choice: Choice | None = None,
+        blobs: Mapping[str, Buffer] | None = None,
+    ) -> None:
+        """It applies to the state last seen, so call it once there is one."""
+        record = self.state.committed if self.state else None
+        command = Command(
+            id=self.nonce(),
+            verb=verb,
+            job=record.job.id if record and record.job else None,
+            after=record.command if record else None,
+            submission=submission,
+            choice=choice,
+        )
+        self._errand = Errand(command, blobs or {}, done)
+        if blobs:
+            self._uplink.on_connect()
+        self.tick()
+
+    def fetch(
+        self, name: str, blob: Blob, done: Callable[[Buffer], None], lacking: Callable[[], None]
+    ) -> None:
+        servers = [Peer("server", id) for id in self.state.servers] if self.state else []
+        if servers:
+            self.fetcher.want(blob, servers, done, name=name, lacking=lacking)
+        else:
+            lacking()
+
+    def _on_state(self, _: Peer, state: State) -> None:
+        last = self.state
+        if last and (state.ballot, state.sequence) <= (last.ballot, last.sequence):
+            if self.now - self.state_at < SILENCE:  # or the fleet has begun anew
+                return
+        self.state, self.state_at = state, self.now
+        errand, record = self._errand, state.committed
+        if errand and record and state.settled and record.command == errand.command.id:
+            self._finish(errand, None)
+        self.on_state()
+
+    def _on_refusal(self, _: Peer, refusal: Refusal) -> None:
+        if self._errand and self._errand.command.id == refusal.command:
+            self._finish(self._errand, refusal.reason)
+
+    def _finish(self, errand: Errand, refused: str | None) -> None:
+        self._errand = None
+        errand.done(refused)
+
+    def _on_pull(self, server: Peer, pull: Pull) -> None:
+        data = self._errand.blobs.get(pull.name) if self._errand else None
+        if data is None:
+            self.tell(server, Missing(name=pull.name))
+        elif server.role == "server":
+            self._uplink.send(self.inbox(server), pull, data)
+
+    def _on_chunk(self, server: Peer, chunk: Chunk) -> None:
+        self.fetcher.on_chunk(server, chunk)

@@ -1,0 +1,85 @@
+"""The primary pulls the other servers' aggregates, a few at a time, and adds them up."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fedbus_core import limits
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.download import Window
+from fedbus_core.fetcher import Fetcher
+from fedbus_core.messages.control import Offer, Step
+from fedbus_core.role import Role
+from fedbus_core.topics import Peer
+from fedbus_core.weights import Manifest
+from fedbus_fl_server.arithmetic import Sum
+from fedbus_fl_server.tally import Tally
+
+MERGE_BUDGET = 32 * limits.MIB  # of aggregates on their way at once
+
+
+class Merging:
+    """The primary's own sum stays apart, since a new attempt may go on from it."""
+
+    def __init__(
+        self,
+        role: Role,
+        step: Step,
+        manifest: Manifest,
+        window: Window,
+        changed: Callable[[], None],
+    ) -> None:
+        self.sum = Sum(manifest)
+        self.tallies: dict[str, Tally] = {}
+        self._role, self._window, self._changed = role, window, changed
+        self._size = 8 * manifest.count
+        self._expected = set(step.servers) - {role.me.id}
+        self._offered: set[str] = set()
+        self._queue: list[tuple[str, Offer]] = []
+        # One for each server, since two may offer the same bytes.
+        self.fetchers: dict[str, Fetcher] = {}
+
+    @property
+    def complete(self) -> bool:
+        return len(self.tallies) == len(self._expected)
+
+    def on_offer(self, server: str, offer: Offer) -> None:
+        fits = offer.sum is None or offer.sum.size == self._size
+        if fits and server in self._expected and server not in self._offered:
+            self._offered.add(server)
+            self._queue.append((server, offer))
+            self._fetch_next()
+
+    def close(self) -> None:
+        self._queue.clear()
+        for fetcher in self.fetchers.values():
+            fetcher.keep_only(())
+
+    def _fetch_next(self) -> None:
+        while self._queue and len(self.fetchers) < max(1, MERGE_BUDGET // max(self._size, 1)):
+            server, offer = self._queue.pop(0)
+            fetcher = self.fetchers[server] = Fetcher(self._role, window=self._window)
+            parts: dict[Blob, Buffer] = {}
+            for blob in filter(None, (offer.tally, offer.sum)):
+                done = partial(self._on_part, server, offer, parts, blob)
+                fetcher.want(blob, [Peer("server", server)], done)
+
+    def _on_part(
+        self, server: str, offer: Offer, parts: dict[Blob, Buffer], blob: Blob, data: Buffer
+    ) -> None:
+        parts[blob] = data
+        if offer.tally not in parts or (offer.sum and offer.sum not in parts):
+            return
+
+        def merge() -> Tally:
+            tally = Tally.decode(parts.pop(offer.tally))
+            if offer.sum:
+                self.sum.merge(parts.pop(offer.sum))
+            return tally
+
+        self._role.work(merge, partial(self._merged, server), size=self._size)
+
+    def _merged(self, server: str, tally: Tally) -> None:
+        self.tallies[server] = tally
+        self.fetchers.pop(server, None)
+        self._fetch_next()
+        self._changed()

@@ -1,0 +1,108 @@
+"""The devices on this server's broker: a small record for each."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedbus_core import sampling
+from fedbus_core.download import Window
+from fedbus_core.messages.device import Rollcall, Status
+from fedbus_core.record import Edition
+from fedbus_core.role import Role
+
+MOST_DEVICES = 250_000
+FORGET_SECONDS = 200.0  # a device says hello every minute; after three missed it is gone
+HELLOS_PER_SECOND = 4000  # a rollcall's answers are spread to this rate
+
+
+@dataclass(slots=True)
+class Device:
+    key: int
+    heard: float
+    session: str = ""
+    released: Edition | None = None
+    offered: float = -np.inf  # when it was last offered a release
+    window: Window = field(default_factory=Window)
+    left: float | None = None
+    admitted: tuple[int, float] | None = None  # round and time, until it reports
+
+    def report(self, round: int, now: float) -> float:
+        """Seconds since its request in this round. Zero for any report but the first."""
+        if self.admitted is None or self.admitted[0] != round:
+            return 0.0
+        since, self.admitted = self.admitted[1], None
+        return now - since
+
+
+class Roster:
+    def __init__(self, role: Role) -> None:
+        self.devices: dict[str, Device] = {}  # with those that left a moment ago
+        self.online: dict[str, Device] = {}
+        self._role = role
+        self._arrays: tuple[list[str], sampling.Keys] | None = None
+        self._retained = 0
+        self._called = -1  # devices online at the last rollcall
+        self._call_at = self._sweep_at = 0.0
+
+    def on_connect(self) -> None:
+        """Wills were missed while the connection was down, so nobody counts until heard again."""
+        for id in list(self.online):
+            self.leave(id)
+        self._retained, self._called, self._call_at = 0, -1, self._role.now
+
+    def on_retained(self) -> None:
+        """A stored hello proves nothing, but hints at the size of the fleet."""
+        self._retained += 1
+
+    def hear(self, id: str) -> Device | None:
+        device = self.online.get(id)
+        if device is None:
+            if id not in self.devices and len(self.devices) >= MOST_DEVICES:
+                return None
+            device = self.devices.setdefault(id, Device(sampling.key(id), self._role.now))
+            self.online[id], self._arrays, device.left = device, None, None
+        device.heard = self._role.now
+        return device
+
+    def on_hello(self, id: str, status: Status) -> bool:
+        """Whether the device is new, or on a new connection."""
+        known = id in self.online
+        if (device := self.hear(id)) is None:
+            return False
+        same = known and device.session == status.session
+        device.session, device.released = status.session, status.released
+        return not same
+
+    def on_goodbye(self, id: str, status: Status) -> bool:
+        device = self.devices.get(id)
+        if device is None or device.session not in (status.session, ""):
+            return False
+        self.leave(id)
+        return True
+
+    def leave(self, id: str) -> None:
+        if device := self.online.pop(id, None):
+            device.left, self._arrays = self._role.now, None
+
+    def arrays(self) -> tuple[list[str], sampling.Keys]:
+        """The ids and keys of those online."""
+        if self._arrays is None:
+            keys = np.fromiter((device.key for device in self.online.values()), np.uint64)
+            self._arrays = list(self.online), keys
+        return self._arrays
+
+    def tick(self) -> None:
+        role = self._role
+        # Call again for as long as calling finds more devices.
+        if self._called < len(self.online) and role.due(self._call_at):
+            self._called = len(self.online)
+            spread = max(len(self.devices), self._retained) / HELLOS_PER_SECOND
+            role.publish(role.topics.rollcall(role.me.id), Rollcall(spread=round(spread, 3)))
+            self._call_at = role.now + 1 + 2 * spread
+        elif self._called >= 0 and role.now > self._call_at + 1:
+            self._called = MOST_DEVICES
+        if role.now >= self._sweep_at:
+            self._sweep_at = role.now + FORGET_SECONDS / 10
+            for id in [i for i, d in self.devices.items() if role.now - d.heard > FORGET_SECONDS]:
+                self.leave(id)
+                del self.devices[id]

@@ -1,0 +1,96 @@
+"""All of an aggregate but its sum. Tallies add, so one server or many is the same code."""
+
+import struct
+from dataclasses import dataclass, field
+from functools import cache
+
+import msgpack
+from pydantic import TypeAdapter
+
+from fedbus_core import limits, sampling
+from fedbus_core.blob import Buffer
+from fedbus_core.task import Scores
+
+MOST_NAMED = 20
+MOST_REASONS = 32
+
+
+@dataclass
+class Tally:
+    servers: dict[str, int] = field(default_factory=dict)  # updates, by server
+    requests: int = 0
+    examples: int = 0
+    scaled: int = 0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    slowest: float = 0.0
+    timed_out: bool = False
+    refused: dict[str, int] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    scores: Scores = field(default_factory=dict)  # here: the weighted sum, and the weights' sum
+    claims: bytes = b""
+    devices: bytes = b""  # the key of each device that counted
+
+    @property
+    def updates(self) -> int:
+        return sum(self.servers.values())
+
+    def refuse(self, reason: str, count: int = 1) -> None:
+        if reason not in self.refused and len(self.refused) >= MOST_REASONS:
+            reason = "other"
+        self.refused[reason] = self.refused.get(reason, 0) + count
+
+    def name(self, device: str, fault: str) -> None:
+        if len(self.faults) < MOST_NAMED:
+            self.faults[device] = fault
+
+    def score(self, name: str, total: float, weight: float) -> None:
+        if name in self.scores or len(self.scores) < limits.METRICS:
+            old_total, old_weight = self.scores.get(name, (0.0, 0.0))
+            self.scores[name] = old_total + total, old_weight + weight
+
+    def metrics(self) -> dict[str, float]:
+        scores = sorted(self.scores.items())
+        return {name: total / weight for name, (total, weight) in scores if weight > 0}
+
+    def counts_twice(self) -> bool:
+        """Whether two servers hold one device, as when one broker has two site names."""
+        keys = set(struct.iter_unpack("<Q", self.devices))
+        return len(keys) * 8 < len(self.devices)
+
+    def add(self, other: "Tally") -> None:
+        self.servers |= other.servers
+        for name in (
+            "requests",
+            "examples",
+            "scaled",
+            "bytes_up",
+            "bytes_down",
+            "claims",
+            "devices",
+        ):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.slowest = max(self.slowest, other.slowest)
+        self.timed_out |= other.timed_out
+        for reason, count in other.refused.items():
+            self.refuse(reason, count)
+        for device, fault in other.faults.items():
+            self.name(device, fault)
+        for name, (total, weight) in other.scores.items():
+            self.score(name, total, weight)
+
+    def encode(self) -> bytes:
+        return bytes(msgpack.packb(vars(self)))
+
+    @staticmethod
+    def decode(data: Buffer) -> "Tally":
+        return _adapter().validate_python(msgpack.unpackb(data))
+
+
+def pack_devices(ids: list[str]) -> bytes:
+    return struct.pack(f"<{len(ids)}Q", *map(sampling.key, ids))
+
+
+@cache
+def _adapter() -> TypeAdapter[Tally]:
+    return TypeAdapter(Tally)

@@ -1,0 +1,48 @@
+"""A state folder in memory, which can fill up, and can kill its process between two writes."""
+
+import errno
+
+
+class Killed(BaseException):
+    pass
+
+
+class Disk:
+    def __init__(self):
+        self.files = {}
+        self.full = False
+        self.fuse = None  # the process dies after this many more changes
+
+    def names(self):
+        return list(self.files)
+
+    def read(self, name, start=0, end=None):
+        if name not in self.files:
+            raise FileNotFoundError(errno.ENOENT, "No such file", name)
+        return self.files[name][start:end]
+
+    def write(self, name, *parts):
+        self._change(name, b"".join(parts))
+
+    def write_at(self, name, offset, data, *, sync):
+        kept = self.files.get(name, b"")[:offset].ljust(offset, b"\0")
+        if self.fuse == 0 or self.full:
+            self.files[name] = kept + bytes(data)[: len(data) // 2]
+        self._change(name, kept + bytes(data))
+
+    def delete(self, name):
+        self._change(name, None)
+
+    def _change(self, name, content):
+        if self.fuse == 0:
+            raise Killed
+        if content is None:
+            self.files.pop(name, None)
+        elif self.full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        else:
+            self.files[name] = content
+        if self.fuse is not None:
+            self.fuse -= 1
+            if self.fuse == 0:
+                raise Killed

@@ -1,0 +1,167 @@
+"""A whole fleet of the real state machines, for scenarios that read as stories."""
+
+import json
+from collections import Counter
+
+import numpy as np
+
+from fedbus import Result
+from fedbus.client.operator import Operator
+from fedbus_coordinator.coordinator import Coordinator
+from fedbus_core.brief import Brief
+from fedbus_core.job import Job
+from fedbus_core.topics import Topics
+from fedbus_core.weights import Manifest
+from fedbus_edge_client.agent import Agent
+from fedbus_edge_client.own_trainer import OwnTrainer
+from fedbus_fl_server.server import Server
+from tests.simulation.world import Process, World
+
+TOPICS = Topics()
+
+
+def number(device):
+    return int(device[1:])
+
+
+def add_one(weights, task):
+    return Result({name: array + 1 for name, array in weights.items()}, examples=10)
+
+
+class Fleet:
+    """Servers are s0, s1..., coordinators c0..., devices d0... Nothing runs until `start`."""
+
+    def __init__(self, *, servers=1, coordinators=1, devices=4, train=add_one, seed=0, **options):
+        self.world = World(seed)
+        self.train, self.evaluate = train, options.pop("evaluate", None)
+        self.hosted = options.pop("hosted", False)
+        self.seconds = lambda device, round: 0.0  # that training takes
+        self.trainings = Counter()  # by device, life and round
+        self.watched = []  # (time, topic, fields) of every trigger and summary
+        self.servers = [self.add_server(f"s{n}", **options) for n in range(servers)]
+        self.coordinators = [self.add_coordinator(f"c{n}") for n in range(coordinators)]
+        self.devices = [self.add_device(f"d{n}") for n in range(devices)]
+        self.operator = Process(self.world, "operator", lambda _, r: [Operator("op", TOPICS, r)])
+        self.world.observers.append(self._watch)
+
+    def __getitem__(self, name):
+        return self.world.processes[name]
+
+    def add_server(self, id, **options):
+        def build(disk, random):
+            server = Server(
+                id, TOPICS, disk, clock=lambda: self.world.now, random=random, **options
+            )
+            hosted = [Coordinator(id, TOPICS, host=id, random=random)] if self.hosted else []
+            return [server, *hosted]
+
+        return Process(self.world, id, build)
+
+    def add_coordinator(self, id):
+        return Process(self.world, id, lambda d, r: [Coordinator(id, TOPICS, folder=d, random=r)])
+
+    def add_device(self, id):
+        def train(weights, task):
+            self.trainings[id, process.lives, task.round] += 1
+            return self.train(weights, task)
+
+        def build(disk, random):
+            return [Agent(id, TOPICS, OwnTrainer(train, self.evaluate), folder=disk, random=random)]
+
+        def work_seconds(work):
+            trains = getattr(getattr(work.run, "func", None), "__name__", "") == "perform"
+            training = trains and work.run.args[0].duty == "train"
+            return quick(work) + (self.seconds(id, work.run.args[0].round) if training else 0)
+
+        process = Process(self.world, id, build)
+        quick, process.work_seconds = process.work_seconds, work_seconds
+        return process
+
+    def start(self):
+        for process in self.world.processes.values():
+            process.start()
+        return self
+
+    def wait(self, condition, seconds=600):
+        assert self.world.run(seconds, condition), (
+            f"waiting for {self.state and self.state.waiting}"
+        )
+
+    def ask(self, action):
+        """Have the operator give a command. Returns a list that gets the refusal, or None."""
+        self.wait(lambda: self.state)
+        answers, operator = [], self.operator.machine
+        self.operator.call(operator, action, operator, answers.append)
+        return answers
+
+    def command(self, verb, **content):
+        answers = self.ask(lambda operator, done: operator.command(verb, done, **content))
+        self.wait(lambda: answers)
+        return answers[0]
+
+    def begin_submit(self, rounds=3, weights=None, *, seed=0, job=None, **round):
+        weights = {"w": np.zeros(4, np.float32)} if weights is None else weights
+        settings = {"rounds": rounds, "seed": seed, "model": {"file": "w.npz"}, "round": round}
+        job = Job.model_validate(settings | (job or {}))
+        self.manifest = Manifest.of(weights)
+        blobs = Brief(job=job, manifest=self.manifest).encode(), self.manifest.pack(weights)
+        return self.ask(lambda operator, done: operator.submit(job, *blobs, done))
+
+    def submit(self, *arguments, **settings):
+        answers = self.begin_submit(*arguments, **settings)
+        self.wait(lambda: answers)
+        return answers[0]
+
+    def finish(self, seconds=3600):
+        self.wait(lambda: self.state.phase == "finished" and self.state.settled, seconds)
+        self.wait(self.servers_agree)
+        return self.history()
+
+    def run(self, *arguments, **settings):
+        assert self.start().submit(*arguments, **settings) is None
+        return self.finish()
+
+    def reach(self, round):
+        """Run until this round's first request."""
+        self.wait(lambda: any(self.admitted(server, round) for server in self.servers))
+
+    @staticmethod
+    def admitted(server, round):
+        own = server.machine.round if server.alive else None
+        return own.admission.admitted if own and own.number == round else set()
+
+    def servers_agree(self):
+        working = [s.machine for s in self.servers if s.alive and s.machine.me.id in self.members]
+        return all(server.replica.has(self.state.committed) for server in working)
+
+    @property
+    def members(self):
+        return [id for id, view in self.state.servers.items() if not view.trouble]
+
+    @property
+    def state(self):
+        return self.operator.machine.state if self.operator.alive else None
+
+    @property
+    def job(self):
+        return self.state.committed.job
+
+    def _holder(self):
+        record = self.state.committed
+        return next(s for s in self.servers if s.alive and s.machine.replica.has(record))
+
+    def history(self):
+        self.world.run(0.1)
+        data = self._holder().disk.files.get(self.job.history_name, b"")
+        return [json.loads(line) for line in data[: self.job.history.size].splitlines()]
+
+    def weights(self):
+        return self.manifest.unpack(self._holder().disk.files[f"blob-{self.job.weights.digest}"])
+
+    def triggers(self, which, round):
+        topic = TOPICS.round(round, "trigger", which)
+        return [(time, fields) for time, seen, fields in self.watched if seen == topic]
+
+    def _watch(self, sender, topic, payload):
+        if "/trigger/" in topic or topic.endswith("/summary"):
+            self.watched.append((self.world.now, topic, json.loads(payload)))
