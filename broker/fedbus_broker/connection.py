@@ -64,6 +64,9 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         self.view = memoryview(bytearray(limits.MESSAGE_BYTES + TURN_BYTES))
+        # Once glibc has freed a block this large, it reuses the memory of smaller ones. Until then
+        # it hands each chunk's back to the kernel, and faulting it in again triples the cost.
+        bytes(8 * limits.MIB)
 
 
 _scratch = _Scratch()

@@ -29,6 +29,12 @@ sys_interval 0
 connection_messages false
 """
 
+# glibc would hand each large message's memory back to the kernel, and fault it in for the next.
+MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": str(4 * limits.MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(32 * limits.MIB),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class LocalBroker:
@@ -92,7 +98,7 @@ def _serving(command: Sequence[str]) -> Iterator[int]:
     """Both brokers say "running" once they listen. A mere open port could be someone else's."""
     with (
         tempfile.TemporaryFile() as output,
-        child(command, stdout=output, stderr=output) as process,
+        child(command, stdout=output, stderr=output, env=MALLOC | os.environ) as process,
     ):
         deadline = time.monotonic() + START_SECONDS
         while True:
