@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedbus.torch_export import export_torch
     from fedbus_core.errors import FedbusError
     from fedbus_core.task import Result, Task
 
-__all__ = ["FedbusError", "Result", "Task"]
+__all__ = ["FedbusError", "Result", "Task", "export_torch"]
 
 # Imported on first use, so that a command or a device loads only what it needs.
 _HOMES = {
     "FedbusError": "fedbus_core.errors",
     "Result": "fedbus_core.task",
     "Task": "fedbus_core.task",
+    "export_torch": "fedbus.torch_export",
 }
 
 

@@ -1,0 +1,75 @@
+"""Exports a PyTorch module so that it trains on devices as it would in PyTorch."""
+
+import copy
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from fedbus.model_files import replacing
+from fedbus_core.errors import FedbusError
+from fedbus_model.reading import NOTES
+from fedbus_model.writing import OPSET
+
+
+def export_torch(module: Any, example: Any, path: str | os.PathLike[str]) -> None:
+    """Write `module` as an ONNX file with a free batch size. `example` is a batch of its input.
+
+    Dropout, BatchNorm and the names of `state_dict()` are kept, and a parameter without
+    `requires_grad` does not train. The file is an ordinary inference model; `module` is unchanged.
+    """
+    try:
+        import onnxscript  # noqa: F401
+        import torch
+    except ImportError as error:
+        raise FedbusError(
+            f"export_torch needs {error.name}: pip install torch onnxscript"
+        ) from error
+
+    # Only a module in training mode shows its Dropout to the exporter.
+    module = copy.deepcopy(module).cpu().train()
+    example = torch.as_tensor(example).cpu()
+    if example.is_floating_point():
+        example = example.float()
+    if not example.ndim or not len(example):
+        raise FedbusError("export_torch needs a batch as its example, such as x[:2].")
+    batch = torch.cat([example[:1]] * 2)  # the exporter would take a size of 1 as fixed
+
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = torch.onnx.export(
+                module,
+                (batch,),
+                dynamo=True,
+                optimize=False,  # it would merge equal tensors and fold BatchNorm into Conv
+                opset_version=OPSET,
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                verbose=False,
+            ).model_proto
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise FedbusError(f"PyTorch cannot export the module with a free batch: {cause}") from error
+    finally:
+        logger.setLevel(level)
+
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of the user's machine
+        if node.op_type == "Dropout":
+            del node.input[2:]
+    parameters = module.named_parameters(remove_duplicate=False)
+    notes = {
+        "parameters": [name for name, parameter in parameters if parameter.requires_grad],
+        "padding_rows": {
+            f"{name}.weight": layer.padding_idx
+            for name, layer in module.named_modules(remove_duplicate=False)
+            if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None
+        },
+    }
+    model.metadata_props.add(key=NOTES, value=json.dumps(notes))
+    with replacing(Path(path)) as file:
+        file.write(model.SerializeToString())

@@ -1,0 +1,196 @@
+"""The loss: which output it judges, its value for each example, and its gradient."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedbus_core.errors import FedbusError
+from fedbus_core.job import Job
+from fedbus_core.learning_settings import Loss
+from fedbus_core.plan import GAIN, ExampleSpec, Y
+from fedbus_model.graph import Network, Wire, constant, op
+from fedbus_model.probing import FREE_BATCH
+from fedbus_model.rules.shapes import reshape_like, size_of
+
+_PASSING = ("Identity", "Cast", "ZipMap", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+@dataclass(frozen=True)
+class Objective:
+    example: ExampleSpec
+    output: Wire  # of the user's graph: the logits, where the loss takes logits
+    prediction: Wire  # the same as [batch, numbers]
+    inputs: list[Wire]  # y, unless the input is the target
+    gain: Wire
+    losses: Wire  # of each example, without class weights
+    errors: Wire  # what scoring needs beside them
+    loss: Wire  # of the batch
+    gradient: Wire  # of `loss` by `output`, times `gain`
+
+
+def main_output(network: Network) -> Wire:
+    """The first output that holds numbers. scikit-learn puts the label first, and then a map."""
+    for wire in network.outputs:
+        while wire.node and wire.node.op == "ZipMap":
+            wire = wire.node.inputs[0]
+        if wire.dtype.startswith("float"):
+            if wire.shape[:1] != (None,):
+                raise FedbusError(
+                    f"The model's output {wire.name!r} has no row for each example. {FREE_BATCH}"
+                )
+            return wire
+    raise FedbusError("The model has no float output. Export it without its final ArgMax.")
+
+
+def objective(network: Network, job: Job) -> Objective:
+    loss, x = job.model.loss, network.input
+    final = main_output(network)
+    output, odds_only = _logits(final, loss)
+    example = _example(x, final, job)
+    gain = Wire(GAIN, dtype="float32")
+    prediction = op("Flatten", output)
+    if odds_only and loss == "binary_cross_entropy":
+        example = example.model_copy(update={"outputs": (1,)})
+    elif odds_only:
+        prediction = op("Pad", prediction, [0, 1, 0, 0])
+    weights = _class_weights(job, example)
+
+    if example.target == "class":
+        y = Wire(Y, shape=(None,), dtype="int64")
+        labels = y.reshape(-1, 1)
+        logs = op("LogSoftmax", prediction)
+        losses = -op("GatherElements", logs, labels, axis=1)
+        slope = op("Exp", logs) - op("Equal", labels, np.arange(example.outputs[0])).cast()
+        slope = slope.part(1, 1) if odds_only else slope
+        if weights is None:
+            share = op("Reciprocal", op("Size", y).cast())
+        else:  # as in PyTorch, a weighted mean
+            share = op("Gather", weights, labels)
+            share = share / share.sum([0, 1])
+        inputs, errors = [y], prediction
+    else:
+        y = Wire(Y, shape=(None, *example.outputs), dtype="float32")
+        inputs = [y] if example.target == "values" else []
+        target = op("Flatten", y if inputs else x.cast())
+        losses, slope = _elementwise(loss, prediction, target)
+        share = op("Reciprocal", size_of(output))
+        if weights is not None:
+            share = share * (
+                target * (weights.part(0, 1) - weights.part(0, 0, 1)) + weights.part(0, 0, 1)
+            )
+        errors = prediction if inputs else op("Flatten", final) - target
+    return Objective(
+        example,
+        output,
+        prediction,
+        inputs,
+        gain,
+        losses=losses.mean([1]),
+        errors=errors,
+        loss=(losses * share).sum([0, 1]),
+        gradient=reshape_like(slope * (share * gain), output),
+    )
+
+
+def _elementwise(loss: Loss, prediction: Wire, target: Wire) -> tuple[Wire, Wire]:
+    """The loss of each number, and its derivative."""
+    error = prediction - target
+    if loss == "mse":
+        return error * error, error * 2
+    if loss == "mae":
+        return op("Abs", error), op("Sign", error)
+    return op("Softplus", prediction) - prediction * target, op("Sigmoid", prediction) - target
+
+
+def _through_reshapes(wire: Wire) -> Wire:
+    while wire.node and wire.node.op in _PASSING and wire.node.inputs[0].dtype == wire.dtype:
+        wire = wire.node.inputs[0]
+    return wire
+
+
+def _logits(final: Wire, loss: Loss) -> tuple[Wire, bool]:
+    """What a final Softmax or Sigmoid reads, and whether that is one logit for two classes."""
+    node = _through_reshapes(final).node
+    if node is None or loss in ("mse", "mae"):
+        return final, False
+    if node.op == "Concat" and len(node.inputs) == 2:  # scikit-learn's [1 - p, p]
+        rest, p = node.inputs[0].node, _through_reshapes(node.inputs[1])
+        is_rest = rest and rest.op == "Sub" and _through_reshapes(rest.inputs[1]) is p
+        if is_rest and p.node and p.node.op == "Sigmoid":
+            return p.node.inputs[0], True
+    suited = {"Softmax": "cross_entropy", "LogSoftmax": "cross_entropy"}
+    suited["Sigmoid"] = "binary_cross_entropy"
+    if node.op not in suited or node.inputs[0].shape[:1] != (None,):
+        return final, False
+    if suited[node.op] != loss:
+        raise FedbusError(
+            f'The model ends in {node.op}, which does not go with loss = "{loss}". '
+            f'Set [model] loss = "{suited[node.op]}".'
+        )
+    return node.inputs[0], False
+
+
+def _example(x: Wire, final: Wire, job: Job) -> ExampleSpec:
+    loss, shape = job.model.loss, final.shape[1:] or (1,)
+    outputs = tuple(size for size in shape if size)
+    spec = ExampleSpec(shape=x.shape[1:], dtype=x.dtype, target="values", outputs=outputs)
+    if job.model.autoencoder:
+        if loss == "cross_entropy":
+            raise FedbusError('An autoencoder has no classes. Set [model] loss = "mse".')
+        if loss == "binary_cross_entropy" and job.data.mean:
+            raise FedbusError(
+                "binary_cross_entropy needs targets from 0 to 1, and [data] mean moves them. "
+                'Set [model] loss = "mse".'
+            )
+        if final.shape != x.shape and (
+            None in (*shape, *spec.shape)
+            or math.prod(outputs) != math.prod(filter(None, spec.shape))
+        ):
+            raise FedbusError(
+                f"An autoencoder's output must match its input, but {list(shape)} is not "
+                f"{list(spec.shape)}. Mend the model, or remove [model] autoencoder."
+            )
+        return spec.model_copy(update={"target": "input"})
+    if None in shape:
+        raise FedbusError(
+            "The size of the model's output is not fixed. Only the batch may be free."
+        )
+    if loss != "cross_entropy":
+        return spec
+    classes = math.prod(outputs)
+    if classes == 1 or classes not in outputs:
+        raise FedbusError(
+            f"cross_entropy needs one output for each class, and the model gives {list(shape)}. "
+            'Set [model] loss = "binary_cross_entropy" for yes or no, or "mse" for numbers.'
+        )
+    return spec.model_copy(update={"target": "class", "outputs": (classes,)})
+
+
+def _class_weights(job: Job, example: ExampleSpec) -> Wire | None:
+    """Also checks the job's classes against the model."""
+    given, names = job.model.class_weights, job.data.classes
+    is_binary = job.model.loss == "binary_cross_entropy" and math.prod(example.outputs) == 1
+    count = example.outputs[0] if example.target == "class" else 2 if is_binary else 0
+    if names and count and len(names) != count:
+        raise FedbusError(
+            f"[data] classes lists {len(names)} classes, and the model tells {count} apart. "
+            "Make them agree."
+        )
+    if given is None:
+        return None
+    if not count:
+        raise FedbusError("[model] class_weights needs one class for each example. Remove it.")
+    if isinstance(given, dict):
+        names = names or tuple(map(str, range(count)))
+        if unknown := sorted(given.keys() - set(names)):
+            raise FedbusError(
+                f"[model] class_weights: {unknown[0]!r} is not a class. "
+                f"Use one of {', '.join(names[:20])}."
+            )
+        given = tuple(given.get(name, 1) for name in names)
+    if len(given) != count:
+        raise FedbusError(
+            f"[model] class_weights has {len(given)} numbers. Give one for each of {count} classes."
+        )
+    return constant(np.array(given, np.float32))

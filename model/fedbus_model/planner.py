@@ -1,0 +1,183 @@
+"""From a user's ONNX file and a job to the plan. The graphs are written in turn from one network."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedbus_core.data_settings import DataSettings
+from fedbus_core.errors import FedbusError
+from fedbus_core.job import Job
+from fedbus_core.plan import LOSS, OUTPUT, THRESHOLD, UPDATE, Frozen, Plan, Template, X
+from fedbus_core.runtime import open_session
+from fedbus_core.weights import Kind, Weights
+from fedbus_model.backward import differentiate
+from fedbus_model.graph import Network, Wire, nodes_behind, op, stored_behind
+from fedbus_model.objective import Objective, objective
+from fedbus_model.probing import cause, probe, simplify
+from fedbus_model.reading import NOTES, read_network
+from fedbus_model.repairs import repair, set_inference_mode
+from fedbus_model.rules.shapes import reshape_like
+from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
+from fedbus_model.selection import Selection, select
+from fedbus_model.training_mode import set_training_mode
+from fedbus_model.writing import write
+
+INLINE_BYTES = 256  # a larger constant travels once, beside the graphs
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    weights: Weights
+    kinds: dict[str, Kind]
+    frozen: list[str]
+    untrainable: list[str]
+    notes: list[str]
+
+
+def make_plan(path: Path, job: Job) -> Planned:
+    network = read_network(path)
+    job = job.model_copy(update={"data": unwrap(network, job.data)})
+    _fix_free_axes(network.input, job.data)
+    set_inference_mode(network)
+    notes = repair(network)
+    probe(network)
+    goal = objective(network, job)
+    chosen = select(network, goal.output, job.model.freeze)
+    changing = chosen.trained + chosen.statistics
+    fixed = _fixed(network, chosen)
+
+    raw, scaling = network.input, scaling_of(job.data, network.input)
+    if scaling:
+        raw = _insert_scaling(network, scaling)
+    if job.model.autoencoder:
+        _add_anomaly_score(network, goal, scaling)
+    metadata = _metadata(network, chosen, job.data)
+    inference = write(
+        [raw], network.outputs, holes=changing + fixed, types=network.types, metadata=metadata
+    )
+
+    x = Wire(X, shape=raw.shape, dtype=raw.dtype)
+    raw.redefine(x)
+    simplify([goal.output])
+    inputs = [x, *goal.inputs, *changing]
+    scoring = write(inputs, [_named(goal.losses, LOSS), _named(goal.errors, OUTPUT)], holes=fixed)
+    training, dropouts = _training_graph(network, goal, chosen, inputs, fixed, job)
+
+    frozen = tuple(
+        Frozen(name=name, shape=value.shape, dtype=value.dtype.name, data=value.tobytes())
+        for name, value in _values(fixed).items()
+    )
+    plan = Plan(
+        example=goal.example,
+        training=training,
+        scoring=scoring,
+        inference=inference,
+        frozen=frozen,
+        dropouts=dropouts,
+    )
+    _check_loads(plan)
+    kinds = {wire.name: Kind.TRAINED for wire in chosen.trained}
+    kinds |= {wire.name: Kind.STATISTIC for wire in chosen.statistics}
+    if job.model.autoencoder and not job.data.holdout:
+        notes.append("With holdout = 0 the model gets no anomaly threshold.")
+    names = [[wire.name for wire in group] for group in (chosen.frozen, chosen.untrainable)]
+    return Planned(plan, _values(changing), kinds, names[0], names[1], notes)
+
+
+def _values(wires: list[Wire]) -> Weights:
+    return {wire.name: wire.value for wire in wires if wire.value is not None}
+
+
+def _named(wire: Wire, name: str) -> Wire:
+    output = op("Identity", wire)
+    output.name = name
+    return output
+
+
+def _fix_free_axes(x: Wire, data: DataSettings) -> None:
+    """Where the job tells the size of the input's one free axis."""
+    if x.shape[1:].count(None) != 1:
+        return
+    if x.rank == 3 and data.window:
+        x.shape = (None, *(size or data.window for size in x.shape[1:]))
+    elif x.rank == 2 and data.features:
+        x.shape = (None, len(data.features) * (data.window or 1))
+
+
+def _fixed(network: Network, chosen: Selection) -> list[Wire]:
+    changing = {*chosen.trained, *chosen.statistics}
+    weights = {*chosen.frozen, *chosen.untrainable}
+    return [
+        wire
+        for wire in stored_behind(network.outputs)
+        if wire.value is not None and wire.value.dtype.kind in "fiub" and wire not in changing
+        if wire in weights or wire.value.nbytes > INLINE_BYTES
+    ]
+
+
+def _insert_scaling(network: Network, scaling: Scaling) -> Wire:
+    """Returns the new input, which takes over the name of the old."""
+    inner = network.input
+    if node := next((n for n in nodes_behind(network.outputs) if inner in n.captured), None):
+        raise FedbusError(
+            f"{node} reads the model's input from a subgraph, where it cannot be scaled. "
+            "Remove [data] mean and scale."
+        )
+    raw = Wire(inner.name, shape=inner.shape, dtype=inner.dtype)
+    inner.redefine(scaling.apply(raw))
+    inner.name = SCALED
+    return raw
+
+
+def _add_anomaly_score(network: Network, goal: Objective, scaling: Scaling | None) -> None:
+    """The application gets its reconstruction in raw units, and the loss to hold to the threshold."""
+    inner = network.outputs[0]
+    outer = inner
+    if scaling:
+        outer = reshape_like(scaling.undo(reshape_like(inner, network.input)), inner)
+    score = _named(goal.losses, ANOMALY_SCORE)
+    score.shape, score.dtype = (None,), "float32"
+    network.outputs = [_named(outer, inner.name), *network.outputs[1:], score]
+    inner.name = RECONSTRUCTION
+
+
+def _metadata(network: Network, chosen: Selection, data: DataSettings) -> dict[str, str]:
+    settings = data.model_dump(include={"features", "classes", "mean", "scale", "window"})
+    parameters = {wire.name for wire in chosen.trained}
+    parameters |= (
+        {wire.name for wire in chosen.frozen} if network.parameters is None else network.parameters
+    )
+    notes = {"parameters": sorted(parameters), "padding_rows": network.padding_rows}
+    ours = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items() if value}
+    theirs = {key: value for key, value in network.metadata.items() if key != THRESHOLD}
+    return theirs | ours | {NOTES: json.dumps(notes)}
+
+
+def _training_graph(
+    network: Network,
+    goal: Objective,
+    chosen: Selection,
+    inputs: list[Wire],
+    fixed: list[Wire],
+    job: Job,
+) -> tuple[Template, int]:
+    nodes = nodes_behind([goal.output])
+    mode = set_training_mode(nodes, chosen.statistics, job.train.batch_size)
+    gradients = differentiate(nodes, goal.output, goal.gradient, chosen.trained, mode.rules)
+    updates = dict(zip(chosen.trained, gradients, strict=True)) | mode.statistics
+    for wire in chosen.trained:
+        if (row := network.padding_rows.get(wire.name)) is not None and wire.value is not None:
+            rows = op("Range", *(op("Squeeze", [n]) for n in (0, len(wire.value), 1)))
+            updates[wire] *= op("Not", op("Equal", rows, [row])).cast().reshape(-1, 1)
+    outputs = [_named(update, UPDATE + wire.name) for wire, update in updates.items()]
+    inputs = [*inputs, goal.gain, *([mode.noise] if mode.dropouts else [])]
+    return write(inputs, [_named(goal.loss, LOSS), *outputs], holes=fixed), mode.dropouts
+
+
+def _check_loads(plan: Plan) -> None:
+    """What would fail on every device fails here."""
+    try:
+        open_session(plan.training.fill(plan.frozen_weights()), optimise=False)
+    except Exception as error:
+        raise FedbusError(f"onnxruntime cannot train this model: {cause(error)}") from error

@@ -1,0 +1,92 @@
+"""Learns every wire's shape by running the model on two batches of different sizes.
+
+ONNX's own shape inference gives up on much of what exporters write. An axis that has the same
+size in both runs is fixed, and so is a small value that is computed from shapes alone.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from fedbus_core.errors import FedbusError
+from fedbus_core.runtime import Session, open_session
+from fedbus_model.graph import ABSENT, Network, Wire, constant, nodes_behind, stored_behind
+from fedbus_model.writing import write
+
+BATCHES = (2, 3)
+FREE_AXES = ((4, 11), (16, 35), (64, 131))  # sizes to try, since a model may need a long input
+SMALL = 64  # numbers in a value that is worth remembering
+FREE_BATCH = "Export it with a free batch size, as fedbus.export_torch does."
+
+
+def probe(network: Network) -> None:
+    nodes = nodes_behind(network.outputs)
+    wires = [wire for node in nodes for wire in node.outputs if wire is not ABSENT]
+    stored = {wire: wire.value for wire in stored_behind(network.outputs) if wire.dtype != "object"}
+
+    template = write([network.input], wires, holes=stored)
+    try:
+        model = template.fill({w.name: value for w, value in stored.items() if value is not None})
+        session = open_session(model, optimise=False)
+    except FedbusError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise FedbusError(f"onnxruntime cannot load the model: {cause(error)}") from error
+
+    for wire, one, other in zip(wires, *_two_runs(session, network.input), strict=True):
+        if isinstance(one, np.ndarray):
+            if one.ndim != other.ndim:
+                raise FedbusError(f"The rank of {wire.name!r} depends on the batch. {FREE_BATCH}")
+            wire.shape = tuple(
+                a if a == b else None for a, b in zip(one.shape, other.shape, strict=True)
+            )
+            wire.dtype = one.dtype.name
+            wire.value = one if one.size <= SMALL and np.array_equal(one, other) else None
+
+    # Equal values mean nothing where data or weights went in: a Relu may be 0 in both runs.
+    varying = {network.input, *(w for w in stored if w.dtype == "float32" and w.rank)}
+    varying |= {wire for wire in stored if wire.name in (network.parameters or ())}
+    for node in nodes:
+        read = node.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(node.op)] + node.captured
+        if varying.intersection(read):
+            varying.update(wire for wire in node.outputs if wire is not ABSENT)
+    for wire in varying.intersection(wires):
+        wire.value = None
+
+
+def simplify(outputs: list[Wire]) -> None:
+    """Replace arithmetic on shapes, which would run at every step, by what the probe found."""
+    for node in nodes_behind(outputs):
+        output = node.outputs[0]
+        reshapes = node.op in ("Reshape", "Squeeze", "Flatten") and output.dtype
+        if reshapes and output.shape.count(None) <= 1 and 0 not in output.shape:
+            node.op, node.attributes = "Reshape", {}
+            node.inputs = [node.inputs[0], constant([size or -1 for size in output.shape])]
+        for wire in node.outputs:
+            if wire.value is not None and wire not in outputs:
+                wire.node = None
+
+
+def sample(wire: Wire, batch: int, free: int) -> np.ndarray[Any, Any]:
+    shape = (batch, *(size or free for size in wire.shape[1:]))
+    return np.random.default_rng(0).random(shape).astype(wire.dtype)
+
+
+def cause(error: Exception) -> str:
+    """An onnxruntime error without its codes and C++ signatures."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
+    text = re.sub(r"/\S+\.(cc|h):\d+ .*?\)( const)? ", "", text)
+    return " ".join(text.split())[:300]
+
+
+def _two_runs(session: Session, x: Wire) -> list[list[Any]]:
+    for sizes in FREE_AXES if None in x.shape[1:] else FREE_AXES[:1]:
+        try:
+            batches = [sample(x, batch, free) for batch, free in zip(BATCHES, sizes, strict=True)]
+            return [session.run(None, {x.name: batch}) for batch in batches]
+        except Exception as error:
+            failure = error
+    raise FedbusError(
+        f"The model fails on batches of 2 and 3 examples. {FREE_BATCH}\n{cause(failure)}"
+    ) from failure

@@ -1,0 +1,101 @@
+"""Undoes what exporters do to a model because they expect it never to be trained again."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from fedbus_model.graph import ABSENT, Network, Node, Wire, constant, nodes_behind, op
+from fedbus_model.reading import NOTES
+
+
+def set_inference_mode(network: Network) -> None:
+    """A model that was exported while training must still score and predict as a finished one."""
+    for node in nodes_behind(network.outputs):
+        if node.op == "Dropout":
+            del node.inputs[2:]
+        elif node.op == "BatchNormalization":
+            node.attributes.pop("training_mode", None)
+            del node.outputs[1:]
+
+
+def repair(network: Network) -> list[str]:
+    """Returns what the user should know."""
+    if NOTES in network.metadata:  # Fedbus wrote the file, with every tensor as it should be
+        return []
+    notes = []
+    if separated := _separate_aliases(network) + _separate_equal_tensors(network):
+        notes.append(f"Separated {separated} tensors that the exporter had merged for being equal.")
+    if network.producer.startswith(("tf2onnx", "keras")) and (added := _restore_biases(network)):
+        notes.append(f"Restored {added} biases that the exporter had dropped for being zero.")
+    if network.producer == "pytorch":
+        notes.append(
+            "torch.onnx.export can drop Dropout, fold BatchNorm and tie equal tensors; "
+            "fedbus.export_torch keeps them as they are."
+        )
+    return notes
+
+
+def _readers(network: Network) -> dict[Wire, list[tuple[Node, int]]]:
+    readers = defaultdict(list)
+    for node in nodes_behind(network.outputs):
+        for index, wire in enumerate(node.inputs):
+            readers[wire].append((node, index))
+    return readers
+
+
+def _separate_aliases(network: Network) -> int:
+    """PyTorch's TorchScript exporter writes a tensor that equals another as its Identity."""
+    if network.producer != "pytorch" or network.parameters is not None:
+        return 0
+    count = 0
+    for node in nodes_behind(network.outputs):
+        if node.op == "Identity" and (source := node.inputs[0]).is_stored:
+            alias = node.outputs[0]
+            alias.node, alias.value = None, source.value
+            alias.shape, alias.dtype = source.shape, source.dtype
+            count += 1
+    return count
+
+
+def _separate_equal_tensors(network: Network) -> int:
+    """Fresh biases, scales and statistics are all 0 or all 1, so exporters keep one of each."""
+    count = 0
+    for wire, readers in _readers(network).items():
+        value = wire.value
+        if value is None or wire.dtype != "float32" or value.size < 2:
+            continue
+        if value.any() and (value != 1).any():
+            continue
+        for number, (node, index) in enumerate(readers[1:], 2):
+            copy = node.inputs[index] = constant(value, f"{wire.name}#{number}")
+            if network.parameters and wire.name in network.parameters:
+                network.parameters.add(copy.name)
+            count += 1
+    return count
+
+
+def _restore_biases(network: Network) -> int:
+    readers, count = _readers(network), 0
+
+    def is_shifted(wire: Wire) -> bool:
+        return any(
+            node.op == "BatchNormalization"
+            or (node.op == "Add" and node.inputs[1 - index].is_stored)
+            or (node.op in ("Reshape", "Transpose", "Squeeze") and is_shifted(node.outputs[0]))
+            for node, index in readers[wire]
+        )
+
+    for node in nodes_behind(network.outputs):
+        kernel, output = node.input(1), node.outputs[0]
+        if node.op not in ("Conv", "Gemm", "MatMul") or node.input(2) is not ABSENT:
+            continue
+        if kernel.value is None or kernel.rank < 2 or is_shifted(output):
+            continue
+        width = kernel.value.shape[0 if node.op == "Conv" or node.get("transB") else -1]
+        bias = constant(np.zeros(width, np.float32), f"{kernel.name}#bias")
+        if node.op == "MatMul":
+            node.op, node.inputs = "Add", [op("MatMul", *node.inputs), bias]
+        else:
+            node.inputs[2:] = [bias]
+        count += 1
+    return count

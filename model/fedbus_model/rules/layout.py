@@ -1,0 +1,111 @@
+"""Gradients of ops that only move, repeat or pick numbers."""
+
+import numpy as np
+
+from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op, ops
+from fedbus_model.rules.shapes import (
+    Gradients,
+    fixed,
+    reshape_like,
+    shape_of,
+    unbroadcast,
+    zeros_like,
+)
+
+
+def reshape(node: Node, dy: Wire) -> Gradients:
+    return [reshape_like(dy, node.inputs[0])]
+
+
+def transpose(node: Node, dy: Wire) -> Gradients:
+    order = node.get("perm", range(node.inputs[0].rank)[::-1])
+    return [dy.transpose(*np.argsort(order).tolist())]
+
+
+def expand(node: Node, dy: Wire) -> Gradients:
+    return [unbroadcast(dy, node.inputs[0], node.outputs[0].shape)]
+
+
+def concat(node: Node, dy: Wire) -> Gradients:
+    axis = node.get("axis")
+    sizes = op("Concat", *(op("Gather", shape_of(x), [axis]) for x in node.inputs), axis=0)
+    return ops("Split", len(node.inputs), dy, sizes, axis=axis)
+
+
+def split(node: Node, *dys: Wire | None) -> Gradients:
+    parts = [dy or zeros_like(y) for dy, y in zip(dys, node.outputs, strict=True)]
+    return [op("Concat", *parts, axis=node.get("axis", 0))]
+
+
+def scatter(dy: Wire, positions: Wire, x: Wire) -> Wire:
+    """Adds each number of `dy` at its position in the flattened `x`."""
+    zeros = op("ConstantOfShape", op("Size", x).reshape(1))
+    total = op("ScatterElements", zeros, positions.reshape(-1), dy.reshape(-1), reduction="add")
+    return reshape_like(total, x)
+
+
+def pick(node: Node, dy: Wire) -> Gradients:
+    """Any op that picks numbers: run on their positions, it tells where each one came from."""
+    x = node.inputs[0]
+    positions = reshape_like(op("Range", np.array(0), op("Size", x), np.array(1)), x)
+    return [scatter(dy, node.rerun(positions, *node.inputs[1:]), x)]
+
+
+def slice_(node: Node, dy: Wire) -> Gradients:
+    x, y = node.inputs[0], node.outputs[0]
+    if any(wire is not ABSENT and wire.value is None for wire in node.inputs[1:]):
+        return pick(node, dy)
+    starts = node.setting(1)
+    axes = node.setting(3, list(range(len(starts))))
+    if set(node.setting(4, [1])) != {1} or any(x.shape[axis] is None for axis in axes):
+        return pick(node, dy)
+    sizes = fixed(x, axes)
+    before = [slice(start, None).indices(n)[0] for start, n in zip(starts, sizes, strict=True)]
+    after = np.subtract(sizes, before) - fixed(y, axes)
+    return [op("Pad", dy, [*before, *after], None, axes)]
+
+
+def gather(node: Node, dy: Wire) -> Gradients:
+    x, indices = node.inputs
+    axis = node.get("axis", 0) % x.rank
+    size = x.shape[axis]
+    if size and indices.value is not None and not indices.rank:
+        at = int(indices.value) % size
+        return [op("Pad", op("Unsqueeze", dy, [axis]), [at, size - at - 1], None, [axis])]
+    if axis or None in x.shape:
+        return pick(node, dy)
+    rows = dy.reshape(-1, *fixed(x, range(1, x.rank)))  # an embedding
+    places = op("Expand", indices.reshape(-1, *[1] * (x.rank - 1)), op("Shape", rows))
+    return [op("ScatterElements", zeros_like(x), places, rows, reduction="add")]
+
+
+def pad(node: Node, dy: Wire) -> Gradients:
+    if node.get("mode", "constant") != "constant":
+        return pick(node, dy)
+    return [op("Pad", dy, -node.inputs[1], None, node.input(3))]
+
+
+def resize(node: Node, dy: Wire) -> Gradients:
+    """Resizing is a matrix product along each axis, and resizing the identity gives the matrix."""
+    x, y = node.inputs[0], node.outputs[0]
+    cropped = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if cropped or node.get("axes") or node.get("mode") == "cubic":
+        raise Unsupported("only nearest and linear resizing of a whole tensor have a rule")
+    scales = node.input(2).value
+    for axis in range(1, x.rank):
+        [size], [new] = fixed(x, [axis]), fixed(y, [axis])
+        if size == new and (scales is None or not scales.size or scales[axis] == 1):
+            continue
+        eye = op("EyeLike", op("ConstantOfShape", [size, size]))
+        if node.input(3) is ABSENT:
+            matrix = node.rerun(
+                eye,
+                None,
+                op("Concat", op("Gather", node.inputs[2], [axis]), np.ones(1, np.float32), axis=0),
+            )
+        else:
+            matrix = node.rerun(eye, None, None, [new, size])
+        order = list(range(x.rank))
+        order[axis], order[-1] = order[-1], order[axis]
+        dy = (dy.transpose(*order) @ matrix).transpose(*order)
+    return [dy]

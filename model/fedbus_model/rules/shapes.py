@@ -1,0 +1,56 @@
+"""Shape arithmetic that rules share. It is done at submit time wherever the sizes are fixed."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from fedbus_model.graph import Unsupported, Wire, constant, op
+
+Gradients = Sequence[Wire | None]  # one for each input; None where the rule has none
+
+
+def fixed(x: Wire, axes: Iterable[int]) -> list[int]:
+    sizes = [x.shape[axis] for axis in axes]
+    if None in sizes:
+        raise Unsupported(
+            "it works along an axis of free size, and only the batch may be free here"
+        )
+    return [size for size in sizes if size is not None]
+
+
+def shape_of(x: Wire) -> Wire:
+    return op("Shape", x) if None in x.shape else constant(fixed(x, range(x.rank)))
+
+
+def size_of(x: Wire, axes: Iterable[int] | None = None) -> Wire:
+    """How many numbers lie along `axes`, as a float scalar."""
+    axes = list(range(x.rank) if axes is None else axes)
+    if all(x.shape[axis] is not None for axis in axes):
+        return constant(math.prod(fixed(x, axes)))
+    return op("ReduceProd", op("Gather", op("Shape", x), axes), keepdims=0).cast()
+
+
+def reshape_like(wire: Wire, x: Wire) -> Wire:
+    if x.shape.count(None) > 1:
+        return op("Reshape", wire, op("Shape", x))
+    return wire.reshape(*(-1 if size is None else size for size in x.shape))
+
+
+def zeros_like(x: Wire) -> Wire:
+    return op("ConstantOfShape", shape_of(x))
+
+
+def column_sums(matrix: Wire) -> Wire:
+    """[rows, n] to [1, n]. A product with ones is several times faster than ReduceSum."""
+    rows = op("Concat", [1], op("Shape", matrix, end=1), axis=0)
+    return op("Expand", 1, rows) @ matrix
+
+
+def unbroadcast(gradient: Wire, x: Wire, shape: Sequence[int | None]) -> Wire:
+    """Sums a gradient of `shape` over the axes along which `x` was repeated."""
+    padded = (1,) * (len(shape) - x.rank) + x.shape
+    axes = [axis for axis, size in enumerate(shape) if padded[axis] == 1 and size != 1]
+    if not axes:
+        return gradient if x.rank == len(shape) else reshape_like(gradient, x)
+    if set(padded[: axes[-1]]) <= {1}:
+        return reshape_like(column_sums(op("Flatten", gradient, axis=axes[-1] + 1)), x)
+    return reshape_like(gradient.sum(axes), x)

@@ -1,0 +1,66 @@
+"""The geometry of a kernel that slides over a tensor, for convolutions and pools."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_model.graph import Node, Wire, op
+from fedbus_model.rules.shapes import fixed
+
+Sizes = NDArray[np.int64]  # one for each spatial axis
+
+
+@dataclass(frozen=True)
+class Windows:
+    sizes: Sizes  # of what the kernel slides over
+    steps: Sizes  # how many places it takes
+    kernel: Sizes
+    strides: Sizes
+    dilations: Sizes
+    before: Sizes  # padding
+
+    @classmethod
+    def of(cls, node: Node, wide: Wire, narrow: Wire, kernel: list[int]) -> "Windows":
+        axes, ones = range(2, wide.rank), [1] * len(kernel)
+        sizes, steps = np.array(fixed(wide, axes)), np.array(fixed(narrow, axes))
+        strides, dilations = (np.array(node.get(key, ones)) for key in ("strides", "dilations"))
+        before = np.array(node.get("pads", [0] * len(kernel))[: len(kernel)])
+        padding = node.get("auto_pad", "NOTSET")
+        if padding.startswith("SAME") or node.get("output_shape"):
+            total = np.maximum(
+                (steps - 1) * strides + dilations * (np.array(kernel) - 1) + 1 - sizes, 0
+            )
+            before = total // 2 if padding == "SAME_UPPER" else total - total // 2
+        return cls(sizes, steps, np.array(kernel), strides, dilations, before)
+
+    @property
+    def reach(self) -> Sizes:
+        """From a window's first number to its last."""
+        return self.dilations * (self.kernel - 1)
+
+    @property
+    def after(self) -> Sizes:
+        """The padding that the last window covers. Negative where it stops short of the end."""
+        return (self.steps - 1) * self.strides + self.reach + 1 - self.before - self.sizes
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "strides": self.strides.tolist(),
+            "dilations": self.dilations.tolist(),
+            "pads": [*self.before.tolist(), *np.maximum(self.after, 0).tolist()],
+        }
+
+    def positions(self, axis: int) -> Sizes:
+        """[steps, kernel]: where each window reads along one axis. Padding is out of range."""
+        starts = np.arange(self.steps[axis]) * self.strides[axis] - self.before[axis]
+        return starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis]
+
+    def spread(self, dy: Wire, weight: Wire, groups: int = 1) -> Wire:
+        """Adds each number of `dy`, times `weight`, over its window."""
+        unread = np.maximum(-self.after, 0).tolist()
+        return op(
+            "ConvTranspose", dy, weight, group=groups, output_padding=unread, **self.attributes
+        )

@@ -1,0 +1,73 @@
+"""Puts the job's mean and scale into the model, so that every caller feeds it raw values."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.data_settings import DataSettings
+from fedbus_core.errors import FedbusError
+from fedbus_model.graph import Network, Wire, nodes_behind
+
+SCALED = "fedbus/scaled"  # what the user's graph reads
+RECONSTRUCTION = "fedbus/reconstruction"  # what an autoencoder's graph gives, in scaled units
+ANOMALY_SCORE = "anomaly_score"
+
+
+@dataclass(frozen=True)
+class Scaling:
+    mean: NDArray[np.float32]  # both are shaped to broadcast along the feature axis
+    scale: NDArray[np.float32]
+
+    def apply(self, raw: Wire) -> Wire:
+        return (raw - self.mean) / self.scale
+
+    def undo(self, scaled: Wire) -> Wire:
+        return scaled * self.scale + self.mean
+
+
+def scaling_of(data: DataSettings, x: Wire) -> Scaling | None:
+    if not (given := data.mean or data.scale):
+        return None
+    count, shape = len(given), x.shape[1:]
+    mean = np.array(data.mean or [0] * count, np.float32)
+    scale = np.array(data.scale or [1] * count, np.float32)
+    if len(mean) != len(scale) or not scale.all():
+        raise FedbusError("[data] mean and scale need one number for each feature, and no scale 0.")
+    if x.dtype != "float32":
+        raise FedbusError(f"The model's input is {x.dtype}. Remove [data] mean and scale.")
+    window = data.window
+    if window and shape == (window * count,):  # a flattened window, one row after another
+        return Scaling(np.tile(mean, window), np.tile(scale, window))
+    if len(shape) > 1 and shape[0] == count and (not window or shape[1] == window):
+        mean, scale = (v.reshape(-1, *[1] * (len(shape) - 1)) for v in (mean, scale))
+    elif (shape or (1,))[-1] not in (count, None):
+        raise FedbusError(
+            f"[data] mean and scale have {count} numbers, and the model's input is {list(shape)}. "
+            "Give one for each feature."
+        )
+    return Scaling(mean, scale)
+
+
+def unwrap(network: Network, data: DataSettings) -> DataSettings:
+    """Takes an earlier job's scaling off a file that Fedbus exported, or it would apply twice.
+
+    Returns the settings with that scaling, unless they have their own.
+    """
+    wires = {wire.name: wire for node in nodes_behind(network.outputs) for wire in node.outputs}
+    if inner := wires.get(SCALED):
+        outer, network.input = network.input, inner
+        inner.node, inner.name, inner.shape, inner.dtype = (
+            None,
+            outer.name,
+            outer.shape,
+            outer.dtype,
+        )
+    if inner := wires.get(RECONSTRUCTION):
+        inner.name = network.outputs[0].name
+        network.outputs = [inner, *network.outputs[1:-1]]
+    if SCALED not in wires or data.mean or data.scale:
+        return data
+    earlier = {key: json.loads(network.metadata.get(key, "null")) for key in ("mean", "scale")}
+    return data.model_copy(update=earlier)

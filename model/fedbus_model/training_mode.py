@@ -1,0 +1,77 @@
+"""Dropout and BatchNorm as they act in training: new forward wires, and rules to match."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedbus_core.errors import FedbusError
+from fedbus_core.plan import NOISE, NOISE_LENGTH
+from fedbus_model.graph import Node, Wire, op
+from fedbus_model.rules.normalisation import Channels
+from fedbus_model.rules.shapes import reshape_like, size_of
+from fedbus_model.rules.table import Rule
+
+
+@dataclass
+class TrainingMode:
+    noise: Wire
+    dropouts: int = 0
+    rules: dict[Node, Rule] = field(default_factory=dict)
+    statistics: dict[Wire, Wire] = field(default_factory=dict)  # each one's value after the step
+
+
+def set_training_mode(nodes: Sequence[Node], statistics: list[Wire], batch: int) -> TrainingMode:
+    mode = TrainingMode(Wire(NOISE, shape=(None, NOISE_LENGTH), dtype="float32"))
+    mode.statistics = {wire: wire for wire in statistics}
+    for node in nodes:
+        if node.op == "Dropout":
+            _dropout(node, mode)
+        elif node.op == "BatchNormalization" and node.inputs[3] in mode.statistics:
+            if batch == 1 and set(node.inputs[0].shape[2:]) <= {1}:
+                raise FedbusError(f"{node} needs several examples. Raise [train] batch_size.")
+            _batch_norm(node, mode)
+    return mode
+
+
+def _dropout(node: Node, mode: TrainingMode) -> None:
+    """The trainer brings the random numbers: onnxruntime's own do not follow the task's seed."""
+    x, given = node.inputs[0], node.input(1)
+    if given.value is not None and not given.value.any():
+        return
+    ratio = given.cast() if given.name else op("Identity", 0.5)
+    count = op("Size", x).reshape(1)
+    noise = op("Gather", mode.noise, np.array(mode.dropouts))
+    kept = op("GreaterOrEqual", op("Slice", noise, [0], count), ratio).cast()
+    kept = kept * op("Reciprocal", op("Max", 1 - ratio, 1e-30))
+    repeats = (count + [NOISE_LENGTH - 1]) / [NOISE_LENGTH]  # noqa: RUF005
+    mask = reshape_like(op("Slice", op("Tile", kept, repeats), [0], count), x)
+    node.outputs[0].redefine(x * mask)
+    mode.rules[node] = Rule(lambda _, dy: [dy * mask], 1)
+    mode.dropouts += 1
+
+
+def _batch_norm(node: Node, mode: TrainingMode) -> None:
+    x, scale, bias, running_mean, running_variance = node.inputs
+    channels = Channels(x)
+    count = size_of(x, [0, *range(2, x.rank)])
+    share = op("Reciprocal", count)
+    mean = channels.sum(x) * share
+    centred = x - channels.spread(mean)
+    variance = channels.sum(centred * centred) * share
+    inverse = op("Reciprocal", op("Sqrt", variance + node.get("epsilon", 1e-5)))
+    factor = channels.spread(scale * inverse)
+    node.outputs[0].redefine(centred * factor + channels.spread(bias))
+
+    # PyTorch and Keras keep the unbiased variance, where onnxruntime would keep the biased one.
+    unbiased = variance * (count / op("Max", count - 1, 1))
+    momentum = node.get("momentum", 0.9)
+    for running, now in ((running_mean, mean), (running_variance, unbiased)):
+        mode.statistics[running] = mode.statistics[running] * momentum + now * (1 - momentum)
+
+    def gradient(_: Node, dy: Wire) -> list[Wire]:
+        dbias, dscale = channels.sum(dy), channels.sum(dy * centred) * inverse
+        along = centred * channels.spread(dscale * inverse * share)
+        return [(dy - along - channels.spread(dbias * share)) * factor, dscale, dbias]
+
+    mode.rules[node] = Rule(gradient, 3)

@@ -1,0 +1,99 @@
+"""From wires to the bytes of an ONNX file."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from fedbus_core.onnx_bytes import field_head
+from fedbus_core.plan import Template
+from fedbus_model.graph import ABSENT, Wire, nodes_behind
+
+OPSET, ML_OPSET, IR_VERSION = 20, 3, 9  # what onnxruntime 1.20 runs
+_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # field numbers
+
+
+def write(
+    inputs: Sequence[Wire],
+    outputs: Sequence[Wire],
+    *,
+    holes: Collection[Wire] = (),
+    types: Mapping[str, ValueInfoProto] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Template:
+    """Stored wires are written with their values, unless they are among `inputs` or `holes`."""
+    writer = _Writer(set(holes), types or {})
+    graph = writer.graph(inputs, outputs)
+    opsets = [helper.make_opsetid("", OPSET)]
+    if any(node.domain == "ai.onnx.ml" for node in graph.node):
+        opsets.append(helper.make_opsetid("ai.onnx.ml", ML_OPSET))
+    model = helper.make_model(
+        GraphProto(), opset_imports=opsets, ir_version=IR_VERSION, producer_name="fedbus"
+    )
+    model.ClearField("graph")
+    helper.set_model_props(model, dict(metadata or {}))
+
+    # Protobuf takes fields in any order, so each hole's tensor is appended with its bytes last.
+    body, places, missing = bytearray(graph.SerializeToString()), [], 0
+    for wire in writer.left_out:
+        assert wire.value is not None
+        size = wire.value.nbytes
+        tensor = TensorProto(name=wire.name, dims=wire.value.shape, data_type=_element(wire))
+        head = tensor.SerializeToString() + field_head(_TENSOR_RAW_DATA, size)
+        body += field_head(_GRAPH_INITIALIZER, len(head) + size) + head
+        places.append((len(body), wire.name))
+        missing += size
+    start = model.SerializeToString() + field_head(_MODEL_GRAPH, len(body) + missing)
+    return Template(data=start + body, holes=tuple((len(start) + at, n) for at, n in places))
+
+
+def _element(wire: Wire) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(wire.dtype))
+
+
+class _Writer:
+    def __init__(self, holes: set[Wire], types: Mapping[str, ValueInfoProto]) -> None:
+        self.holes, self.types = holes, types
+        self.names: dict[Wire, str] = {ABSENT: ""}
+        self.left_out: list[Wire] = []
+
+    def name(self, wire: Wire) -> str:
+        return self.names.setdefault(wire, wire.name or f"fedbus/{len(self.names)}")
+
+    def describe(self, wire: Wire) -> ValueInfoProto:
+        name = self.name(wire)
+        if name in self.types:
+            return self.types[name]
+        if wire.dtype:
+            return helper.make_tensor_value_info(name, _element(wire), wire.shape)
+        return ValueInfoProto(name=name)  # onnxruntime works out an output's type
+
+    def graph(
+        self, inputs: Sequence[Wire], outputs: Sequence[Wire], outside: Sequence[Wire] = ()
+    ) -> GraphProto:
+        graph = GraphProto(name="model", input=[self.describe(wire) for wire in inputs])
+        for node in nodes_behind(outputs, outside):
+            for wire in node.inputs + node.captured:
+                if wire.is_stored and wire not in self.names:
+                    self.store(wire, graph)
+            written = graph.node.add(op_type=node.op, name=node.name, domain=node.domain)
+            written.input.extend(self.name(wire) for wire in node.inputs)
+            # An output that was redefined belongs to another node now.
+            written.output.extend(
+                self.name(wire if wire is ABSENT or wire.node is node else Wire())
+                for wire in node.outputs
+            )
+            written.attribute.extend(node.attributes.values())
+            if node.body:
+                body = self.graph(*node.body, node.captured)
+                written.attribute.append(helper.make_attribute("body", body))
+        graph.output.extend(self.describe(wire) for wire in outputs)
+        return graph
+
+    def store(self, wire: Wire, graph: GraphProto) -> None:
+        assert wire.value is not None
+        name = self.name(wire)
+        if wire in self.holes:
+            self.left_out.append(wire)
+        else:
+            graph.initializer.append(numpy_helper.from_array(wire.value, name))
