@@ -1,5 +1,6 @@
 """Reads a job file, and says what is wrong with one."""
 
+import io
 import json
 import os
 import re
@@ -27,6 +28,7 @@ SLIPS = {
     r"=\s*-?\.\d": "Write a digit before the decimal point.",
     r"=\s*(True|False|TRUE|FALSE)\b": "Write true or false in lower case.",
     r"=\s*(?!true|false)[^\W\d]": "Put text in quotes.",
+    "^```": "Remove the line.",
     r"^\s*(;|//)": "Begin a comment with #.",
     r"^[^=]*:": "Write key = value.",
 }
@@ -48,7 +50,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(raw) > TOML_BYTES:
         raise FedbusError(f"{path} is over {TOML_BYTES // MIB} MiB. Name a TOML file.")
     try:
-        text = raw.decode(json.detect_encoding(raw))
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
         return tomllib.loads(text)
     except UnicodeDecodeError:
         raise FedbusError(f"{path} is not UTF-8 text. Save it as TOML in UTF-8.") from None
@@ -73,8 +75,7 @@ def job_from(mapping: Mapping[str, Any], *, source: str = "The job") -> Job:
     try:
         plain = _plain(mapping, ())
         _check_keys(plain, (), keys)
-        # Strict JSON takes a list for a tuple and 1 for 1.0, but neither true nor "1" for a number.
-        return Job.model_validate_json(json.dumps(plain), strict=True)
+        return Job.model_validate(plain)
     except ValidationError as error:
         raise FedbusError(f"{source}: {_explain(error, plain, keys)}") from None
     except FedbusError as error:
@@ -112,6 +113,8 @@ def _check_keys(table: Mapping[str, Any], within: tuple[str, ...], keys: Keys) -
             if (*within, name + "s") in keys:
                 cure = f"Did you mean {name}s?"
             raise FedbusError(f"{_name(path)} is a table. {cure}")
+        elif not key.table and not key.accepts(value):
+            raise FedbusError(_wrong_value(key, value))
 
 
 def _suggest(path: tuple[str, ...], value: Any, keys: Keys) -> str:
@@ -154,9 +157,15 @@ def _explain(error: ValidationError, plain: Any, keys: Keys) -> str:
         if key.table:
             key = next(k for k in keys_of(key.table, path) if k.field.is_required())
         return f"{_name(key.path)} is missing. Add it {_place(key.path[:-1])}: {key.takes}."
+    return _wrong_value(key, value)
+
+
+def _wrong_value(key: Key, value: Any) -> str:
+    if value == "":
+        return f"{_name(key.path)} is empty, but must be {key.takes}."
     shown = json.dumps(value, ensure_ascii=False)
     shown = shown if len(shown) <= 60 else shown[:60] + "..."
-    return f"{_name(path)} is {shown}, but must be {key.takes}."
+    return f"{_name(key.path)} is {shown}, but must be {key.takes}."
 
 
 def _name(path: Sequence[str]) -> str:

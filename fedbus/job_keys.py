@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 KINDS = {
@@ -41,7 +41,18 @@ class Key:
         """In words, such as `a number, above 0`."""
         if self.table:
             return "a table"
-        return _words(TypeAdapter(self.field.rebuild_annotation()).json_schema())
+        return _words(self._adapter().json_schema())
+
+    def accepts(self, value: Any) -> bool:
+        """Strict JSON takes a list for a tuple and 1 for 1.0, but not true or "1" for a number."""
+        try:
+            self._adapter().validate_json(json.dumps(value), strict=True)
+        except ValidationError as error:
+            return error.errors()[0]["type"] == "value_error"  # the key's own check says more
+        return True
+
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.field.rebuild_annotation())
 
 
 def keys_of(settings: type[BaseModel], within: tuple[str, ...] = ()) -> Iterator[Key]:

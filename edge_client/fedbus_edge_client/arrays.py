@@ -25,7 +25,7 @@ def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool
     """The examples to train on, or the held-out ones, as the job's [data] table describes them.
 
     `x` is scaled by `mean` and `scale`, and a window is [features, window]. `y` holds each label's
-    place among `classes`, or else the targets as they are. Files are read again only if they change.
+    place among `classes`, or else the targets as they are. Only changed files are read again.
     """
     if path is None:
         raise DeviceError("no_data", "This device has no data. Start its agent with --data PATH.")

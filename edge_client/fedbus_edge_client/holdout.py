@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core.weights import BLOCK
 from fedbus_edge_client.table import blocks
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few they are
@@ -19,22 +20,16 @@ STRETCH_WINDOWS = 4  # a stretch is this many windows long, so that few are lost
 def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
     """Each row draws its own lot, so dropping old rows from a file moves no other."""
     lots = _hashes(x)
-    # Copies of a row draw apart. Else a common reading would be trained on by no device at all.
-    ordered = np.sort(lots)
-    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    del ordered
-    if len(repeated):
-        copies = np.concatenate(
-            [
-                start + np.flatnonzero(_among(lots[start : start + 65_536], repeated))
-                for start in range(0, len(lots), 65_536)
-            ]
-        )
-        copies = copies[np.argsort(lots[copies], kind="stable")]
-        same = lots[copies]
-        earlier = np.arange(len(same)) - np.searchsorted(same, same)
-        lots[copies] = same + earlier.astype(np.uint64) * np.uint64(GOLDEN * 2**64)
-    return lots < np.uint64(share * 2**64)
+    order = np.argsort(lots, kind="stable")
+    lots.sort()
+    held = np.empty(len(x), np.bool_)
+    for start in range(0, len(x), BLOCK):
+        own = lots[start : start + BLOCK]
+        # Copies of a row draw apart. Else a common reading might be trained on by no device at all.
+        copy = (start + np.arange(len(own)) - np.searchsorted(lots, own)).astype(np.uint64)
+        drawn = own + copy * np.uint64(GOLDEN * 2**64)
+        held[order[start : start + BLOCK]] = drawn < np.uint64(share * 2**64)
+    return held
 
 
 def held_series_rows(x: NDArray[Any], share: float, window: int, stride: int) -> NDArray[np.bool_]:
@@ -61,7 +56,3 @@ def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
     return np.asarray(numbers ^ (numbers >> 31), np.uint64)
-
-
-def _among(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:
-    return np.asarray(ordered.take(np.searchsorted(ordered, values), mode="clip") == values)

@@ -61,6 +61,11 @@ def test_mistake_gets_file_cause_and_cure_in_two_lines(tmp_path, text):
     assert "job.toml" in message and MISTAKES[text] in message and message.count("\n") < 2
 
 
+def test_lists_pass_through_a_tables_own_checks(tmp_path):
+    job = read(tmp_path, MINIMAL + 'freeze = ["a.*"]\nclass_weights = [1, 2.5]\n')
+    assert (job.model.freeze, job.model.class_weights) == (("a.*",), (1, 2.5))
+
+
 def test_missing_file_is_named(tmp_path):
     with pytest.raises(FedbusError, match=r"nowhere\.toml: No such file"):
         read_job(tmp_path / "nowhere.toml")
