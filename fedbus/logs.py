@@ -53,14 +53,10 @@ class _StandardError:
 
 def _escape(_logger: Any, _method: str, event: EventDict) -> EventDict:
     """Text from a device must not move the cursor or forge a line."""
-    return {
-        _printable(key): (
-            "\n".join(map(_printable, value.split("\n")))
-            if key == "exception" and isinstance(value, str)
-            else _printable(value if isinstance(value, str) else repr(value))
-        )
-        for key, value in event.items()
-    }
+    escaped = {_printable(key): _printable(str(value)) for key, value in event.items()}
+    if "exception" in event:
+        escaped["exception"] = "\n".join(map(_printable, str(event["exception"]).split("\n")))
+    return escaped
 
 
 def _printable(text: str) -> str:

@@ -2,7 +2,7 @@
 
 Everything is QoS 0 in a clean session, since Fedbus has its own credits and repeats. A message is
 delivered as it is read, so there is no inbound queue: a busy process reads less, and TCP does the
-rest. `_Paho` holds every reach into paho's internals.
+rest.
 """
 
 import asyncio
@@ -11,21 +11,18 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import structlog
 from paho.mqtt import client as mqtt
-from paho.mqtt._packet import decode_publish
-from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
-from paho.mqtt.exception import MalformedPacket
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from fedbus_broker.address import Address, Broker, Version
 from fedbus_broker.failure import Failure, cause, refusal
+from fedbus_broker.packets import PACKET_BYTES, Packets
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.errors import FedbusError
@@ -36,16 +33,12 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-PACKET_BYTES = 2 * limits.MESSAGE_BYTES  # a larger inbound packet is never held in memory
 BACKLOG_BYTES = 64 * limits.MIB  # with this much unsent, publishes are dropped
 TURN_BYTES = 128 * limits.KIB  # read in one turn of the loop, beyond the packet in progress
 JOIN_BYTES = 16 * limits.KIB  # smaller packets of one turn share a system call
-HEAD_BYTES = 512  # of a publish; enough for any topic of ours
 CONNECT_SECONDS = 10.0
 GOODBYE_SECONDS = 2.0
 
-OK = MQTTErrorCode.MQTT_ERR_SUCCESS
-PUBLISH, SUBACK, UNSUBACK = int(mqtt.PUBLISH), int(mqtt.SUBACK), int(mqtt.UNSUBACK)
 
 _CONNECT_PROPERTIES = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
 _CONNECT_PROPERTIES.MaximumPacketSize = PACKET_BYTES
@@ -65,115 +58,11 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self.view = memoryview(bytearray(limits.MESSAGE_BYTES + TURN_BYTES))
         # Once glibc has freed a block this large, it reuses the memory of smaller ones. Until then
-        # it hands each chunk's back to the kernel, and faulting it in again triples the cost.
+        # it hands each chunk's back to the kernel, and faulting it in again is most of the cost.
         bytes(8 * limits.MIB)
 
 
 _scratch = _Scratch()
-
-
-class _Inbox:
-    """Stands in for paho's socket, which it reads a byte at a time."""
-
-    __slots__ = ("data", "position")
-
-    def __init__(self) -> None:
-        self.data: Buffer = b""
-        self.position = 0
-
-    def recv(self, size: int) -> Buffer:
-        start = self.position
-        self.position = start + size
-        if data := self.data[start : start + size]:
-            return data
-        raise BlockingIOError
-
-    def setblocking(self, blocking: bool) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-class _Paho(mqtt.Client):
-    """paho without I/O."""
-
-    def __init__(
-        self,
-        client_id: str,
-        version: Version,
-        send: Callable[[Buffer], None],
-        deliver: Callable[[str, bytes, bool], None],
-    ) -> None:
-        self._five = version == "5"
-        super().__init__(
-            CallbackAPIVersion.VERSION2,
-            client_id,
-            protocol=mqtt.MQTTv5 if self._five else mqtt.MQTTv311,
-            reconnect_on_failure=False,
-        )
-        self._inbox = _Inbox()
-        self._send = send
-        self._deliver = deliver
-
-    def feed(self, data: Buffer) -> bool:
-        """Handle these bytes from the broker. False if they are not MQTT."""
-        inbox = self._inbox
-        inbox.data, inbox.position = data, 0
-        size = len(data)
-        while inbox.position < size:
-            if self._packet_read() > 0:
-                return False
-        inbox.data = b""
-        # MQTT 3.1.1 cannot ask the broker to hold back a huge packet, so it is let go as it comes.
-        if self._in_packet["remaining_length"] > PACKET_BYTES:
-            self._in_packet["packet"].clear()
-        return True
-
-    def awaited(self) -> int:
-        """The bytes that the packet in progress still lacks."""
-        return self._in_packet["to_process"]
-
-    def post(self, topic: bytes, payload: bytes, retain: bool) -> None:
-        # `publish` makes a threading.Condition for each message, which doubles its cost.
-        self._raise_for_invalid_topic(topic)
-        self._send_publish(0, topic, payload, 0, retain)
-
-    def ping(self) -> None:
-        # paho's own keepalive wants to be polled, and takes a slow upload for a dead link.
-        self._send_pingreq()
-
-    def _create_socket(self) -> Any:
-        # paho would block to look up, connect and shake hands.
-        return self._inbox
-
-    def _packet_queue(self, command: int, packet: Buffer, *_: Any, **__: Any) -> MQTTErrorCode:
-        # paho would make a system call for each packet, and copy the rest after each partial one.
-        self._send(packet)
-        return OK
-
-    def _packet_handle(self) -> MQTTErrorCode:
-        # paho copies a payload four times, and builds its table of MQTT 5 properties for each
-        # packet. So it decodes only the head of a plain publish, as 3.1.1, and no plain receipt.
-        incoming = self._in_packet
-        command, packet = incoming["command"], incoming["packet"]
-        if incoming["remaining_length"] > PACKET_BYTES:
-            log.warning("dropped an oversized message", bytes=incoming["remaining_length"])
-            return OK
-        if command & ~1 == PUBLISH:
-            head = packet[:HEAD_BYTES]
-            try:
-                publish = decode_publish(command, head, mqtt.MQTTv311)
-            except MalformedPacket:
-                return super()._packet_handle()
-            if not self._five or publish.payload[:1] == b"\0":  # no properties
-                start = len(head) - len(publish.payload) + self._five
-                payload = bytes(memoryview(packet)[start:])
-                self._deliver(publish.topic.decode(), payload, publish.retain)
-                return OK
-        elif command == UNSUBACK or (command == SUBACK and packet[-1] == 0):
-            return OK
-        return super()._packet_handle()
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -187,7 +76,7 @@ class Connection(asyncio.BufferedProtocol):
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._log = log.bind(broker=str(address), client=client_id)
-        self._paho = _Paho(client_id, version, self._send, listener.received)
+        self._paho = Packets(client_id, version, self._send, listener.received)
         self._transport: asyncio.Transport | None = None
         self._websocket: WebSocket | None = None
         self._small: list[Buffer] = []  # packets that wait for the end of this turn
@@ -211,7 +100,6 @@ class Connection(asyncio.BufferedProtocol):
         paho.on_connect = self._on_connect
         paho.on_disconnect = self._on_disconnect
         paho.on_subscribe = self._on_subscribe
-        paho.on_message = self._on_message
         paho.username_pw_set(*self._broker.login(address))
         if will:
             paho.will_set(will.topic, will.payload, retain=will.retain)
@@ -367,9 +255,6 @@ class Connection(asyncio.BufferedProtocol):
     ) -> None:
         if reasons[0].is_failure:
             self._warn("the broker refused a subscription; check its access rules")
-
-    def _on_message(self, _client: Any, _data: Any, message: mqtt.MQTTMessage) -> None:
-        self._listener.received(message.topic, bytes(message.payload), message.retain)
 
     # Lifetime
 

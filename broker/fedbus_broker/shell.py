@@ -98,6 +98,8 @@ class Shell:
 
     def connected(self, connection: Connection) -> None:
         self._connection = connection
+        if not self._machines:  # the broker's answer crossed the end of `run`
+            connection.abort()
         for machine in self._machines:
             self.call(machine, machine.on_connect)
 

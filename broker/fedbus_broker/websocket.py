@@ -8,6 +8,8 @@ from websockets.uri import parse_uri
 
 from fedbus_core.blob import Buffer
 
+NUDGE_BYTES = 1000
+
 
 class WebSocket:
     def __init__(self, url: str, largest: int) -> None:
@@ -26,6 +28,10 @@ class WebSocket:
         protocol.receive_data(bytes(data))
         if error := protocol.handshake_exc or protocol.parser_exc:
             raise ConnectionError(f"WebSocket: {error}")
+        if len(data) >= NUDGE_BYTES and protocol.state is State.OPEN:
+            # Mosquitto 2.0 sends 4 KB each time that it wakes, which is ten times a second unless
+            # a client speaks. A pong needs no answer.
+            protocol.send_pong(b"")
         return [
             event.data
             for event in protocol.events_received()

@@ -1,0 +1,71 @@
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from fedbus_broker import local
+from fedbus_broker.child import child
+from fedbus_broker.local import local_broker
+from fedbus_core.errors import FedbusError
+from tests.broker.toys import Toy, in_loop, running, until
+from tests.brokers import Mosquitto
+
+
+def listens(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+@in_loop
+async def test_without_mosquitto_the_embedded_broker_serves(monkeypatch):
+    monkeypatch.setattr(local, "find_mosquitto", lambda: None)
+    with local_broker() as broker:
+        assert broker.kind == "embedded amqtt"
+        async with running(broker.url, Toy()):
+            pass
+    assert not listens(broker.port)
+
+
+@in_loop
+async def test_a_broker_outlives_the_thread_that_started_it():
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(1) as thread:
+            broker = thread.submit(stack.enter_context, local_broker()).result()
+        async with running(broker.url, Toy(), patience=0):
+            assert not listens(broker.port, "127.0.0.2")
+    assert not listens(broker.port)
+
+
+def test_a_taken_port_is_named(embedded):
+    with (
+        pytest.raises(FedbusError, match=f"port {embedded.port}: address already in use"),
+        local_broker(embedded.port),
+    ):
+        pass
+
+
+def test_a_broker_that_cannot_start_says_why():
+    with pytest.raises(FedbusError, match=r"did not start: .*Error"), Mosquitto("nonsense true"):
+        pass
+
+
+PARENT = """
+import sys, time
+from fedbus_broker.local import local_broker
+with local_broker(embedded=sys.argv[1] == "True") as broker:
+    print(broker.port, flush=True)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("embed", [False, True])
+@in_loop
+async def test_a_broker_dies_with_a_parent_that_is_killed(embed):
+    with child([sys.executable, "-c", PARENT, str(embed)], stdout=subprocess.PIPE) as parent:
+        port = int(parent.stdout.readline())
+        assert listens(port)
+        parent.kill()
+        await until(lambda: not listens(port))
