@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from fedbus.torch_export import export_torch
     from fedbus_core.errors import FedbusError
     from fedbus_core.task import Result, Task
+    from fedbus_edge_client.arrays import load_data
 
-__all__ = ["FedbusError", "Result", "Task", "export_torch"]
+__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data"]
 
 # Imported on first use, so that a command or a device loads only what it needs.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "Result": "fedbus_core.task",
     "Task": "fedbus_core.task",
     "export_torch": "fedbus.torch_export",
+    "load_data": "fedbus_edge_client.arrays",
 }
 
 
