@@ -1,0 +1,99 @@
+import runpy
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fedbus import FedbusError
+from fedbus.job_file import read_job
+from fedbus.scaffold import init
+from fedbus.submission import prepare
+from fedbus_edge_client.onnx_trainer import OnnxTrainer
+
+
+def learn(told):
+    """Trains as one device on the files that the suggested command names, and gives its scores."""
+    _, _, job_file, *options = shlex.split(told.splitlines()[-1])
+    options = dict(zip(options[::2], options[1::2], strict=True))
+    job = read_job(Path(job_file))
+    submission = prepare(job, Path(job_file).parent)
+    brief, weights = (
+        submission.brief,
+        submission.brief.manifest.unpack(bytearray(submission.weights)),
+    )
+    config = job.train.extra | job.train.model_dump(exclude={"extra"})
+    task = SimpleNamespace(
+        data=Path(options["--data"]), data_settings=job.data, config=config, seed=0
+    )
+    if "--trainer" not in options:
+        trainer = OnnxTrainer()
+        trainer.train(brief, weights, task)
+        return {name: value for name, (value, _) in trainer.score(brief, weights, task).items()}
+    module = runpy.run_path(options["--trainer"].removesuffix(":train"))
+    return module["evaluate"](module["train"](weights, task).weights, task)
+
+
+@pytest.fixture(params=["onnx", "numpy", "torch"])
+def template(request):
+    if request.param == "torch":
+        pytest.importorskip("torch")
+    return request.param
+
+
+def table(path, header, rows):
+    path.write_text(header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
+    return path
+
+
+def test_without_data_there_is_a_sample_that_trains(tmp_path, template):
+    told = init(tmp_path / "my job", data=None, target=None, template=template)
+    assert learn(told)["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e5])
+def test_quantity_is_learnt_in_any_unit(tmp_path, template, unit):
+    x = np.random.default_rng(0).normal(size=(600, 2))
+    y = (50 + 3 * x[:, 0] - x[:, 1]) * unit
+    data = table(tmp_path / "a.csv", "a,b,power", np.c_[x * [1000, 0.01] + 7, y])
+    told = init(tmp_path / "job", data=data, target="Power", template=template)
+    assert learn(told)["mae"] < 0.2 * y.std()
+
+
+def test_job_names_measurements_only_and_weighs_rare_classes(tmp_path):
+    rows = [
+        (f"2026-01-01 10:{n % 60:02}", n, f"note {n}", 10 + n % 2 * 4, 5, "ok" if n % 10 else "bad")
+        for n in range(100)
+    ]
+    data = table(tmp_path / "a.csv", 'when,pump_id,remark,size 5" \\,fixed,state', rows)
+    told = init(tmp_path / "job", data=data, target="state", template="onnx")
+    job = read_job(tmp_path / "job/job.toml")
+    assert job.data.features == ('size 5" \\', "fixed")
+    assert (job.data.mean, job.data.scale) == ((12, 5), (2, 1))
+    assert (job.data.classes, job.model.class_weights) == (("bad", "ok"), (5, 0.556))
+    assert "'when' (holds times), 'pump_id' (holds ids), 'remark' (holds text)" in told
+
+
+def test_nothing_is_overwritten_or_half_written(tmp_path):
+    (tmp_path / "model.onnx").write_text("mine")
+    with pytest.raises(FedbusError, match=r"already has model\.onnx"):
+        init(tmp_path, data=None, target=None, template="onnx")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "cause"),
+    [
+        ("a.csv", None, "--target: 'a', 'state'"),
+        ("a.csv", "label", "no column 'label'"),
+        ("a.csv", "state", "holds only 'ok'"),
+        ("a.csv", "a", "no column of numbers"),
+        ("b.csv", "state", "No such file"),
+    ],
+)
+def test_unusable_sample_names_its_cause(tmp_path, name, target, cause):
+    table(tmp_path / "a.csv", "a,state", [(1, "ok"), (2, "ok")])
+    with pytest.raises(FedbusError, match=cause):
+        init(tmp_path / "job", data=tmp_path / name, target=target, template="onnx")
+    assert not (tmp_path / "job").exists()
