@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +81,12 @@ def device_data(
 def complete_job(job: Job, data: Path) -> Job:
     """The job, with `features` and `classes` from the CSV data where it leaves them out."""
     settings = job.data
-    if not settings.target and not job.model.file.lower().endswith(".onnx"):
-        return job  # a trainer of one's own may read any kind of file
+    own_trainer = not job.model.file.lower().endswith(".onnx")  # it may read any kind of file
+    if own_trainer and not settings.target:
+        return job
     wants_classes = not settings.classes and job.model.loss.endswith("cross_entropy")
     found: dict[str, Any] = {}
-    with reading(data):
+    with reading(data), suppress(DeviceError) if own_trainer else nullcontext():
         paths = [Path(name) for name in data_files(data)]
         files = [CsvFile(path, known_names(settings)) for path in paths if _is_csv(path, job)]
         if not (files := [file for file in files if not file.is_new and any(file.rows())]):

@@ -56,10 +56,14 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def label_key(label: str) -> str:
-    """The same for all spellings of a label: `OK` and `ok`, or `1` and `1.0`."""
+    """The same for all spellings of a label: `OK` and `ok`, or `1`, `01` and `1.0`."""
     text = folded(label)
-    whole = re.fullmatch(r"(-?\d+)[.,]0{1,2}|(-?\d+)\.0+", text)
-    return (whole[1] or whole[2]) if whole else text
+    if whole := re.fullmatch(r"([+-]?\d{1,18})(,0{1,2}|\.0+)?", text):
+        return str(int(whole[1]))
+    if re.fullmatch(r"[+-]?\d[.,]\d+e\+0\d", text):  # as numpy.savetxt writes labels
+        value = float(text.replace(",", "."))
+        return str(int(value)) if value.is_integer() else text
+    return text
 
 
 class Labels(dict[str, float]):

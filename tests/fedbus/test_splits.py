@@ -128,6 +128,7 @@ def test_minimal_job_gets_features_and_the_classes_of_all_devices(tmp_path):
     ("labels", "loss", "classes"),
     [
         ("10 2 1 2.0", "cross_entropy", ("1", "2", "10")),
+        ("1.000000e+00 1.200000e+01 01", "cross_entropy", ("1", "12")),
         ("0 2", "cross_entropy", None),
         ("1 2", "mse", None),
         ("1.5 2.5", "cross_entropy", None),
@@ -136,3 +137,9 @@ def test_minimal_job_gets_features_and_the_classes_of_all_devices(tmp_path):
 def test_numeric_labels_are_classes_only_where_they_need_a_list(tmp_path, labels, loss, classes):
     (tmp_path / "a.csv").write_text("a,label\n" + "".join(f"1,{n}\n" for n in labels.split()))
     assert complete_job(job(loss=loss), tmp_path / "a.csv").data.classes == classes
+
+
+def test_own_trainer_may_read_a_csv_that_holds_no_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nhello,a\nbye,b\n")
+    own = job_from({"rounds": 1, "model": {"file": "w.npz"}, "data": {"target": "label"}})
+    assert complete_job(own, tmp_path / "a.csv") == own
