@@ -269,6 +269,7 @@ class Leader:
 
     def _whole(self, server: Report) -> list[Record]:
         assert server.vote
+        if server.intact:
+            return [server.intact]
         records = (server.vote.committed or self.committed, server.vote.proposal)
-        held = [record for record in records if record and record.id in server.holds]
-        return held + ([server.intact] if server.intact else [])
+        return [record for record in records if record and record.id in server.holds]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedbus_core.brief import Brief
+from fedbus_core.data_settings import DataSettings
 from fedbus_core.weights import Weights
 
 # Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
@@ -20,6 +21,7 @@ class Task:
     data: Path | None  # the agent's --data
     config: Mapping[str, Any]  # the job's [train] keys, with those under [train.extra]
     seed: int = 0  # follows from the job's seed, the round and the device
+    data_settings: DataSettings = field(default_factory=DataSettings)  # for `fedbus.load_data`
 
 
 @dataclass(frozen=True)

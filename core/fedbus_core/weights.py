@@ -142,7 +142,8 @@ class Manifest(Value):
                 new, old = np.asarray(weights[name]), np.ndarray(shape, dtype, base, offset)
                 if new.shape != shape:
                     raise DeviceError("wrong_shape", f"{name} has shape {new.shape}, not {shape}.")
-                exact = None if dtype.kind == "f" and dtype.itemsize >= 4 else np.float64
+                # Wide enough that neither a boolean, a wrap-around nor float16 spoils it.
+                exact = np.result_type(new, old, np.float32 if dtype.kind == "f" else np.int64)
                 np.subtract(new, old, delta[part].reshape(shape), dtype=exact)
         return delta
 

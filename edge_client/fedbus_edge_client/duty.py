@@ -44,8 +44,8 @@ class Learner:
     def _perform(self, invite: Invite, brief: Brief, model: Buffer) -> Outcome:
         job, manifest = brief.job, brief.manifest
         seed = sampling.key(f"{job.seed}/{invite.round}/{self._device}") >> 32
-        config = job.train.extra | job.train.model_dump(exclude={"extra"})
-        task = Task(invite.round, self._device, self._data, config, seed)
+        config = job.train.model_dump(exclude={"extra"}) | job.train.extra
+        task = Task(invite.round, self._device, self._data, config, seed, job.data)
         weights = manifest.unpack(bytearray(model))
         scores = self._trainer.score(brief, weights, task)
         if invite.duty == "score":

@@ -45,12 +45,10 @@ class HistoryFile:
 
     def salvage(self, job: JobState) -> JobState:
         """The job with as much of its history as is left."""
-        there = job.history_name in self._folder.names()
-        data = self._folder.read(job.history_name, 0, job.history.size) if there else b""
-        if Blob.of(data) == job.history:
-            return job
-        whole_lines = data[: data.rfind(b"\n") + 1]
-        return job.model_copy(update={"history": Blob.of(whole_lines), "line": ""})
+        name, line = job.history_name, job.line.encode()
+        there = name in self._folder.names()
+        data = self._folder.read(name, 0, job.history.size - len(line)) if there else b""
+        return job.model_copy(update={"history": Blob.of(data[: data.rfind(b"\n") + 1] + line)})
 
     def _folder_has(self, name: str, line: bytes) -> bool:
         there = name in self._folder.names()

@@ -94,12 +94,15 @@ class Store:
         return result
 
     def intact(self) -> Record | None:
-        """The newest committed record whose blobs are sound, for recovery."""
-        for vote in reversed(self._checkpoints.values()):
-            record = vote.committed
-            if record and record.job and all(self._read(b) is not None for b in record.blobs()):
+        """The newest record whose blobs are sound, for recovery."""
+        for record in reversed(self._records()):
+            if record.job and all(self._read(blob) is not None for blob in record.blobs()):
                 return record.model_copy(update={"job": self.history.salvage(record.job)})
         return None
+
+    def _records(self) -> list[Record]:
+        votes = self._checkpoints.values()
+        return [record for vote in votes for record in (vote.committed, vote.proposal) if record]
 
     def save(self, vote: Vote) -> None:
         self._number += 1
@@ -118,9 +121,7 @@ class Store:
                 del self._checkpoints[number]
             else:
                 models.add(model)
-        votes = self._checkpoints.values()
-        records = [record for vote in votes for record in (vote.committed, vote.proposal) if record]
-        named = {blob.digest for record in records for blob in record.blobs()}
+        named = {blob.digest for record in self._records() for blob in record.blobs()}
         for digest in self._blobs - named:
             self._folder.delete(blob_file(digest))
             self._blobs.discard(digest)

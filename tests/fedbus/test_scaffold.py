@@ -1,12 +1,11 @@
 import runpy
 import shlex
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fedbus import FedbusError
+from fedbus import FedbusError, Task
 from fedbus.job_file import read_job
 from fedbus.scaffold import init
 from fedbus.submission import prepare
@@ -23,10 +22,8 @@ def learn(told):
         submission.brief,
         submission.brief.manifest.unpack(bytearray(submission.weights)),
     )
-    config = job.train.extra | job.train.model_dump(exclude={"extra"})
-    task = SimpleNamespace(
-        data=Path(options["--data"]), data_settings=job.data, config=config, seed=0
-    )
+    config = job.train.model_dump(exclude={"extra"}) | job.train.extra
+    task = Task(1, "device", Path(options["--data"]), config, data_settings=job.data)
     if "--trainer" not in options:
         trainer = OnnxTrainer()
         trainer.train(brief, weights, task)

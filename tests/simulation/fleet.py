@@ -1,5 +1,6 @@
 """A whole fleet of the real state machines, for scenarios that read as stories."""
 
+import io
 import json
 from collections import Counter
 
@@ -157,6 +158,9 @@ class Fleet:
 
     def weights(self):
         return self.manifest.unpack(self._holder().disk.files[f"blob-{self.job.weights.digest}"])
+
+    def released(self, device):
+        return dict(np.load(io.BytesIO(self[device].disk.files["model.npz"])))
 
     def triggers(self, which, round):
         topic = TOPICS.round(round, "trigger", which)

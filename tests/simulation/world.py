@@ -1,4 +1,4 @@
-"""Processes and a broker in one thread, on a virtual clock. It drives machines as the shell does."""
+"""Processes and a broker in one thread, on a virtual clock, driving machines as the shell does."""
 
 import heapq
 import itertools
@@ -7,8 +7,14 @@ from collections import deque
 from functools import cache, partial
 from random import Random
 
+import structlog
+
 from fedbus_core.machine import Publish, Subscribe, Work
 from tests.simulation.disk import Disk, Killed
+
+
+def quiet():
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
 
 
 @cache
@@ -22,7 +28,7 @@ class World:
         self.random = Random(seed)
         self.now = 0.0
         self.processes = {}
-        self.observers = []  # called with (process, topic, payload) for all that reaches the broker
+        self.observers = []  # called with (process, topic, payload) as a process publishes
         self.filters = []  # (receiver, topic, payload) -> False to lose that delivery
         self.loss = self.repeat = self.late = 0.0  # chances for each delivery
         self.packet_limit = math.inf
@@ -61,8 +67,6 @@ class World:
     def publish(self, sender, message):
         if len(message.payload) > self.packet_limit:
             return
-        for observer in self.observers:
-            observer(sender, message.topic, message.payload)
         if message.retain:
             self.retained[message.topic] = message.payload
         for process in self.processes.values():
@@ -91,6 +95,7 @@ class Link:
         self.subscriptions = {}  # filter to machines
         self._free = {"up": 0.0, "down": 0.0}
         self._wanted = {}
+        self.end = math.inf  # what is on its way when a link is cut may or may not arrive
 
     def arrival(self, world, way, size):
         latency = 0.001 + 0.004 * world.random.random()
@@ -127,6 +132,10 @@ class Process:
     @property
     def alive(self):
         return bool(self.machines)
+
+    @property
+    def frozen(self):
+        return self._backlog is not None
 
     @property
     def machine(self):
@@ -169,11 +178,9 @@ class Process:
         link, self.link = self.link, None
         if link is None:
             return
+        link.end = self.world.now + 0.005 * self.world.random.random()
         if will and link.will:
-            arrival = link.arrival(self.world, "up", 0)
-            self.world.at(arrival, partial(self._reach_broker, link.will))
-        else:
-            link.will = None
+            self.world.at(link.end + 0.001, partial(self._reach_broker, link.will))
         if self.alive:
             self._later(0, self._disconnected)
 
@@ -184,6 +191,9 @@ class Process:
         event(*arguments)
         effects, machine.effects = machine.effects, []
         for effect in effects:
+            if isinstance(effect, Publish):
+                for observer in self.world.observers:
+                    observer(self, effect.topic, effect.payload)
             self._carry_out(machine, effect)
         if machine.stopped:
             self.machines = [other for other in self.machines if other is not machine]
@@ -259,8 +269,7 @@ class Process:
                     world.at(arrival, partial(self.receive, link, topic, payload, True))
 
     def _sent(self, link, message):
-        # What is on its way when a link is cut may or may not arrive.
-        if link is self.link or not self.alive or self.world.random.random() < 0.5:
+        if self.world.now <= link.end:
             self._reach_broker(message)
 
     def _run_work(self, machine):

@@ -1,0 +1,124 @@
+"""Watches a fleet from outside, and holds it to the promises by a simple model.
+
+Device n adds `step(round)` to weight n alone, and halves the last weight. So a committed model
+shows exactly who counted and how often, and which model they started from.
+"""
+
+import json
+
+import numpy as np
+
+from fedbus import Result
+from fedbus_core.blob import digest
+from fedbus_core.stored import unframe
+from tests.simulation.fleet import TOPICS, number
+
+
+class Broken(BaseException):
+    """A promise does not hold. No `except Exception` in the product can swallow it."""
+
+
+def require(condition, promise):
+    if not condition:
+        raise Broken(promise)
+
+
+def step(round):
+    return 1.0 + round % 3 / 4
+
+
+def examples(device):
+    return 10 + 7 * device
+
+
+class Referee:
+    def __init__(self, fleet, size):
+        self.fleet = fleet
+        self.initial = np.zeros(size + 1, np.float32)
+        self.initial[-1] = 0.5
+        self.records = {}  # committed, by serial
+        self.models = {}  # committed, by digest
+        self.lines = {}
+        self._servers = {}  # in each ballot's last step
+        fleet.train = self.train
+        fleet.world.observers.append(self._observe)
+
+    def train(self, weights, task):
+        w = weights["w"]
+        require(digest(w.tobytes()) in self.models, "a device got a model that is not committed")
+        w[number(task.device)] += step(task.round)
+        w[-1] /= 2
+        return Result(weights, examples(number(task.device)))
+
+    def _observe(self, process, topic, payload):
+        if topic != TOPICS.state:
+            return
+        state = json.loads(payload)
+        ballot = tuple(state["ballot"])
+        if record := state.get("committed"):
+            self.committed(record, self._servers.get(ballot, 1))
+        if "step" in state:
+            self._servers[ballot] = len(state["step"]["servers"])
+
+    def committed(self, record, servers):
+        serial, job = record["serial"], record["job"]
+        if serial in self.records:
+            require(self.records[serial]["id"] == record["id"], f"two records at serial {serial}")
+            return
+        self.records[serial] = record
+        name = job["weights"]["digest"]
+        disks = [s.disk for s in self.fleet.servers if self._holds(s.disk, record)]
+        require(len(disks) >= min(2, servers), f"record {serial} is on {len(disks)} disks")
+        self.models[name] = np.frombuffer(disks[0].files[f"blob-{name}"], np.float32)
+        if job["line"]:
+            line = json.loads(job["line"])
+            require(self.lines.setdefault(line["round"], line) == line, "a round has two outcomes")
+
+    def _holds(self, disk, record):
+        model = record["job"]["weights"]["digest"]
+        if digest(disk.files.get(f"blob-{model}", b"")) != model:
+            return False
+        files = [unframe(n, data) for n, data in disk.files.items() if n.startswith("checkpoint-")]
+        return any(f'"id":"{record["id"]}"'.encode() in content for content in files)
+
+    def check_history(self):
+        history = self.fleet.history()
+        require([line["round"] for line in history] == list(range(1, len(history) + 1)), "gaps")
+        for round, line in self.lines.items():
+            require(round <= len(history) and history[round - 1] == line, f"round {round} is lost")
+        for serial, record in self.records.items():
+            parent = self.records.get(serial - 1)
+            require(not parent or record["parent"] == parent["id"], f"a fork at serial {serial}")
+        before = self.initial
+        for line in history:
+            after = self.models.get(line["digest"])
+            if before is not None and after is not None:
+                self._check_round(line, before, after)
+            before = after
+        return history
+
+    def _check_round(self, line, before, after):
+        if line["outcome"] == "skipped":
+            require((before == after).all(), "a skipped round changed the model")
+            return
+        moved = after[:-1].astype(float) - before[:-1]
+        weights = np.array([examples(device) for device in range(len(moved))])
+        counts = np.rint(moved * line["examples"] / weights / step(line["round"]))
+        require(set(counts) <= {0, 1}, f"devices counted {counts} times in round {line['round']}")
+        require(counts.sum() == line["updates"], "the model and the history disagree")
+        mean = step(line["round"]) * counts * weights / (counts * weights).sum()
+        expected = np.append(before[:-1] + mean, before[-1] / 2)
+        require(np.allclose(after, expected, rtol=1e-6), "the model is not the weighted average")
+
+    def check_nobody_trained_twice(self):
+        twice = [key for key, count in self.fleet.trainings.items() if count > 1]
+        require(not twice, f"trained twice: {twice}")
+
+    def check_copies(self):
+        job = self.fleet.job
+        files = (job.history_name, f"blob-{job.weights.digest}")
+        working = [s for s in self.fleet.servers if s.alive]
+        for name in files:
+            require(
+                len({s.disk.files.get(name) for s in working}) == 1, f"servers differ in {name}"
+            )

@@ -1,0 +1,40 @@
+"""Ways to break the product on purpose, to show that the simulator notices."""
+
+from fedbus_coordinator import quorum
+from fedbus_coordinator.coordinator import Coordinator
+from fedbus_core.vote import Ballot
+from fedbus_fl_server.admission import Admission
+from fedbus_fl_server.tally import Tally
+
+
+def fencing(patch):
+    """Voters follow whichever leader spoke last, and a leader never learns that it is deposed."""
+    see = Coordinator._see
+
+    def other_term(a, b):
+        return not a.same_term(b)
+
+    patch(Ballot, "__lt__", lambda a, b: a.same_term(b) and a.attempt < b.attempt)
+    patch(Ballot, "__gt__", lambda a, b: other_term(a, b) or a.attempt > b.attempt)
+    patch(Coordinator, "_see", lambda self, *seen: None if self.leader else see(self, *seen))
+
+
+def majority(patch):
+    """One voter is a quorum."""
+    patch(quorum, "majority", lambda voters, present: any(v in present for v in voters))
+
+
+def once_only(patch):
+    """A server keeps its sum even when its devices have moved to another."""
+    patch(Admission, "stays_home", lambda self, servers: True)
+    patch(Tally, "counts_twice", lambda self: False)
+
+
+def adoption(patch):
+    """A new leader ignores the proposals of earlier ballots."""
+    unfinished = quorum.unfinished
+
+    def own_only(committed, votes):
+        return unfinished(committed, [vote for vote in votes if vote.accepted == vote.promised])
+
+    patch(quorum, "unfinished", own_only)

@@ -1,0 +1,145 @@
+"""Large models over links that lose, limit, dawdle and break."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+from fedbus import Result
+from tests.simulation.fleet import Fleet, number
+
+MB = 1_000_000
+
+
+def model(size):
+    return {"w": np.random.default_rng(0).integers(100, size=size // 4).astype(np.float32)}
+
+
+def count_chunks(fleet, part):
+    sizes = []
+    fleet.world.observers.append(lambda _, topic, data: part in topic and sizes.append(len(data)))
+    return sizes
+
+
+def test_lost_repeated_and_late_chunks_are_fetched_again():
+    fleet = Fleet(servers=2, devices=3)
+    fleet.world.loss = fleet.world.repeat = fleet.world.late = 0.05
+    fleet.run(2, model(2 * MB), seconds=600, min_updates=3)
+    assert (fleet.weights()["w"] == model(2 * MB)["w"] + 2).all()
+
+
+def test_chunks_fit_the_brokers_packet_limit():
+    fleet = Fleet(servers=2, devices=2)
+    fleet.world.packet_limit = 128_000
+    assert [line["updates"] for line in fleet.run(2, model(5 * MB))] == [2, 2]
+    assert (fleet.weights()["w"] == model(5 * MB)["w"] + 2).all()
+
+
+def test_an_upload_that_is_cut_goes_on_from_where_it_was():
+    fleet = Fleet(devices=2)
+    fleet["d0"].rate = MB
+    sent = count_chunks(fleet, "/update/s0/d0")
+    fleet.start().submit(1, model(5 * MB))
+    fleet.wait(lambda: sum(sent) > 3 * MB)
+    fleet["d0"].cut()
+    [line] = fleet.finish()
+    assert (line["updates"], line["examples"]) == (2, 20)
+    assert sum(sent) < 6.5 * MB
+    assert (fleet.weights()["w"] == model(5 * MB)["w"] + 1).all()
+
+
+def test_devices_on_fast_links_share_one_copy_of_the_model():
+    fleet = Fleet(devices=8)
+    shared = count_chunks(fleet, "/4/model/")
+    fleet.start().submit(4, model(MB))
+    fleet.wait(lambda: fleet.triggers("second", 3))
+    alone = count_chunks(fleet, "/to/device/")
+    fleet.wait(lambda: fleet.triggers("second", 4))
+    assert sum(shared) == pytest.approx(MB, rel=0.01)
+    assert sum(alone) < MB / 10
+
+
+def test_slow_devices_fill_their_links_and_hold_up_no_fast_one():
+    fleet = Fleet(devices=8)
+    for device in fleet.devices[:6]:
+        device.rate = 125_000
+    fleet.seconds = lambda device, round: 50 if number(device) >= 6 else 0  # mid-way through theirs
+    fleet.start().submit(1, model(5 * MB), seconds=600)
+    fleet.reach(1)
+    began, intake = fleet.world.now, fleet["s0"].machine.round.intake
+    fleet.wait(lambda: {"d6", "d7"} <= intake.outcomes.keys())
+    assert fleet.world.now - began < 53
+    [line] = fleet.finish()
+    assert line["updates"] == 8
+    assert line["seconds"] < 2 * 5 * MB / 125_000 / 0.9
+
+
+def test_a_slow_download_stretches_the_timer_until_it_fits():
+    fleet = Fleet(devices=3)
+    fleet.seconds = lambda device, round: 1
+    fleet["d2"].rate, fleet["d2"].plugged = 50_000, False
+    fleet.start().submit(12, model(MB))
+    fleet.reach(2)
+    fleet["d2"].plugged = True
+    assert fleet.finish()[-1]["updates"] == 3
+
+
+def test_names_dtypes_and_shapes_come_back_unchanged():
+    initial = {
+        "half": np.ones((2, 3), np.float16),
+        "file": np.ones(3, np.float32),
+        "mask": np.array([True, False, False]),
+        "double": np.full((1, 2), 1 + 2**-40),
+        "steps": np.array(2**60 + 1, np.int64),
+        "none": np.zeros((0, 2), np.float32),
+    }
+
+    def train(weights, task):
+        assert [(n, w.dtype, w.shape) for n, w in weights.items()] == [
+            (n, w.dtype, w.shape) for n, w in initial.items()
+        ]
+        changed = {name: array + 3 for name, array in weights.items() if name != "mask"}
+        return Result(changed | {"mask": np.array([False, True, task.device == "d0"])}, 5)
+
+    fleet = Fleet(servers=2, train=train)
+    fleet.run(2, initial)
+    fleet.world.run(1)
+    for final in (fleet.weights(), fleet.released("d0")):
+        assert list(final) == list(initial)
+        for name, array in initial.items():
+            expected = np.array([False, True, False]) if name == "mask" else array + 6
+            np.testing.assert_array_equal(final[name], expected, strict=True)
+
+
+def test_batch_norm_means_are_weighted_by_examples():
+    def train(weights, task):
+        mean, examples = (0.0, 1) if task.device == "d0" else (4.0, 3)
+        return Result({"bn.running_mean": np.full(2, mean, np.float32)}, examples)
+
+    fleet = Fleet(devices=2, train=train)
+    fleet.run(1, {"bn.running_mean": np.zeros(2, np.float32)})
+    assert fleet.weights()["bn.running_mean"].tolist() == [3, 3]
+
+
+def test_abandoned_uploads_leave_nothing_behind():
+    fleet, random = Fleet(devices=4), Random(0)
+    server, marks = fleet["s0"], []
+    fleet["d0"].rate = 100_000
+
+    def footprint():
+        files = {n: data for n, data in server.disk.files.items() if not n.startswith("history")}
+        return len(files), len(server.machine.replica.blobs), len(server.machine.roster.devices)
+
+    def abandon(process, topic, payload):
+        if "/update/s0/d0" in topic and len(payload) > 1000 and random.random() < 0.5:
+            fleet.world.after(0, process.kill)
+            fleet.world.after(0.3, process.start)
+
+    fleet.world.observers.append(abandon)
+    fleet.start().submit(500, model(40_000), seconds=1.5)
+    for round in (50, 499):
+        fleet.wait(lambda round=round: fleet.triggers("second", round), 3600)
+        fleet.world.run(0.03)
+        marks.append(footprint())
+    assert fleet["d0"].lives > 100
+    assert marks[1] == pytest.approx(marks[0], abs=2)
