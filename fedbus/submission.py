@@ -63,4 +63,5 @@ def prepare(job: Job, folder: Path) -> Submission:
 def _line(title: str, names: Sequence[str], counts: dict[str, int]) -> str:
     shown = names if len(names) <= NAMES_SHOWN else [*names[: NAMES_SHOWN - 2], "...", names[-1]]
     tensors = f"{len(names)} tensor{'s' * (len(names) > 1)}"
-    return f"{title}: {sum(counts[name] for name in names):,} numbers in {tensors} ({', '.join(shown)})"
+    count = sum(counts[name] for name in names)
+    return f"{title}: {count:,} number{'s' * (count != 1)} in {tensors} ({', '.join(shown)})"

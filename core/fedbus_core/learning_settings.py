@@ -47,7 +47,7 @@ class TrainSettings(Section):
     """Adds this times the weights to the gradient."""
     proximal: float = Field(default=0, ge=0)
     """FedProx's mu: pulls a device toward the global model, for fleets whose data differs a lot."""
-    extra: dict[str, JsonValue] = {}
+    extra: dict[str, JsonValue] = Field(default={})
     """Further keys for your own trainer, which finds them in `task.config`."""
 
     @model_validator(mode="before")

@@ -16,7 +16,7 @@ from fedbus_core.learning_settings import TrainSettings
 from fedbus_core.plan import GAIN, LOSS, NOISE, NOISE_LENGTH, OUTPUT, UPDATE, Plan, X, Y
 from fedbus_core.runtime import Session, open_session
 from fedbus_core.task import Scores
-from fedbus_core.weights import Kind, Weights
+from fedbus_core.weights import Kind, Manifest, Weights
 from fedbus_edge_client.examples import Examples
 from fedbus_edge_client.metrics import Tally
 from fedbus_edge_client.optimisers import Optimiser
@@ -55,7 +55,7 @@ def train_examples(
                 total += stepper.step(x, y) * len(x)
     _check_finite(total)
     for name, tensor in stepper.weights.items():
-        weights[name][...] = tensor
+        weights[name][...] = tensor  # free where it is the same memory
     return total / (settings.epochs * len(examples))
 
 
@@ -78,7 +78,7 @@ def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: 
 
 
 class _Stepper:
-    """Weights and gradients lie in two flat vectors, which onnxruntime reads and writes in place."""
+    """Weights and gradients lie in two flat vectors, which onnxruntime uses in place."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class _Stepper:
     ) -> None:
         plan, manifest = plan_of(brief), brief.manifest
         self._session, self._random = _session(plan, threads, training=True), random
-        now = np.frombuffer(manifest.pack(weights), np.float32)
+        now = np.frombuffer(_buffer_of(weights, manifest), np.float32)
         update = np.empty_like(now)
         self.weights = manifest.unpack(now.data)
         trained = sum(run.count for run in manifest.runs if run.kind == Kind.TRAINED)
@@ -99,7 +99,7 @@ class _Stepper:
         self._optimiser = Optimiser(settings, now[:trained], update[:trained])
         self._gain = np.array(self._optimiser.gain, np.float32)
         self._loss = np.zeros((), np.float32)
-        # Each mask is a window at a random place in one pool, which is far cheaper than new numbers.
+        # Each mask is a window at a random place in one pool, far cheaper than new numbers.
         self._noise = np.empty((plan.dropouts, NOISE_LENGTH), np.float32)
         self._pool = random.random(8 * NOISE_LENGTH if plan.dropouts else 0, np.float32)
 
@@ -125,6 +125,16 @@ class _Stepper:
         if self.has_statistics:
             self._statistics[:] = self._next_statistics
         return float(self._loss)
+
+
+def _buffer_of(weights: Weights, manifest: Manifest) -> bytearray:
+    """The buffer that `weights` are views of, as an agent's are, or else a packed copy."""
+    buffer = next(iter(weights.values())).base
+    if isinstance(buffer, bytearray) and len(buffer) == manifest.size:
+        views = manifest.unpack(buffer)
+        if all(weights[n].__array_interface__ == v.__array_interface__ for n, v in views.items()):
+            return buffer
+    return manifest.pack(weights)
 
 
 def _fetch_size(examples: Examples) -> int:

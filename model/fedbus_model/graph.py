@@ -123,7 +123,7 @@ class Node:
 
 
 class Unsupported(Exception):
-    """A rule does not cover this use of its op. The text goes on from "cannot be trained, since"."""
+    """No rule covers this use of an op. The text goes on from "cannot be trained, since"."""
 
 
 def constant(value: Operand, name: str = "") -> Wire:

@@ -21,7 +21,7 @@ def mlp(sizes: Sequence[int], seed: int = 0) -> bytes:
 
 
 def cnn1d(channels: int, window: int, outputs: int, seed: int = 0) -> bytes:
-    """Two convolutions and the mean over time, from [batch, channels, window] to [batch, outputs]."""
+    """Two convolutions and a mean over time: [batch, channels, window] to [batch, outputs]."""
     random = np.random.default_rng(seed)
     x = y = Wire("input", shape=(None, channels, window), dtype="float32")
     for number, (inputs, width) in enumerate(pairwise((channels, 32, 64)), 1):
@@ -37,7 +37,7 @@ def cnn1d(channels: int, window: int, outputs: int, seed: int = 0) -> bytes:
 def _layer(
     name: str, shape: tuple[int, ...], random: np.random.Generator, last: bool = False
 ) -> tuple[Wire, Wire]:
-    """He initialisation before a Relu. The last layer starts small, which keeps first steps calm."""
+    """He initialisation before a Relu. The last layer starts small, for calm first steps."""
     bound = math.sqrt((1 if last else 6) / math.prod(shape[1:]))
     weight = random.uniform(-bound, bound, shape).astype(np.float32)
     bias = np.zeros(shape[0], np.float32)

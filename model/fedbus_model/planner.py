@@ -1,4 +1,4 @@
-"""From a user's ONNX file and a job to the plan. The graphs are written in turn from one network."""
+"""From a user's ONNX file and a job to the plan. One network is changed into each graph in turn."""
 
 import json
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from fedbus_core.runtime import open_session
 from fedbus_core.weights import Kind, Weights
 from fedbus_model.backward import differentiate
 from fedbus_model.graph import Network, Wire, nodes_behind, op, stored_behind
-from fedbus_model.objective import Objective, objective
-from fedbus_model.probing import cause, probe, simplify
+from fedbus_model.objective import Objective, main_output, objective
+from fedbus_model.probing import cause, probe
 from fedbus_model.reading import NOTES, read_network
 from fedbus_model.repairs import repair, set_inference_mode
 from fedbus_model.rules.shapes import reshape_like
 from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
 from fedbus_model.selection import Selection, select
+from fedbus_model.simplifying import simplify
 from fedbus_model.training_mode import set_training_mode
 from fedbus_model.writing import write
 
@@ -59,7 +60,7 @@ def make_plan(path: Path, job: Job) -> Planned:
 
     x = Wire(X, shape=raw.shape, dtype=raw.dtype)
     raw.redefine(x)
-    simplify([goal.output])
+    simplify(goal.output)
     inputs = [x, *goal.inputs, *changing]
     scoring = write(inputs, [_named(goal.losses, LOSS), _named(goal.errors, OUTPUT)], holes=fixed)
     training, dropouts = _training_graph(network, goal, chosen, inputs, fixed, job)
@@ -112,7 +113,7 @@ def _fixed(network: Network, chosen: Selection) -> list[Wire]:
         wire
         for wire in stored_behind(network.outputs)
         if wire.value is not None and wire.value.dtype.kind in "fiub" and wire not in changing
-        if wire in weights or wire.value.nbytes > INLINE_BYTES
+        if wire in weights or (wire.name and wire.value.nbytes > INLINE_BYTES)
     ]
 
 
@@ -131,14 +132,14 @@ def _insert_scaling(network: Network, scaling: Scaling) -> Wire:
 
 
 def _add_anomaly_score(network: Network, goal: Objective, scaling: Scaling | None) -> None:
-    """The application gets its reconstruction in raw units, and the loss to hold to the threshold."""
-    inner = network.outputs[0]
-    outer = inner
+    """An application gets the reconstruction in raw units, and a score for the threshold."""
+    outer = inner = main_output(network)
     if scaling:
         outer = reshape_like(scaling.undo(reshape_like(inner, network.input)), inner)
     score = _named(goal.losses, ANOMALY_SCORE)
     score.shape, score.dtype = (None,), "float32"
-    network.outputs = [_named(outer, inner.name), *network.outputs[1:], score]
+    others = [wire for wire in network.outputs if wire is not inner]
+    network.outputs = [_named(outer, inner.name), *others, score]
     inner.name = RECONSTRUCTION
 
 

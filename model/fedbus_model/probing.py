@@ -11,7 +11,7 @@ import numpy as np
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.runtime import Session, open_session
-from fedbus_model.graph import ABSENT, Network, Wire, constant, nodes_behind, stored_behind
+from fedbus_model.graph import ABSENT, Network, Wire, nodes_behind, stored_behind
 from fedbus_model.writing import write
 
 BATCHES = (2, 3)
@@ -23,9 +23,9 @@ FREE_BATCH = "Export it with a free batch size, as fedbus.export_torch does."
 def probe(network: Network) -> None:
     nodes = nodes_behind(network.outputs)
     wires = [wire for node in nodes for wire in node.outputs if wire is not ABSENT]
-    stored = {wire: wire.value for wire in stored_behind(network.outputs) if wire.dtype != "object"}
+    stored = {wire: wire.value for wire in stored_behind(network.outputs) if wire.name}
 
-    template = write([network.input], wires, holes=stored)
+    template = write([network.input], wires, holes=[w for w in stored if w.dtype != "object"])
     try:
         model = template.fill({w.name: value for w, value in stored.items() if value is not None})
         session = open_session(model, optimise=False)
@@ -55,20 +55,7 @@ def probe(network: Network) -> None:
         wire.value = None
 
 
-def simplify(outputs: list[Wire]) -> None:
-    """Replace arithmetic on shapes, which would run at every step, by what the probe found."""
-    for node in nodes_behind(outputs):
-        output = node.outputs[0]
-        reshapes = node.op in ("Reshape", "Squeeze", "Flatten") and output.dtype
-        if reshapes and output.shape.count(None) <= 1 and 0 not in output.shape:
-            node.op, node.attributes = "Reshape", {}
-            node.inputs = [node.inputs[0], constant([size or -1 for size in output.shape])]
-        for wire in node.outputs:
-            if wire.value is not None and wire not in outputs:
-                wire.node = None
-
-
-def sample(wire: Wire, batch: int, free: int) -> np.ndarray[Any, Any]:
+def _sample(wire: Wire, batch: int, free: int) -> np.ndarray[Any, Any]:
     shape = (batch, *(size or free for size in wire.shape[1:]))
     return np.random.default_rng(0).random(shape).astype(wire.dtype)
 
@@ -83,7 +70,7 @@ def cause(error: Exception) -> str:
 def _two_runs(session: Session, x: Wire) -> list[list[Any]]:
     for sizes in FREE_AXES if None in x.shape[1:] else FREE_AXES[:1]:
         try:
-            batches = [sample(x, batch, free) for batch, free in zip(BATCHES, sizes, strict=True)]
+            batches = [_sample(x, batch, free) for batch, free in zip(BATCHES, sizes, strict=True)]
             return [session.run(None, {x.name: batch}) for batch in batches]
         except Exception as error:
             failure = error

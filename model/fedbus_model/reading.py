@@ -13,7 +13,7 @@ from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx_bytes import DOMAINS
 from fedbus_model.graph import ABSENT, Network, Node, Wire, constant
-from fedbus_model.writing import OPSET
+from fedbus_model.writing import OPSET, UNNAMED
 
 NOTES = "fedbus.training"  # metadata, as JSON: {"parameters": [name], "padding_rows": {name: row}}
 
@@ -35,6 +35,9 @@ def read_network(path: Path) -> Network:
         outputs = [wires[info.name] for info in graph.output]
     except KeyError as error:
         raise FedbusError(f"{path.name} is damaged: it reads {error} before making it.") from None
+    for wire in wires.values():
+        if re.fullmatch(rf"{UNNAMED}\d+", wire.name):  # numbered by us, and will be anew
+            wire.name = ""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     types = {i.name: helper.make_value_info(i.name, i.type) for i in [*inputs, *graph.output]}
     network = Network(wires[inputs[0].name], outputs, types, metadata, model.producer_name)
@@ -78,8 +81,8 @@ def _at_our_opset(model: ModelProto, path: Path) -> ModelProto:
     for node in model.graph.node:
         if node.domain not in DOMAINS:
             raise FedbusError(
-                f"{node.op_type} (node {node.name!r}) is from {node.domain!r}, and devices run only "
-                "standard ONNX. Export the model without custom ops or runtime optimisations."
+                f"{node.op_type} (node {node.name!r}) is from {node.domain!r}, and devices run "
+                "only standard ONNX. Export the model without custom ops or runtime optimisations."
             )
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), OPSET)
     if opset == OPSET:

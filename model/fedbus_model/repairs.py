@@ -25,7 +25,7 @@ def repair(network: Network) -> list[str]:
     notes = []
     if separated := _separate_aliases(network) + _separate_equal_tensors(network):
         notes.append(f"Separated {separated} tensors that the exporter had merged for being equal.")
-    if network.producer.startswith(("tf2onnx", "keras")) and (added := _restore_biases(network)):
+    if added := _restore_biases(network):
         notes.append(f"Restored {added} biases that the exporter had dropped for being zero.")
     if network.producer == "pytorch":
         notes.append(
@@ -75,7 +75,10 @@ def _separate_equal_tensors(network: Network) -> int:
 
 
 def _restore_biases(network: Network) -> int:
-    readers, count = _readers(network), 0
+    """PyTorch still lists a bias that it dropped. Keras leaves no trace, so every layer gets one."""
+    readers = _readers(network)
+    biases: dict[str, Wire] = {}
+    dropped = (network.parameters or set()) - {wire.name for wire in readers}
 
     def is_shifted(wire: Wire) -> bool:
         return any(
@@ -89,13 +92,17 @@ def _restore_biases(network: Network) -> int:
         kernel, output = node.input(1), node.outputs[0]
         if node.op not in ("Conv", "Gemm", "MatMul") or node.input(2) is not ABSENT:
             continue
-        if kernel.value is None or kernel.rank < 2 or is_shifted(output):
+        if kernel.value is None or kernel.rank < 2:
             continue
+        name = kernel.name.removesuffix("weight") + "bias"
+        if name not in dropped or node.op == "MatMul":
+            if not network.producer.startswith(("tf2onnx", "keras")) or is_shifted(output):
+                continue
+            name = f"{kernel.name}#bias"
         width = kernel.value.shape[0 if node.op == "Conv" or node.get("transB") else -1]
-        bias = constant(np.zeros(width, np.float32), f"{kernel.name}#bias")
+        bias = biases.setdefault(name, constant(np.zeros(width, np.float32), name))
         if node.op == "MatMul":
             node.op, node.inputs = "Add", [op("MatMul", *node.inputs), bias]
         else:
             node.inputs[2:] = [bias]
-        count += 1
-    return count
+    return len(biases)

@@ -33,21 +33,23 @@ def scaling_of(data: DataSettings, x: Wire) -> Scaling | None:
     count, shape = len(given), x.shape[1:]
     mean = np.array(data.mean or [0] * count, np.float32)
     scale = np.array(data.scale or [1] * count, np.float32)
-    if len(mean) != len(scale) or not scale.all():
-        raise FedbusError("[data] mean and scale need one number for each feature, and no scale 0.")
+    if len(mean) != len(scale):
+        raise FedbusError("[data] mean and scale need one number for each feature.")
     if x.dtype != "float32":
         raise FedbusError(f"The model's input is {x.dtype}. Remove [data] mean and scale.")
     window = data.window
     if window and shape == (window * count,):  # a flattened window, one row after another
         return Scaling(np.tile(mean, window), np.tile(scale, window))
-    if len(shape) > 1 and shape[0] == count and (not window or shape[1] == window):
-        mean, scale = (v.reshape(-1, *[1] * (len(shape) - 1)) for v in (mean, scale))
-    elif (shape or (1,))[-1] not in (count, None):
+    axes = [axis for axis, size in enumerate(shape) if size == count]
+    if not axes and (shape or (1,))[-1] not in (count, None):
         raise FedbusError(
             f"[data] mean and scale have {count} numbers, and the model's input is {list(shape)}. "
             "Give one for each feature."
         )
-    return Scaling(mean, scale)
+    # As in the readers: the first axis that fits, or without windows the first or else the last.
+    axis = axes[0] if axes and (window or axes[0] == 0) else max(axes, default=len(shape) - 1)
+    column = (-1, *[1] * (len(shape) - axis - 1))
+    return Scaling(mean.reshape(column), scale.reshape(column))
 
 
 def unwrap(network: Network, data: DataSettings) -> DataSettings:

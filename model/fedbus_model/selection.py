@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-import numpy as np
-
 from fedbus_core.errors import FedbusError
 from fedbus_model.backward import gradient_inputs
 from fedbus_model.graph import Network, Node, Wire, nodes_behind, stored_behind
+from fedbus_model.reading import NOTES
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU")
-_MASKING = 1e4  # no weight is this large, but what an attention mask adds is
+_MASKING = -1e4  # an attention mask adds 0, or at most this
 
 
 @dataclass(frozen=True)
@@ -74,19 +73,20 @@ def _matches(pattern: str, stored: list[Wire]) -> list[Wire]:
 
 
 def _is_weight(wire: Wire, uses: list[tuple[Node, int]], network: Network) -> bool:
-    """ONNX stores weights and constants alike. Where the file does not tell them apart, use does."""
+    """ONNX stores weights and constants alike. Unless the file tells them apart, use does."""
     if network.parameters is not None and wire.name in network.parameters:
         return True
     if network.parameters is not None:
         # PyTorch's optimiser makes some weights anew, and does not say from what.
-        is_made = network.producer == "pytorch" and "fedbus.training" not in network.metadata
+        is_made = network.producer == "pytorch" and NOTES not in network.metadata
         return is_made and any(node.op in _WEIGHTED and 1 <= at <= 3 for node, at in uses)
     value = wire.value
-    if value is None or not wire.rank or not value.size or not np.abs(value).max() < _MASKING:
+    if value is None or not wire.rank or not value.size:
         return False
     return any(
         node.op not in ("Sub", "Div", "Pow", "Where", "Expand", "Max", "Min")
         and (node.op != "Mul" or value.size > 1)
+        and not (node.op == "Add" and value.max() <= 0 and value.min() <= _MASKING)
         and (node.op not in ("LSTM", "GRU") or index <= 3)
         for node, index in uses
     )

@@ -1,4 +1,4 @@
-"""Dropout and BatchNorm as they act in training: new forward wires, and rules to match."""
+"""Nodes that run differently in training get new forward wires here, and rules to match."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 from fedbus_core.errors import FedbusError
 from fedbus_core.plan import NOISE, NOISE_LENGTH
 from fedbus_model.graph import Node, Wire, op
+from fedbus_model.rules.convolution import small_conv
 from fedbus_model.rules.normalisation import Channels
 from fedbus_model.rules.shapes import reshape_like, size_of
 from fedbus_model.rules.table import Rule
@@ -31,6 +32,8 @@ def set_training_mode(nodes: Sequence[Node], statistics: list[Wire], batch: int)
             if batch == 1 and set(node.inputs[0].shape[2:]) <= {1}:
                 raise FedbusError(f"{node} needs several examples. Raise [train] batch_size.")
             _batch_norm(node, mode)
+        elif node.op == "Conv" and (gradient := small_conv(node)):
+            mode.rules[node] = Rule(gradient)
     return mode
 
 

@@ -10,6 +10,7 @@ from fedbus_core.plan import Template
 from fedbus_model.graph import ABSENT, Wire, nodes_behind
 
 OPSET, ML_OPSET, IR_VERSION = 20, 3, 9  # what onnxruntime 1.20 runs
+UNNAMED = "fedbus/"  # before the number of a wire that has no name
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # field numbers
 
 
@@ -58,7 +59,7 @@ class _Writer:
         self.left_out: list[Wire] = []
 
     def name(self, wire: Wire) -> str:
-        return self.names.setdefault(wire, wire.name or f"fedbus/{len(self.names)}")
+        return self.names.setdefault(wire, wire.name or f"{UNNAMED}{len(self.names)}")
 
     def describe(self, wire: Wire) -> ValueInfoProto:
         name = self.name(wire)

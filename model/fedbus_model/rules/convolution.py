@@ -1,13 +1,20 @@
-"""Gradients of convolutions."""
+"""Gradients of convolutions.
+
+onnxruntime convolves one example at a time, which wastes its matrix kernels on small maps. With
+the batch as the last axis, [channels, places, batch], all examples go into one product, weights
+keep their layout, and Gather copies whole rows.
+"""
 
 import math
 
 import numpy as np
 
-from fedbus_model.graph import Node, Unsupported, Wire, constant, op
+from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op
 from fedbus_model.rules.normalisation import Channels
-from fedbus_model.rules.shapes import Gradients, fixed
+from fedbus_model.rules.shapes import Backward, Gradients, fixed
 from fedbus_model.rules.windows import Windows
+
+SMALL_MAP = 64  # places in an input, up to which a convolution runs as plain matrix products
 
 
 def conv(node: Node, dy: Wire) -> Gradients:
@@ -28,33 +35,62 @@ def conv_transpose(node: Node, dy: Wire) -> Gradients:
     return [dx, _weight_gradient(dy, x, windows, shape, groups), Channels(y).sum(dy)]
 
 
-def _patches(x: Wire, windows: Windows, channels: int) -> Wire:
-    """[batch, places, kernel, channels]. With channels last, Gather copies whole rows."""
-    count = len(windows.sizes)
-    after = np.maximum(windows.after, 0)
-    sizes = windows.before + windows.sizes + after
-    rows = x.transpose(0, *range(2, count + 2), 1)
-    rows = op("Pad", rows, [0, *windows.before, 0, 0, *after, 0]).reshape(0, -1, channels)
-    # The table is summed from one part for each axis when the graph loads, so the plan stays small.
-    table = constant(np.array(0))
-    for axis in range(count):
-        shape = [1] * (2 * count)
-        shape[axis], shape[count + axis] = windows.steps[axis], windows.kernel[axis]
-        part = (windows.positions(axis) + windows.before[axis]) * math.prod(sizes[axis + 1 :])
-        table += part.reshape(shape)
-    return op("Gather", rows, table.reshape(-1), axis=1)
+def _batch_last(wire: Wire) -> Wire:
+    return op("Flatten", wire).transpose(1, 0)
+
+
+def _batch_first(wire: Wire, like: Wire) -> Wire:
+    sizes = fixed(like, range(1, like.rank))
+    return wire.reshape(math.prod(sizes), -1).transpose(1, 0).reshape(-1, *sizes)
+
+
+def _flip(matrices: Wire) -> Wire:
+    return matrices.transpose(0, 2, 1)
 
 
 def _weight_gradient(x: Wire, dy: Wire, windows: Windows, shape: list[int], groups: int) -> Wire:
-    outputs, inputs, taps = shape[0], shape[1], math.prod(shape[2:])
-    patches = _patches(x, windows, inputs * groups)
-    drows = dy.transpose(0, *range(2, len(shape)), 1)
-    if groups == 1:
-        product = op(
-            "Gemm", drows.reshape(-1, outputs), patches.reshape(-1, taps * inputs), transA=1
-        )
+    if groups == 1 and (windows.kernel == 1).all() and windows.keeps_places:
+        maps = dy.reshape(0, 0, -1) @ _flip(x.reshape(0, 0, -1))
+        return maps.sum([0]).reshape(*shape)
+    rows = _batch_last(x).reshape(shape[1] * groups, windows.sizes.prod(), -1)
+    patches = op("Gather", op("Pad", rows, [0, 1], None, [1]), windows.table(), axis=1)
+    patches = patches.reshape(groups, math.prod(shape[1:]), -1)
+    drows = _batch_last(dy).reshape(groups, shape[0] // groups, -1)
+    return (drows @ _flip(patches)).reshape(*shape)
+
+
+def small_conv(node: Node) -> Backward | None:
+    """Replaces a Conv on a small map by matrix products, and returns the gradient of those."""
+    x, weight, bias, y = node.inputs[0], node.inputs[1], node.input(2), node.outputs[0]
+    if None in (*x.shape[1:], *weight.shape) or math.prod(fixed(x, range(2, x.rank))) > SMALL_MAP:
+        return None
+    shape, groups = fixed(weight, range(weight.rank)), node.get("group", 1)
+    windows = Windows.of(node, x, y, shape[2:])
+    size, places, taps = (int(n.prod()) for n in (windows.sizes, windows.steps, windows.kernel))
+    is_depthwise = shape[:2] == [groups, 1] and groups > 1
+    if not is_depthwise and 4 * size > shape[0] // groups and taps > 1:
+        return None  # picking the patches would cost too much beside the product itself
+
+    rows = _batch_last(x).reshape(shape[1] * groups, size, -1)
+    picks = op("Equal", windows.table().reshape(-1, 1), np.arange(size)).cast()
+    picks_nothing = taps == 1 and windows.keeps_places
+    if is_depthwise:  # each channel is one matrix, from its input's places to its output's
+        picks = picks.reshape(taps, -1)
+        left, right = (weight.reshape(groups, taps) @ picks).reshape(groups, places, size), rows
     else:
-        patches = patches.reshape(-1, taps, groups, inputs).transpose(2, 0, 1, 3)
-        drows = drows.reshape(-1, groups, outputs // groups).transpose(1, 2, 0)
-        product = drows @ patches.reshape(groups, -1, taps * inputs)
-    return product.reshape(outputs, taps, inputs).transpose(0, 2, 1).reshape(*shape)
+        left = weight.reshape(groups, shape[0] // groups, -1)
+        right = (rows if picks_nothing else picks @ rows).reshape(groups, shape[1] * taps, -1)
+    output = _batch_first(left @ right, y)
+    y.redefine(output if bias is ABSENT else output + Channels(y).spread(bias))
+
+    def gradient(_: Node, dy: Wire) -> Gradients:
+        drows = _batch_last(dy).reshape(groups, places if is_depthwise else shape[0] // groups, -1)
+        dweight = drows @ _flip(right)
+        dx = _flip(left) @ drows
+        if is_depthwise:
+            dweight = op("Gemm", dweight.reshape(groups, -1), picks, transB=1)
+        elif not picks_nothing:
+            dx = picks.transpose(1, 0) @ dx.reshape(shape[1] * groups, taps * places, -1)
+        return [_batch_first(dx, x), dweight.reshape(*shape), Channels(y).sum(dy)]
+
+    return gradient

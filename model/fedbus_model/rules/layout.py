@@ -57,7 +57,15 @@ def slice_(node: Node, dy: Wire) -> Gradients:
         return pick(node, dy)
     starts = node.setting(1)
     axes = node.setting(3, list(range(len(starts))))
-    if set(node.setting(4, [1])) != {1} or any(x.shape[axis] is None for axis in axes):
+    if set(node.setting(4, [1])) != {1}:
+        return pick(node, dy)
+    # PyTorch writes the ":" of x[:, -1] as a slice of the whole batch.
+    cuts = zip(axes, starts, node.setting(2), strict=True)
+    cut = {axis: start for axis, start, end in cuts if start or end < 2**31 - 1}
+    axes, starts = list(cut), list(cut.values())
+    if not axes:
+        return [dy]
+    if any(x.shape[axis] is None for axis in axes):
         return pick(node, dy)
     sizes = fixed(x, axes)
     before = [slice(start, None).indices(n)[0] for start, n in zip(starts, sizes, strict=True)]

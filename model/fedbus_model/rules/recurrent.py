@@ -6,11 +6,12 @@ one large product, so only the few operations that truly go step by step are in 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op, ops
-from fedbus_model.rules.shapes import Gradients, column_sums, fixed, reshape_like, zeros_like
+from fedbus_model.rules.shapes import Gradients, fixed
 
 _ACTIVATIONS = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"]}
 
@@ -20,17 +21,34 @@ class _Pass:
     """One direction of a layer. Sequences are [time, batch, numbers]."""
 
     backwards: bool
-    recurrence: Wire  # [gates * size, size]
-    from_input: Wire  # each gate's sum, with its bias
-    from_state: Wire
+    x: Wire
     previous: Wire  # the hidden state before each step
+    weight: Wire  # [gates * size, inputs]
+    recurrence: Wire  # [gates * size, size]
+    biases: list[Wire]  # of the input's sums and of the state's
     first_cell: Wire
     dstates: Wire
     dlast: Wire
     dlast_cell: Wire
 
-    def shifted(self, first: Wire, sequence: Wire) -> Wire:
-        return _shifted(first, sequence, self.backwards)
+
+class _Affine:
+    """The sum of each sequence times its weight, plus a bias, as one product each way."""
+
+    def __init__(self, sequences: list[Wire], weights: list[Wire], bias: Wire) -> None:
+        leading = op("Shape", sequences[0], end=2)
+        ones = op("Expand", 1, op("Concat", leading, [1], axis=0))
+        self._rows = op("Flatten", _join(*sequences, ones), axis=2)
+        self._weights = [*weights, bias.reshape(-1, 1)]
+        sums = op("Gemm", self._rows, _join(*self._weights), transB=1)
+        self.sums = op("Reshape", sums, op("Concat", leading, [-1], axis=0))
+
+    def gradients(self, dsums: Wire) -> list[Wire]:
+        """Of each weight, and then of the bias."""
+        joined = op("Gemm", op("Flatten", dsums, axis=2), self._rows, transA=1)
+        widths = op("Concat", *(op("Shape", weight, start=1) for weight in self._weights), axis=0)
+        *dweights, dbias = ops("Split", len(self._weights), joined, widths, axis=1)
+        return [*dweights, dbias.reshape(-1)]
 
 
 def _shifted(first: Wire, sequence: Wire, backwards: bool) -> Wire:
@@ -49,7 +67,7 @@ def _scan(
 ) -> list[Wire]:
     """`step` takes the states and a slice of each sequence, and gives new states and one output."""
     inputs = [Wire(shape=(None, None), dtype="float32") for _ in [*states, *sequences]]
-    outputs = [op("Identity", wire) for wire in step(*inputs)]
+    outputs = step(*inputs)
     results = ops(
         "Scan",
         len(outputs),
@@ -69,18 +87,21 @@ def _join(*parts: Wire) -> Wire:
 
 
 def _lstm(p: _Pass) -> list[Wire]:
-    """The gradients of the input's sums, the state's sums, the first state and the first cell."""
-    sums = ops("Split", 4, p.from_input + p.from_state, axis=2, num_outputs=4)
+    """The gradients of x, weight, recurrence, biases, first state and first cell."""
+    gates = _Affine([p.x, p.previous], [p.weight, p.recurrence], p.biases[0] + p.biases[1])
+    sums = ops("Split", 4, gates.sums, axis=2, num_outputs=4)
     i, o, f = (op("Sigmoid", part) for part in sums[:3])
     g = op("Tanh", sums[3])
-    _, cells = _scan(lambda c, f, new: [c * f + new] * 2, [p.first_cell], [f, i * g], p.backwards)
-    tanh = op("Tanh", cells)
-    slopes = _join(
-        g * i * (1 - i),
-        tanh * o * (1 - o),
-        p.shifted(p.first_cell, cells) * f * (1 - f),
-        i * (1 - g * g),
-    )
+    new = i * g
+
+    def forward(cell: Wire, f: Wire, new: Wire) -> list[Wire]:
+        kept = cell * f
+        return [kept + new, kept]
+
+    _, kept = _scan(forward, [p.first_cell], [f, new], p.backwards)
+    tanh = op("Tanh", kept + new)
+    state = o * tanh
+    slopes = _join(new * (1 - i), state * (1 - o), kept * (1 - f), i - new * g)
 
     def step(dh: Wire, dc: Wire, dy: Wire, to_cell: Wire, f: Wire, slopes: Wire) -> list[Wire]:
         dh = dh + dy
@@ -88,14 +109,18 @@ def _lstm(p: _Pass) -> list[Wire]:
         dsums = _join(dc, dh, dc, dc) * slopes
         return [dsums @ p.recurrence, dc * f, dsums]
 
-    sequences = [p.dstates, o * (1 - tanh * tanh), f, slopes]
+    sequences = [p.dstates, o - state * tanh, f, slopes]
     dh, dc, dsums = _scan(step, [p.dlast, p.dlast_cell], sequences, not p.backwards, [p.recurrence])
-    return [dsums, dsums, dh, dc]
+    dweight, drecurrence, dbias = gates.gradients(dsums)
+    return [dsums @ p.weight, dweight, drecurrence, _join(dbias, dbias), dh, dc]
 
 
 def _gru(p: _Pass) -> list[Wire]:
-    xz, xr, xn = ops("Split", 3, p.from_input, axis=2, num_outputs=3)
-    hz, hr, hn = ops("Split", 3, p.from_state, axis=2, num_outputs=3)
+    """As for an LSTM, but without a cell."""
+    from_input = _Affine([p.x], [p.weight], p.biases[0])
+    from_state = _Affine([p.previous], [p.recurrence], p.biases[1])
+    xz, xr, xn = ops("Split", 3, from_input.sums, axis=2, num_outputs=3)
+    hz, hr, hn = ops("Split", 3, from_state.sums, axis=2, num_outputs=3)
     z, r = op("Sigmoid", xz + hz), op("Sigmoid", xr + hr)
     n = op("Tanh", xn + r * hn)
     to_n = (1 - z) * (1 - n * n)
@@ -108,7 +133,10 @@ def _gru(p: _Pass) -> list[Wire]:
 
     dh, dhs = _scan(step, [p.dlast], [p.dstates, z, slopes], not p.backwards, [p.recurrence])
     thrice = _join(dhs, dhs, dhs)
-    return [thrice * _join(to_z, to_r, to_n), thrice * slopes, dh, dh]
+    dinput = thrice * _join(to_z, to_r, to_n)
+    dweight, dinput_bias = from_input.gradients(dinput)
+    drecurrence, dstate_bias = from_state.gradients(thrice * slopes)
+    return [dinput @ p.weight, dweight, drecurrence, _join(dinput_bias, dstate_bias), dh]
 
 
 def _check(node: Node, directions: int) -> None:
@@ -122,53 +150,38 @@ def _check(node: Node, directions: int) -> None:
 
 
 def recurrent(node: Node, *dys: Wire | None) -> Gradients:
-    x, weights, recurrences = node.inputs[:3]
-    directions, width, size = fixed(recurrences, range(3))
+    directions, width = fixed(node.inputs[2], range(2))
     _check(node, directions)
     if node.outputs[0] is ABSENT:
         node.outputs[0] = Wire(node=node)
-    dy, dlast, dlast_cell = (*dys, None, None)[:3]
-    rows = op("Flatten", x, axis=2)
-    per_gate = op("Concat", op("Shape", x, end=2), [width], axis=0)
+    dy, dlast, dlast_cell = (*(dy or ABSENT for dy in dys), ABSENT, ABSENT)[:3]
 
-    def direction(index: int) -> list[Wire]:
-        def own(wire: Wire | None, otherwise: Wire, axis: int = 0) -> Wire:
-            missing = wire is None or wire is ABSENT
-            return otherwise if missing else op("Gather", wire, np.array(index), axis=axis)
+    def direction(index: int) -> _Pass:
+        def own(wire: Wire, otherwise: Wire = ABSENT, axis: int = 0) -> Wire:
+            if wire is ABSENT:
+                return otherwise
+            if directions == 1:
+                return op("Squeeze", wire, [axis])
+            return op("Gather", wire, np.array(index), axis=axis)
 
         backwards = index == 1 or node.get("direction") == "reverse"
-        weight, recurrence = own(weights, ABSENT), own(recurrences, ABSENT)
-        bias = own(node.input(3), op("ConstantOfShape", [2 * width]))
-        states = own(node.outputs[0], ABSENT, axis=1)
+        biases = own(node.input(3), op("ConstantOfShape", [2 * width]))
+        states = own(node.outputs[0], axis=1)
         nothing = op("ConstantOfShape", op("Shape", states, start=1))
-        previous = _shifted(own(node.input(5), nothing), states, backwards)
-        previous_rows = op("Flatten", previous, axis=2)
-        from_input = op("Gemm", rows, weight, bias.part(0, 0, width), transB=1)
-        from_state = op("Gemm", previous_rows, recurrence, bias.part(0, width), transB=1)
-        states.shape = (None, None, size)
-        dinput, dstate, dfirst, dfirst_cell = (_lstm if node.op == "LSTM" else _gru)(
-            _Pass(
-                backwards,
-                recurrence,
-                op("Reshape", from_input, per_gate),
-                op("Reshape", from_state, per_gate),
-                previous,
-                first_cell=own(node.input(6), nothing),
-                dstates=own(dy, zeros_like(states), axis=1),
-                dlast=own(dlast, nothing),
-                dlast_cell=own(dlast_cell, nothing),
-            )
+        return _Pass(
+            backwards,
+            x=node.inputs[0],
+            previous=_shifted(own(node.input(5), nothing), states, backwards),
+            weight=own(node.inputs[1]),
+            recurrence=own(node.inputs[2]),
+            biases=[biases.part(0, 0, width), biases.part(0, width)],
+            first_cell=own(node.input(6), nothing),
+            dstates=own(dy, op("ConstantOfShape", op("Shape", states)), axis=1),
+            dlast=own(dlast, nothing),
+            dlast_cell=own(dlast_cell, nothing),
         )
-        dinput, dstate = dinput.reshape(-1, width), dstate.reshape(-1, width)
-        return [
-            reshape_like(dinput @ weight, x),
-            op("Gemm", dinput, rows, transA=1),
-            op("Gemm", dstate, previous_rows, transA=1),
-            _join(column_sums(dinput), column_sums(dstate)).reshape(-1),
-            dfirst,
-            dfirst_cell,
-        ]
 
-    dxs, *others = zip(*map(direction, range(directions)), strict=True)
+    through = _lstm if node.op == "LSTM" else _gru
+    dxs, *others = zip(*(through(direction(index)) for index in range(directions)), strict=True)
     stacked = [op("Concat", *(op("Unsqueeze", g, [0]) for g in each), axis=0) for each in others]
-    return [op("Sum", *dxs), *stacked[:3], None, *stacked[3:]]
+    return [reduce(Wire.__add__, dxs), *stacked[:3], None, *stacked[3:]]

@@ -1,11 +1,12 @@
 """Shape arithmetic that rules share. It is done at submit time wherever the sizes are fixed."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from fedbus_model.graph import Unsupported, Wire, constant, op
+from fedbus_model.graph import Node, Unsupported, Wire, constant, op
 
 Gradients = Sequence[Wire | None]  # one for each input; None where the rule has none
+Backward = Callable[[Node, Wire], Gradients]  # from the gradient of the node's output
 
 
 def fixed(x: Wire, axes: Iterable[int]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbus_model.graph import Node, Wire, op
+from fedbus_model.graph import Node, Wire, constant, op
 from fedbus_model.rules.shapes import fixed
 
 Sizes = NDArray[np.int64]  # one for each spatial axis
@@ -38,12 +38,17 @@ class Windows:
     @property
     def reach(self) -> Sizes:
         """From a window's first number to its last."""
-        return self.dilations * (self.kernel - 1)
+        return np.multiply(self.dilations, self.kernel - 1)
 
     @property
     def after(self) -> Sizes:
         """The padding that the last window covers. Negative where it stops short of the end."""
         return (self.steps - 1) * self.strides + self.reach + 1 - self.before - self.sizes
+
+    @property
+    def keeps_places(self) -> bool:
+        """Whether a kernel of size 1 reads each number where it is."""
+        return bool(((self.steps == self.sizes) & (self.strides == 1) & (self.before == 0)).all())
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -56,7 +61,21 @@ class Windows:
     def positions(self, axis: int) -> Sizes:
         """[steps, kernel]: where each window reads along one axis. Padding is out of range."""
         starts = np.arange(self.steps[axis]) * self.strides[axis] - self.before[axis]
-        return starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis]
+        return np.add.outer(starts, np.arange(self.kernel[axis]) * self.dilations[axis])
+
+    def table(self) -> Wire:
+        """[taps * places]: the flat position that each tap reads at each place. Padding reads one
+        past the end. It is summed from one part for each axis at load time, so plans stay small.
+        """
+        count, end = len(self.sizes), self.sizes.prod()
+        table = constant(np.array(0))
+        for axis, size in enumerate(self.sizes):
+            at = self.positions(axis).T
+            part = np.where((at >= 0) & (at < size), at * self.sizes[axis + 1 :].prod(), end)
+            shape = [1] * (2 * count)
+            shape[axis], shape[count + axis] = at.shape
+            table += part.reshape(shape)
+        return op("Min", table, np.array(end)).reshape(-1)
 
     def spread(self, dy: Wire, weight: Wire, groups: int = 1) -> Wire:
         """Adds each number of `dy`, times `weight`, over its window."""

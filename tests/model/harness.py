@@ -1,0 +1,94 @@
+"""Takes a model down the real path: submit, the wire, and a device's steps."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from fedbus.submission import prepare
+from fedbus_core.brief import Brief
+from fedbus_core.job import Job
+from fedbus_core.runtime import open_session
+from fedbus_edge_client.plan_runner import score_examples, train_examples
+
+node = helper.make_node
+
+
+@dataclass
+class Arrays:
+    x: np.ndarray
+    y: np.ndarray | None = None
+
+    def __len__(self):
+        return len(self.x)
+
+    def take(self, indices):
+        return self.x[indices], None if self.y is None else self.y[indices]
+
+
+class Device:
+    def __init__(self, file, *, data=None, train=None, **model):
+        with tempfile.TemporaryDirectory() as folder:
+            if isinstance(file, bytes):
+                (Path(folder) / "model.onnx").write_bytes(file)
+                file = "model.onnx"
+            job = Job(
+                rounds=1, model={"file": str(file), **model}, data=data or {}, train=train or {}
+            )
+            self.submission = prepare(job, Path(folder))
+        self.brief = Brief.decode(self.submission.brief.encode())
+        self.weights = self.brief.manifest.unpack(bytearray(self.submission.weights))
+
+    def train(self, x, y=None, seed=0, **changes):
+        settings = self.brief.job.train.model_copy(update={"batch_size": len(x), **changes})
+        return train_examples(self.brief, self.weights, Arrays(x, y), settings, seed)
+
+    def gradients(self, x, y=None):
+        """Read off one step so long that the weights' own rounding is lost in it."""
+        before = {name: array.copy() for name, array in self.weights.items()}
+        self.train(x, y, learning_rate=1024, epochs=1)
+        gradients = {name: (before[name] - self.weights[name]) / 1024 for name in before}
+        for name, array in before.items():
+            self.weights[name][...] = array
+        return gradients
+
+    def score(self, x, y=None):
+        scores = score_examples(self.brief, self.weights, Arrays(x, y))
+        return {name: value for name, (value, _) in scores.items()}
+
+    def file(self, **scores):
+        return self.brief.plan.inference_file(self.weights, scores)
+
+
+def predict(file, x):
+    session = open_session(file)
+    return session.run(None, {session.get_inputs()[0].name: x})
+
+
+def onnx_file(nodes, shape, tensors, *, opset=20, batch="batch", producer="", outputs=None):
+    """A graph from the input `x` to the output `y`."""
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, [batch, *shape])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, outputs)],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in tensors.items()],
+    )
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model(
+        graph, opset_imports=opsets, producer_name=producer
+    ).SerializeToString()
+
+
+def numbers(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def assert_close(actual, expected, name="", tolerance=1e-4):
+    """Relative to the largest number, since float32 sums lose their small ones."""
+    expected = np.asarray(expected)
+    assert np.shape(actual) == expected.shape, name
+    bound = tolerance * np.abs(expected).max() + 2e-6
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=name)

@@ -1,0 +1,428 @@
+"""Each op's gradient against PyTorch's autograd."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+
+from fedbus_model.reading import NOTES
+from fedbus_model.rules.elementwise import SLOPES
+from fedbus_model.rules.reference import reference_page
+from fedbus_model.rules.table import RULES
+from tests.model.harness import Device, assert_close, node, numbers, onnx_file
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+BATCH = 5  # neither of the sizes that submit probes with
+
+
+def check(nodes, shape, reference, weights=(), positive=False, **constants):
+    """`nodes` go from `a`, the input times a trained tensor, and from `w0`, `w1`... to `y`."""
+    x = numbers(BATCH, *shape)
+    trained = {"gain": numbers(*shape, seed=1)}
+    trained |= {f"w{at}": numbers(*size, seed=2 + at) for at, size in enumerate(weights)}
+    if positive:
+        x, trained = np.abs(x) + 0.5, {name: np.abs(w) + 0.5 for name, w in trained.items()}
+    leaves = [torch.tensor(array, requires_grad=True) for array in trained.values()]
+    output = reference(torch.tensor(x) * leaves[0], *leaves[1:])
+    y = numbers(*output.shape, seed=9)
+    F.mse_loss(output, torch.tensor(y)).backward()
+
+    nodes = [node("Mul", ["x", "gain"], ["a"]), *(nodes if isinstance(nodes, list) else [nodes])]
+    model = onnx.load_from_string(onnx_file(nodes, shape, trained | constants))
+    model.metadata_props.add(
+        key=NOTES, value=json.dumps({"parameters": [*trained], "padding_rows": {}})
+    )
+    gradients = Device(model.SerializeToString(), loss="mse").gradients(
+        x, y if y.ndim > 1 else y[:, None]
+    )
+    for name, leaf in zip(trained, leaves, strict=True):
+        assert_close(gradients[name], leaf.grad, name)
+
+
+def of(kind, *inputs, **attributes):
+    return node(kind, ["a", *inputs], ["y"], **attributes)
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def ints(low, high, count):
+    return st.lists(st.integers(low, high), min_size=count, max_size=count)
+
+
+def padded(x, pads, value=0.0, mode="constant"):
+    half = len(pads) // 2
+    pairs = [pads[axis + side] for axis in reversed(range(half)) for side in (0, half)]
+    return F.pad(x, pairs, mode, value)
+
+
+UNARY = [
+    ("Abs", {}, torch.abs),
+    ("Clip", {}, lambda x: x * 1),
+    ("Cos", {}, torch.cos),
+    ("Elu", {"alpha": 0.7}, lambda x: F.elu(x, 0.7)),
+    ("Erf", {}, torch.erf),
+    ("Exp", {}, torch.exp),
+    ("Gelu", {}, F.gelu),
+    ("Gelu", {"approximate": "tanh"}, lambda x: F.gelu(x, approximate="tanh")),
+    ("HardSigmoid", {"alpha": 1 / 6}, F.hardsigmoid),
+    ("HardSwish", {}, F.hardswish),
+    ("LeakyRelu", {"alpha": 0.3}, lambda x: F.leaky_relu(x, 0.3)),
+    ("Log", {}, torch.log),
+    ("Mish", {}, F.mish),
+    ("Reciprocal", {}, torch.reciprocal),
+    ("Relu", {}, F.relu),
+    ("Selu", {}, F.selu),
+    ("Sigmoid", {}, torch.sigmoid),
+    ("Sin", {}, torch.sin),
+    ("Softplus", {}, F.softplus),
+    ("Softsign", {}, F.softsign),
+    ("Sqrt", {}, torch.sqrt),
+    ("Tanh", {}, torch.tanh),
+    ("Neg", {}, torch.neg),
+    ("Identity", {}, torch.clone),
+    ("Cast", {"to": 1}, torch.clone),
+    ("Softmax", {"axis": 1}, lambda x: x.softmax(1)),
+    ("LogSoftmax", {}, lambda x: x.log_softmax(-1)),
+    ("Flatten", {}, lambda x: x.flatten(1)),
+    ("Transpose", {"perm": [0, 2, 3, 1]}, lambda x: x.permute(0, 2, 3, 1)),
+    ("GlobalAveragePool", {}, lambda x: x.mean((2, 3), keepdim=True)),
+    ("GlobalMaxPool", {}, lambda x: x.amax((2, 3), keepdim=True)),
+]
+
+
+@pytest.mark.parametrize(("kind", "attributes", "reference"), UNARY, ids=[u[0] for u in UNARY])
+def test_op_of_one_input(kind, attributes, reference):
+    positive = kind in ("Log", "Sqrt", "Reciprocal")
+    check(of(kind, **attributes), (3, 4, 5), reference, positive=positive)
+
+
+WITH_SETTINGS = [
+    ("Clip", [np.float32(-0.5), np.float32(1)], {}, lambda x: x.clamp(-0.5, 1)),
+    ("Pow", [np.float32(3)], {}, lambda x: x**3),
+    ("Pow", [np.int64(2)], {}, lambda x: x**2),
+    ("CastLike", [np.float32(0)], {}, torch.clone),
+    ("Dropout", [np.float32(0)], {}, torch.clone),
+    ("Reshape", [[0, 2, -1]], {}, lambda x: x.reshape(BATCH, 2, -1)),
+    ("Squeeze", [[2]], {}, lambda x: x.squeeze(2)),
+    ("Unsqueeze", [[-1]], {}, lambda x: x.unsqueeze(-1)),
+    ("Expand", [[1, 1, 3, 1]], {}, lambda x: x.expand(-1, -1, 3, -1)),
+    ("Tile", [[1, 2, 3, 1]], {}, lambda x: x.repeat(1, 2, 3, 1)),
+    ("Gather", [-2], {"axis": 3}, lambda x: x[..., -2]),
+    ("Gather", [[3, 0, 3]], {"axis": 1}, lambda x: x[:, [3, 0, 3]]),
+]
+
+
+@pytest.mark.parametrize("case", WITH_SETTINGS, ids=[case[0] for case in WITH_SETTINGS])
+def test_op_with_settings(case):
+    kind, values, attributes, reference = case
+    constants = {f"c{at}": value for at, value in enumerate(values)}
+    check(of(kind, *constants, **attributes), (4, 1, 5), reference, **constants)
+
+
+@pytest.mark.parametrize(
+    ("kind", "at", "reference"),
+    [
+        ("Gather", [2, -1, 2], lambda w: w[[2, -1, 2]]),
+        ("GatherND", [[2], [0], [2]], lambda w: w[[2, 0, 2]]),
+        (
+            "GatherElements",
+            [[0, 1], [3, 1], [0, 2]],
+            lambda w: w.gather(0, torch.tensor([[0, 1], [3, 1], [0, 2]])),
+        ),
+    ],
+)
+def test_numbers_picked_twice_get_both_gradients(kind, at, reference):
+    nodes = [node(kind, ["w0", "at"], ["b"]), of("Mul", "b")]
+    check(nodes, (3, 2), lambda x, w: x * reference(w), [(4, 2)], at=at)
+
+
+BINARY = {
+    "Add": torch.add,
+    "Sum": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "Div": torch.div,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+}
+
+
+@pytest.mark.parametrize("kind", BINARY)
+@settings(max_examples=12)
+@given(mutually_broadcastable_shapes(num_shapes=2, max_dims=3, max_side=3), st.booleans())
+def test_broadcasting(kind, shapes, swap):
+    a, b = shapes.input_shapes
+    a = (1,) * (len(shapes.result_shape) - len(a)) + a
+    order = slice(None, None, -1 if swap else 1)
+    graph = node(kind, ["a", "w0"][order], ["y"])
+    check(graph, a, lambda *both: BINARY[kind](*both[order]), [b], positive=kind == "Div")
+
+
+def test_where_and_prelu_broadcast():
+    mask = np.array([True, False, True])
+    chosen = node("Where", ["mask", "a", "w0"], ["y"])
+    check(chosen, (2, 3), lambda x, w: torch.where(torch.tensor(mask), x, w), [(2, 1)], mask=mask)
+    check(of("PRelu", "w0"), (2, 3), lambda x, w: F.prelu(x, w.flatten()), [(2, 1)])
+
+
+@given(st.booleans(), st.booleans(), st.sampled_from([(), (1,), (4,), (1, 4)]))
+def test_gemm(flip_a, flip_b, bias):
+    nodes = [
+        node("Transpose", ["a"], ["t"], perm=[1, 0] if flip_a else [0, 1]),
+        node("Gemm", ["t", "w0", "w1"], ["y"], transA=flip_a, transB=flip_b, alpha=0.5, beta=2.0),
+    ]
+    weights = [(4, 3) if flip_b else (3, 4), bias]
+    check(nodes, (3,), lambda x, w, b: 0.5 * x @ (w.T if flip_b else w) + 2 * b, weights)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "on_left"),
+    [
+        ((3,), (3, 4), False),
+        ((2, 3), (3, 4), False),
+        ((2, 3), (3,), False),
+        ((3,), (3,), False),
+        ((1, 2, 3), (4, 3, 2), False),
+        ((4, 2, 3), (1, 3, 2), False),
+        ((3, 2), (4, 3), True),
+        ((3, 2), (3,), True),
+    ],
+)
+def test_matmul(shape, weight, on_left):
+    graph = node("MatMul", ["w0", "a"] if on_left else ["a", "w0"], ["y"])
+    check(graph, shape, lambda x, w: w @ x if on_left else x @ w, [weight])
+
+
+REDUCTIONS = {
+    "ReduceSum": torch.sum,
+    "ReduceMean": torch.mean,
+    "ReduceMax": torch.amax,
+    "ReduceMin": torch.amin,
+    "ReduceL2": lambda x, axes, keep: torch.linalg.vector_norm(x, 2, axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
+}
+
+
+@pytest.mark.parametrize("kind", REDUCTIONS)
+@settings(max_examples=6)
+@given(st.lists(st.sampled_from([1, -2, 3]), min_size=1, unique=True), st.booleans())
+def test_reduction(kind, axes, keep):
+    graph = of(kind, "axes", keepdims=keep)
+    check(graph, (2, 3, 4), lambda x: REDUCTIONS[kind](x, axes, keep), axes=axes)
+
+
+@st.composite
+def geometry(draw):
+    count = draw(st.integers(1, 3))
+    kernel, strides = draw(ints(1, 3, count)), draw(ints(1, 3, count))
+    dilations, pads = draw(ints(1, 2, count)), draw(ints(0, 2, 2 * count))
+    extra = draw(ints(0, (80, 9, 3)[count - 1], count))
+    sizes = [d * (k - 1) + 1 + e for k, d, e in zip(kernel, dilations, extra, strict=True)]
+    return sizes, kernel, {"strides": strides, "dilations": dilations, "pads": pads}
+
+
+@settings(max_examples=120)
+@given(geometry(), st.integers(1, 3), st.integers(1, 2), st.sampled_from([1, 1, 3, 40]))
+def test_conv(shape, groups, inputs, outputs):
+    sizes, kernel, at = shape
+    conv = getattr(F, f"conv{len(sizes)}d")
+    check(
+        of("Conv", "w0", "w1", group=groups, **at),
+        (groups * inputs, *sizes),
+        lambda x, w, b: conv(
+            padded(x, at["pads"]), w, b, at["strides"], 0, at["dilations"], groups
+        ),
+        [(groups * outputs, inputs, *kernel), (groups * outputs,)],
+    )
+
+
+@pytest.mark.parametrize("side", [2, 9])
+def test_pointwise_conv(side):
+    check(of("Conv", "w0"), (3, side, side), F.conv2d, [(4, 3, 1, 1)])
+
+
+@given(st.sampled_from([5, 6, 70, 71]), st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_conv_with_same_padding(size, kernel, stride, upper):
+    total = max((math.ceil(size / stride) - 1) * stride + kernel - size, 0)
+    pads = [total // 2, total - total // 2][:: 1 if upper else -1]
+    graph = of("Conv", "w0", strides=[stride], auto_pad="SAME_UPPER" if upper else "SAME_LOWER")
+    check(
+        graph, (2, size), lambda x, w: F.conv1d(padded(x, pads), w, None, stride), [(30, 2, kernel)]
+    )
+
+
+@given(geometry(), st.integers(1, 2), st.booleans())
+def test_conv_transpose(shape, groups, lengthen):
+    sizes, kernel, at = shape
+    sizes, pads = [size + 4 for size in sizes], at["pads"]
+    extra = [stride - 1 if lengthen else 0 for stride in at["strides"]]
+    conv = getattr(F, f"conv_transpose{len(sizes)}d")
+
+    def reference(x, w, b):
+        whole = conv(x, w, b, at["strides"], 0, extra, groups, at["dilations"])
+        return padded(whole, [-pad for pad in pads])
+
+    graph = of("ConvTranspose", "w0", "w1", group=groups, output_padding=extra, **at)
+    check(graph, (2 * groups, *sizes), reference, [(2 * groups, 3, *kernel), (3 * groups,)])
+
+
+@settings(max_examples=60)
+@given(geometry(), st.booleans(), st.sampled_from(["max", "with padding", "without padding"]))
+def test_pool(shape, ceil, kind):
+    sizes, kernel, at = shape
+    pads = [min(pad, size // 2) for pad, size in zip(at["pads"], kernel, strict=False)]
+    shared = {"kernel_shape": kernel, "strides": at["strides"], "pads": pads * 2, "ceil_mode": ceil}
+    pool = getattr(F, f"{'max' if kind == 'max' else 'avg'}_pool{len(sizes)}d")
+    if kind == "max":
+        graph, options = of("MaxPool", dilations=at["dilations"], **shared), (at["dilations"], ceil)
+    else:
+        graph = of("AveragePool", count_include_pad=kind == "with padding", **shared)
+        options = ceil, kind == "with padding"
+    check(graph, (2, *sizes), lambda x: pool(x, kernel, at["strides"], pads, *options))
+
+
+@given(
+    st.integers(-8, 8), st.integers(-8, 8), st.sampled_from([1, 1, 2, -1]), st.sampled_from([1, -1])
+)
+def test_slice(start, end, step, axis):
+    picked = list(range(6))[start:end:step]
+    assume(picked)
+    graph = of("Slice", "start", "end", "axes", "step")
+    given = {"start": [0, start], "end": [2**63 - 1, end], "axes": [0, axis], "step": [1, step]}
+    check(graph, (6, 6), lambda x: x.index_select(axis, torch.tensor(picked)), **given)
+
+
+@given(ints(0, 2, 4), st.sampled_from(["constant", "reflect", "edge", "wrap"]))
+def test_pad(pads, mode):
+    theirs = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    given = [0, 0, *pads[:2], 0, 0, *pads[2:]]
+    check(
+        of("Pad", "pads", mode=mode), (2, 3, 4), lambda x: padded(x, pads, mode=theirs), pads=given
+    )
+
+
+def test_split_and_concat_with_a_part_unused():
+    nodes = [
+        node("Split", ["a", "sizes"], ["p", "q", "r"], axis=-1),
+        node("Concat", ["r", "a", "p"], ["y"], axis=2),
+    ]
+    check(nodes, (2, 6), lambda x: torch.cat([x[..., 3:], x, x[..., :1]], 2), sizes=[1, 2, 3])
+
+
+@given(ints(1, 3, 2), st.booleans(), st.booleans())
+def test_resize(factors, linear, by_size):
+    sizes = [3 * factors[0], 4 * factors[1]]
+    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    options = {"mode": "linear"} if linear else options
+    nodes = [of("Resize", "", "scales", **options)]
+    if by_size:
+        nodes = [
+            node("Shape", ["a"], ["leading"], end=2),
+            node("Concat", ["leading", "sizes"], ["shape"], axis=0),
+            of("Resize", "", "", "shape", **options),
+        ]
+    mode = "bilinear" if linear else "nearest"
+    given = {"scales": f32(1, 1, *factors), "sizes": sizes}
+    check(nodes, (2, 3, 4), lambda x: F.interpolate(x, sizes, mode=mode), **given)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 4), (3, 2, 4)])
+def test_normalising_layers(shape):
+    running = {"mean": f32(0, 1, 2), "variance": f32(1, 2, 3)}
+    check(
+        of("BatchNormalization", "w0", "w1", *running),
+        shape,
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+        [(3,), (3,)],
+        **running,
+    )
+    for axis in range(1, len(shape) + 1):
+        size = shape[axis - 1 :]
+        graph = of("LayerNormalization", "w0", "w1", axis=axis)
+        check(graph, shape, lambda x, w, b: F.layer_norm(x, w.shape, w, b), [size, size])
+    if len(shape) > 1:
+        graph = of("InstanceNormalization", "w0", "w1")
+        check(graph, shape, lambda x, w, b: F.instance_norm(x, weight=w, bias=b), [(3,), (3,)])
+
+
+def by_the_standard(kind, x, weight, recurrence, bias, h):
+    """One direction of a recurrent layer, as ONNX defines it. The first cell is the first state."""
+    states, cell = [], h
+    for row in x:
+        own, fed = row @ weight.T + bias.chunk(2)[0], h @ recurrence.T + bias.chunk(2)[1]
+        if kind == "LSTM":
+            i, o, f, g = (own + fed).chunk(4, 1)
+            cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * cell.tanh()
+        else:
+            z, r, _ = (own + fed).sigmoid().chunk(3, 1)
+            h = cell = (1 - z) * (own.chunk(3, 1)[2] + r * fed.chunk(3, 1)[2]).tanh() + z * h
+        states.append(h)
+    return torch.stack(states), cell
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from(["LSTM", "GRU"]),
+    st.sampled_from(["forward", "reverse", "bidirectional"]),
+    st.integers(1, 4),
+    st.booleans(),
+)
+def test_recurrent_layer_with_a_trained_first_state(kind, direction, steps, last_only):
+    flips = {"forward": [[]], "reverse": [[0]], "bidirectional": [[], [0]]}[direction]
+    count, width = len(flips), 2 * (4 if kind == "LSTM" else 3)
+
+    def reference(x, *weights):
+        outputs = []
+        for flip, w, r, b, h in zip(flips, *weights, strict=True):
+            states, last = by_the_standard(
+                kind, x.transpose(0, 1).flip(flip), w, r, b, h.expand(BATCH, 2)
+            )
+            outputs.append(last if last_only else states.flip(flip).transpose(0, 1))
+        return torch.stack(outputs, 1)
+
+    if kind == "LSTM":
+        firsts, lasts, options = ["h", "h"], ["", "last"], {}
+    else:
+        firsts, lasts, options = ["h"], ["last"], {"linear_before_reset": 1}
+    nodes = [
+        node("Transpose", ["a"], ["t"], perm=[1, 0, 2]),
+        node("Shape", ["a"], ["batch"], end=1),
+        node("Concat", ["batch", "one"], ["size"], axis=0),
+        node("Expand", ["w3", "size"], ["h"]),
+        node(
+            kind,
+            ["t", "w0", "w1", "w2", "", *firsts],
+            ["", *lasts] if last_only else ["states"],
+            hidden_size=2,
+            direction=direction,
+            **options,
+        ),
+        node("Transpose", ["last"], ["y"], perm=[1, 0, 2])
+        if last_only
+        else node("Transpose", ["states"], ["y"], perm=[2, 1, 0, 3]),
+    ]
+    weights = [(count, width, 3), (count, width, 2), (count, 2 * width), (count, 1, 2)]
+    check(nodes, (steps, 3), reference, weights, one=[1])
+
+
+def test_every_rule_is_tested_here():
+    source = Path(__file__).read_text()
+    assert [kind for kind in RULES if f'"{kind}"' not in source] == []
+    assert SLOPES.keys() <= {case[0] for case in UNARY}
+
+
+def test_list_of_ops_is_current():
+    page = Path(__file__).parents[2] / "docs" / "ops.md"
+    assert page.read_text() == reference_page(), (
+        "python -m fedbus_model.rules.reference > docs/ops.md"
+    )
