@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedbus.runner.run import run
     from fedbus.torch_export import export_torch
     from fedbus_core.errors import FedbusError
     from fedbus_core.task import Result, Task
     from fedbus_edge_client.arrays import load_data
 
-__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data"]
+__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data", "run"]
 
 # Imported on first use, so that a command or a device loads only what it needs.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Task": "fedbus_core.task",
     "export_torch": "fedbus.torch_export",
     "load_data": "fedbus_edge_client.arrays",
+    "run": "fedbus.runner.run",
 }
 
 

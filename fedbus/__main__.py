@@ -1,0 +1,3 @@
+from fedbus.cli.main import main
+
+main()

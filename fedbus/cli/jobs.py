@@ -1,0 +1,128 @@
+"""The commands that start and steer a job."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedbus.cli.options import JobFile, Json, option
+from fedbus.cli.output import Output
+from fedbus.cli.text import count, figures
+
+if TYPE_CHECKING:
+    from fedbus.client.link import Link
+    from fedbus_core.messages.operator import Verb
+
+BROKER_SECONDS = 5.0  # for a broker that is started together with `submit`
+
+
+def submit(
+    link: "Link",
+    job_file: JobFile,
+    wait: Annotated[bool, option("--wait", None, "Show the job's rounds until it ends.")] = False,
+    timeout: Annotated[
+        float, option("--timeout", "SECONDS", "How long to wait for a leader and servers.", min=0)
+    ] = 60,
+    json: Json = False,
+) -> None:
+    """Start a job in the fleet.
+
+    One job runs at a time. It goes on when this command ends.
+    """
+    import asyncio
+    import math
+
+    from fedbus.cli.progress import Progress
+    from fedbus.client.client import Client
+    from fedbus.client.history import Follower
+    from fedbus.job_file import read_job
+    from fedbus.submission import prepare
+
+    output = Output(json)
+    job = read_job(job_file)
+    submission = prepare(job, job_file.parent)
+    progress = Progress(output)
+    progress.note(submission.describe())
+
+    async def send() -> str:
+        patience = min(timeout, BROKER_SECONDS)
+        async with Client(
+            link, patience=patience, timeout=timeout, on_look=progress.waiting
+        ) as client:
+            return await client.submit(job, submission.brief.encode(), submission.weights)
+
+    id = asyncio.run(send())
+    known = {"job": id, "name": job.name, "fleet": link.fleet_name}
+    submitted = (
+        f"Submitted {job.name!r} to fleet {link.fleet_name!r}: {count(job.rounds, 'round')}."
+    )
+    if not wait:
+        output.result(known, submitted, "Follow it with `fedbus status` and `fedbus history`.")
+        return
+
+    async def follow() -> tuple[Follower, dict[str, float]]:
+        async with Client(
+            link, patience=None, timeout=math.inf, on_look=progress.waiting
+        ) as client:
+            follower, metrics = Follower(client, id), {}
+            async for line in follower:
+                progress.line(line)
+                metrics = line.metrics
+            return follower, metrics | follower.job.scores
+
+    progress.note(submitted)
+    with progress:
+        progress.begin(job.name, job.rounds)
+        follower, metrics = asyncio.run(follow())
+    end = follower.job
+    output.result(
+        known | {"phase": end.phase, "rounds": end.committed, "metrics": metrics},
+        f"{end.phase.capitalize()} after {count(end.committed, 'round')}. {figures(metrics)}",
+        f"Save the model with `fedbus export model.{'onnx' if submission.brief.plan else 'npz'}`.",
+    )
+    if end.phase != "finished":
+        raise typer.Exit(1)
+
+
+def pause(link: "Link", json: Json = False) -> None:
+    """Open no more rounds until `resume`."""
+    _steer(link, "pause", json)
+
+
+def resume(link: "Link", json: Json = False) -> None:
+    """Go on with a paused job."""
+    _steer(link, "resume", json)
+
+
+def stop(link: "Link", json: Json = False) -> None:
+    """End the job. Devices keep the model that they have."""
+    _steer(link, "stop", json)
+
+
+def recover(link: "Link", json: Json = False) -> None:
+    """Go on from what is left, when servers are gone for good.
+
+    Rounds that only the lost servers held are lost with them.
+    """
+    _steer(link, "recover", json)
+
+
+def _steer(link: "Link", verb: "Verb", json: bool) -> None:
+    import asyncio
+
+    from fedbus.cli.progress import Progress
+    from fedbus.client.client import Client
+    from fedbus.client.status import describe
+
+    output = Output(json)
+
+    async def give() -> None:
+        async with Client(link, on_look=Progress(output).waiting) as client:
+            state = await client.command(verb)
+        job = state.committed.job if state.committed else None
+        text = "Nothing was left of the job. Start one with `fedbus submit JOB.toml`."
+        if job:
+            done = f"{job.committed} of {count(job.rounds, 'round')}"
+            text = f"The job {job.name!r} is {job.phase}, with {done} committed."
+        output.result(describe(state), text)
+
+    asyncio.run(give())

@@ -1,0 +1,86 @@
+"""The `fedbus` command. Commands import what they need when they run, so that it starts quickly."""
+
+import atexit
+import io
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Annotated, NoReturn
+
+import typer
+
+from fedbus.cli import daemons, jobs, local, models, reports
+from fedbus.cli.options import add_command
+from fedbus.cli.text import printable
+from fedbus_core.errors import FedbusError
+
+COMMANDS = (
+    *(local.demo, local.init, local.run),
+    *(daemons.broker, daemons.coordinator, daemons.server, daemons.agent),
+    *(jobs.submit, reports.status, reports.history, models.export, models.release),
+    *(jobs.pause, jobs.resume, jobs.stop, jobs.recover),
+)
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for function in COMMANDS:
+    add_command(app, function)
+
+
+@app.callback(invoke_without_command=True)
+def fedbus(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Federated learning for IoT fleets over MQTT. Begin with `fedbus demo`.
+
+    Every option of a command can also come from a FEDBUS_* variable or a --config file.
+    """
+    if version:
+        from importlib import metadata
+
+        print("fedbus", metadata.version("fedbus"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> NoReturn:
+    status = 1
+    atexit.register(lambda: _leave_trainers_behind(status))  # first, so that it runs last
+    # As Ctrl-C, so that all is tidied up. Daemons put their own handlers in place.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        status = app(prog_name="fedbus", standalone_mode=False) or 0
+    except FedbusError as error:
+        status = _complain(str(error))
+    except typer.TyperException as error:
+        command = context.command_path if (context := getattr(error, "ctx", None)) else "fedbus"
+        status = _complain(f"{error.format_message()}\nSee `{command} --help`.")
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else _complain(str(leaving.code))
+    sys.exit(status)
+
+
+def _complain(text: str) -> int:
+    print("Error:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
+    return 2
+
+
+def _leave_trainers_behind(status: int) -> None:
+    """A thread that returns from onnxruntime or PyTorch while Python shuts down aborts it."""
+    for frame in sys._current_frames().values():
+        idle = frame.f_globals.get("__name__") in (__name__, "fedbus_broker.workers", "threading")
+        if not idle:
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status)

@@ -1,0 +1,96 @@
+"""Status and history as text, and history as CSV."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+from fedbus.cli.text import count, figure, figures, headline, printable, table
+from fedbus.client.status import Status
+from fedbus_core.messages.control import Summary
+
+COLUMNS = (
+    *("round", "outcome", "closed_by", "requests", "updates", "examples", "scaled", "primary"),
+    *("seconds", "time", "bytes_up", "bytes_down", "digest"),
+)
+# Where a spreadsheet could see a formula begin, whichever separator it assumes.
+FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[=+\-@])")
+
+
+def status_lines(status: Status) -> Iterator[str]:
+    rows = [("Fleet", f"{status['fleet']} at {status['broker']}")]
+    if status["leader"] is None:
+        rows.append(("Leader", "none answers"))
+        if last := status["last_known"]:
+            rows.append(("Last known", f"{_job(last)}; led by {last['leader']}"))
+    else:
+        rows += _fleet(status)
+    if status["waiting"]:
+        rows.append(("Waiting for", f"{status['waiting']}."))
+    return table(rows + [("Warning", warning) for warning in status["warnings"]])
+
+
+def _fleet(status: Status) -> Iterator[tuple[str, str]]:
+    yield "Job", _job(status)
+    if now := status["progress"]:
+        limits = now["thresholds"]
+        yield (
+            "Round",
+            f"{status['round']}: {now['requests']} of {count(limits['devices'], 'request')}, "
+            f"{count(now['updates'], 'update')}, {now['elapsed']:.0f} of {limits['seconds']:.0f} s",
+        )
+    if metrics := figures(status["metrics"]):
+        yield "Metrics", metrics
+    if released := status["released"]:
+        earlier = not status["job"] or released["job"] != status["job"]["id"]
+        yield "Released", f"round {released['round']}{' of an earlier job' * earlier}"
+    standby = ", ".join(id for id in status["coordinators"] if id != status["leader"])
+    yield "Leader", status["leader"] + (f"; standing by: {standby}" if standby else "")
+    yield "Devices", f"{status['devices_online']:,} online"
+    for id, view in status["servers"].items():
+        held = (
+            f"round {view['round']}, model {view['digest'][:8]}" if view["digest"] else "no model"
+        )
+        yield "Server", f"{id}: {held}, site {view['site']}"
+
+
+def _job(status: Status) -> str:
+    if not (job := status["job"]):
+        return "none"
+    done = f"{job['committed']} of {count(job['rounds'], 'round')} committed"
+    return f"{job['name']}: {status['phase']}, {done}"
+
+
+def history_lines(lines: Sequence[Summary]) -> Iterator[str]:
+    if not lines:
+        return iter(["No round has ended yet."])
+    names = headline({name: None for line in lines for name in line.metrics})
+    rows: list[Sequence[object]] = [
+        ("round", "outcome", "closed by", "updates", "seconds", *names, "refused")
+    ]
+    for line in lines:
+        metrics = (figure(n, line.metrics[n]) if n in line.metrics else "" for n in names)
+        refused = ", ".join(f"{number} {reason}" for reason, number in line.refused.items())
+        counts = line.round, line.outcome, line.closed_by, line.updates, f"{line.seconds:.2f}"
+        rows.append((*counts, *metrics, refused))
+    return table(rows)
+
+
+def write_csv(lines: Sequence[Summary], file: TextIO) -> None:
+    rows = [_flat(line) for line in lines]
+    columns = [*COLUMNS, *sorted({name for row in rows for name in row}.difference(COLUMNS))]
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name, "")) for name in columns] for row in rows)
+
+
+def _flat(line: Summary) -> dict[str, Any]:
+    fields = line.model_dump()
+    row = {name: fields[name] for name in COLUMNS}
+    for group in ("metrics", "refused", "servers", "thresholds"):
+        row |= {f"{group}.{name}": value for name, value in fields[group].items()}
+    return row | {"faults": " ".join(f"{id}:{fault}" for id, fault in line.faults.items())}
+
+
+def _cell(value: object) -> object:
+    return FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value

@@ -1,0 +1,187 @@
+"""The operator's client: `Operator` on a shell, behind calls that can be awaited."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Self
+
+from fedbus.client.link import Link
+from fedbus.client.operator import Operator
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.errors import FedbusError
+from fedbus_core.job import Job
+from fedbus_core.messages.control import SILENCE, State
+from fedbus_core.messages.operator import Choice, Verb
+from fedbus_core.record import JobState
+
+LOOK_SECONDS = 0.2  # between looks at what no message announces, such as silence
+WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
+LEADER = "a leader. Start one with `fedbus coordinator`, or check --fleet"
+
+Answer = Callable[[str | None], None]
+
+
+class Client:
+    """Use it with `async with`.
+
+    It gives up after `patience` seconds without a broker (None: never), and after `timeout`
+    seconds without a leader and servers. `on_look` is told again and again what it waits for, and
+    may raise to end the wait.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        *,
+        patience: float | None = 0,
+        timeout: float = WAIT_SECONDS,
+        on_look: Callable[[str | None], None] = lambda _: None,
+    ) -> None:
+        self.link = link
+        self.on_state: Callable[[State], None] = lambda _: None
+        self._timeout, self._on_look = timeout, on_look
+        self._operator = Operator(secrets.token_hex(6), link.topics)
+        self._operator.on_state = self._on_state
+        self._shell = link.shell([self._operator], patience=patience)
+        self._news = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self._running = asyncio.create_task(self._shell.run())
+        self._running.add_done_callback(lambda _: self._news.set())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._shell.stop()
+        await asyncio.gather(self._running, return_exceptions=True)
+
+    @property
+    def state(self) -> State | None:
+        """What a live leader says. Never the broker's retained copy."""
+        operator = self._operator
+        fresh = operator.connected and monotonic() - operator.state_at < SILENCE
+        return operator.state if fresh else None
+
+    @property
+    def last_known(self) -> State | None:
+        return self._operator.state or self._operator.stored
+
+    @property
+    def waiting(self) -> str | None:
+        """What this client or the fleet waits for."""
+        if not self._operator.connected:
+            return f"the broker at {self.link.endpoint}"
+        return LEADER if (state := self.state) is None else state.waiting
+
+    async def until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Whether the condition came true in time."""
+        deadline = monotonic() + seconds
+        while not condition():
+            if self._running.done():
+                self._running.result()
+            if (left := deadline - monotonic()) <= 0:
+                return False
+            self._on_look(self.waiting)
+            self._news.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(left, LOOK_SECONDS)):
+                    await self._news.wait()
+        return True
+
+    async def look(self, seconds: float) -> State | None:
+        """The live state, if a leader answers within this time of connecting."""
+        await self.until(lambda: self._operator.connected or self._operator.state)
+        await self.until(lambda: self.state, seconds)
+        return self.state
+
+    async def ready(self) -> State:
+        """A state that a quorum vouches for, with a server to ask."""
+        await self._attend(self._is_ready, self._is_ready)
+        assert self._operator.state
+        return self._operator.state
+
+    async def job(self) -> JobState:
+        record = (await self.ready()).committed
+        if record is None or record.job is None:
+            raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
+        return record.job
+
+    async def submit(
+        self, job: Job, brief: Buffer, weights: Buffer, fleet_size: int | None = None
+    ) -> str:
+        """Returns the job's id, once the job is committed."""
+        await self.ready()
+        ids = []
+        submit = partial(self._operator.submit, job, brief, weights, fleet_size=fleet_size)
+        await self._ask(lambda done: ids.append(submit(done)))
+        return ids[0]
+
+    async def command(
+        self, verb: Verb, choice: Choice | None = None, blobs: Mapping[str, Buffer] | None = None
+    ) -> State:
+        """Returns the state in which the command has been carried out."""
+        if verb == "recover":  # it is for a fleet that cannot become ready
+            await self._attend(lambda: self.state, lambda: self.state)
+        else:
+            await self.ready()
+        await self._ask(partial(self._operator.command, verb, choice=choice, blobs=blobs))
+        assert self._operator.state
+        return self._operator.state
+
+    async def fetch(self, blob: Blob, name: str | None = None) -> Buffer | None:
+        """None if no server holds it."""
+        outcome: list[Buffer | None] = []
+        servers: set[str] = set()
+
+        def end(data: Buffer | None = None) -> None:
+            outcome.append(data)
+            self._operator.fetcher.keep_only(())
+            self._news.set()
+
+        def has_ended() -> bool:
+            nonlocal servers
+            if not outcome and self.state and self._is_ready() and servers != {*self.state.servers}:
+                servers = {*self.state.servers}
+                fetch = partial(self._operator.fetch, name or blob.digest, blob, end, end)
+                self._shell.call(self._operator, fetch)
+            return bool(outcome)
+
+        await self._attend(has_ended, self._is_ready)
+        return outcome[0]
+
+    async def _ask(self, action: Callable[[Answer], object]) -> None:
+        answers: list[str | None] = []
+
+        def done(refusal: str | None) -> None:
+            answers.append(refusal)
+            self._news.set()
+
+        self._shell.call(self._operator, action, done)
+        await self._attend(lambda: answers, lambda: self._is_ready() and not self._is_stuck())
+        if answers[0] is not None:
+            raise FedbusError(answers[0])
+
+    async def _attend(self, done: Callable[[], object], able: Callable[[], object]) -> None:
+        """Waits for as long as the fleet is able to answer, since a model may be on a slow link."""
+        while not done():
+            if not await self.until(lambda: done() or able(), self._timeout):
+                raise FedbusError(
+                    f"Fleet {self.link.fleet_name!r} is still waiting, after {self._timeout:g} s, "
+                    f"for {self.waiting or 'its servers'}."
+                )
+            await self.until(lambda: done() or not able())
+
+    def _is_ready(self) -> bool:
+        state = self.state
+        return bool(state and state.settled and any(not s.trouble for s in state.servers.values()))
+
+    def _is_stuck(self) -> bool:
+        return bool(self.state and self.state.step and self.state.waiting)
+
+    def _on_state(self) -> None:
+        assert self._operator.state
+        self.on_state(self._operator.state)
+        self._news.set()

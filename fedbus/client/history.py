@@ -1,0 +1,82 @@
+"""A job's history: all of it at once, or line by line as its rounds end."""
+
+from collections.abc import AsyncIterator
+
+import structlog
+from pydantic import ValidationError
+
+from fedbus.client.client import Client
+from fedbus_core.errors import FedbusError
+from fedbus_core.messages.control import State, Summary
+from fedbus_core.record import JobState
+
+log = structlog.get_logger()
+
+
+async def read_history(client: Client, job: JobState) -> list[Summary]:
+    data = await client.fetch(job.history, job.history_name)
+    if data is None:
+        raise FedbusError(
+            f"No server that is online holds the history of {job.name!r}. See `fedbus status`."
+        )
+    return parse_history(bytes(data))
+
+
+def parse_history(data: bytes) -> list[Summary]:
+    lines = []
+    for number, text in enumerate(data.splitlines(), 1):
+        try:
+            lines.append(Summary.model_validate_json(text))
+        except ValidationError:
+            log.warning("a line of the history is damaged, and is left out", line=number)
+    return lines
+
+
+class Follower:
+    """Yields each line of one job once and in order. After the last, `job` is the job's end."""
+
+    job: JobState
+
+    def __init__(self, client: Client, job_id: str) -> None:
+        self._client, self._id = client, job_id
+        self._newest: JobState | None = None
+        self._replaced = False
+        self._heard: dict[int, str] = {}  # each state carries the last line
+        self._done = 0
+        client.on_state = self._on_state
+        if client.state:
+            self._on_state(client.state)
+
+    async def __aiter__(self) -> AsyncIterator[Summary]:
+        while True:
+            await self._client.until(self._has_news)
+            job = self._newest
+            if job is None or (self._replaced and not job.over):
+                raise FedbusError("The fleet no longer has this job. See `fedbus status`.")
+            rounds = range(self._done + 1, job.round + 1)
+            if all(number in self._heard for number in rounds):
+                lines = parse_history("".join(self._heard[number] for number in rounds).encode())
+            else:
+                lines = [s for s in await read_history(self._client, job) if s.round in rounds]
+            self._done = job.round  # recovery may take it back
+            self._heard = {n: text for n, text in self._heard.items() if n > job.round}
+            for line in lines:
+                yield line
+            if job.over:
+                self.job = job
+                return
+
+    def _has_news(self) -> bool:
+        job = self._newest
+        return self._replaced or bool(job and (job.over or job.round != self._done))
+
+    def _on_state(self, state: State) -> None:
+        job = state.committed.job if state.committed else None
+        if not state.settled:
+            return
+        if job is None or job.id != self._id:
+            self._replaced = True
+            return
+        self._newest, self._replaced = job, False
+        if job.line:
+            self._heard[job.round] = job.line

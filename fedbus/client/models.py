@@ -1,0 +1,52 @@
+"""One of a job's models, by its round."""
+
+from collections.abc import Sequence
+
+from fedbus.client.client import Client
+from fedbus.client.history import read_history
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.errors import FedbusError
+from fedbus_core.messages.control import Summary
+from fedbus_core.messages.operator import Choice
+from fedbus_core.record import JobState, Metrics
+
+
+async def fetch_model(client: Client, job: JobState, round: int | None) -> tuple[Choice, Buffer]:
+    """The model as it stood after that round, or after the last."""
+    if round is None or round == job.round:
+        choice = Choice(round=job.round, weights=job.weights, scores=job.scores)
+    else:
+        choice = choose(job, await read_history(client, job), round)
+    weights = await client.fetch(choice.weights)
+    if weights is None:
+        raise FedbusError(
+            f"The model of round {choice.round} is no longer stored: servers keep only their "
+            "newest models. Choose a later round, or start the servers with a larger --keep."
+        )
+    return choice, weights
+
+
+async def fetch_brief(client: Client, job: JobState) -> Buffer:
+    brief = await client.fetch(job.brief)
+    if brief is None:
+        raise FedbusError(f"No server that is online holds {job.name!r}. See `fedbus status`.")
+    return brief
+
+
+def choose(job: JobState, history: Sequence[Summary], round: int) -> Choice:
+    digests = {0: job.initial.digest} | {line.round: line.digest for line in history}
+    if round not in digests:
+        raise FedbusError(
+            f"The history of {job.name!r} has no round {round}. Choose one from 0 to {job.round}."
+        )
+    weights = Blob(digest=digests[round], size=job.weights.size)
+    return Choice(round=round, weights=weights, scores=_scores(job, history, round))
+
+
+def _scores(job: JobState, history: Sequence[Summary], round: int) -> Metrics:
+    """Devices score a model in the next round. That line's other metrics are of the next model."""
+    for line in history:
+        if line.round > round and line.outcome == "committed":
+            metrics = line.metrics.items()
+            return {n: value for n, value in metrics if not n.startswith(("train_", "test_"))}
+    return job.scores

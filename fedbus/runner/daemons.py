@@ -1,0 +1,62 @@
+"""A run's servers and coordinator: the ordinary daemons, in child processes."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from fedbus.client.link import Link
+from fedbus_broker.child import child
+
+COORDINATOR = "coordinator"
+
+
+class Daemons:
+    """Their state and logs are in `scratch`. With a `log_level` they log to standard error."""
+
+    def __init__(self, link: Link, scratch: Path, log_level: str | None) -> None:
+        self.servers: list[str] = []
+        self._scratch, self._log_level = scratch, log_level
+        # The user's own variables were meant for this run, not for each daemon in it.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("FEDBUS_")}
+        self._environment = inherited | link.environment()
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._children = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes.values():
+            process.kill()  # a clean stop hands over to the others, and none of them stays
+        self._children.close()
+
+    def start(self, servers: int, server_options: Sequence[str]) -> None:
+        self.servers = [f"server-{n + 1:0{len(str(servers))}}" for n in range(servers)]
+        self._start("coordinator", COORDINATOR, ())
+        for id in self.servers:
+            self._start("server", id, server_options)
+
+    def ended(self) -> dict[str, str]:
+        """The daemons that are no longer running, each with the cause."""
+        ended = {id: process.poll() for id, process in self._processes.items()}
+        return {id: self._cause(id, status) for id, status in ended.items() if status is not None}
+
+    def _start(self, role: str, id: str, options: Sequence[str]) -> None:
+        # -P keeps the user's own files in the working folder from shadowing a library.
+        command = [sys.executable, "-P", "-m", "fedbus", role, "--id", id, *options]
+        command += [f"--state={self._scratch / id}", f"--log-level={self._log_level or 'error'}"]
+        with (self._scratch / f"{id}.log").open("wb") as log:
+            errors = None if self._log_level else log
+            process = child(command, env=self._environment, stdout=log, stderr=errors)
+            self._processes[id] = self._children.enter_context(process)
+
+    def _cause(self, id: str, status: int) -> str:
+        if status < 0:
+            return f"was killed by signal {-status}"
+        said = (self._scratch / f"{id}.log").read_text(errors="replace").strip()
+        last = said.rpartition("\n")[2][:500].removeprefix("Error: ").rstrip(".")
+        return f"ended with status {status}" + (f": {last}" if last else "")

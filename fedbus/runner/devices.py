@@ -1,0 +1,54 @@
+"""A run's devices: agents in this process, each on a connection of its own."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from fedbus.client.link import Link
+from fedbus.runner.trainers import Trainers
+from fedbus_broker.shell import Shell
+from fedbus_broker.workers import Workers
+from fedbus_edge_client.agent import Agent
+
+AT_ONCE = 50  # attempts to connect; past a broker's listen queue, each would wait a second
+BROKER_SECONDS = 10.0
+
+
+class Devices:
+    def __init__(self, link: Link, data: Mapping[str, Path | None], trainers: Trainers) -> None:
+        self.trainers = {id: trainers.for_device() for id in data}
+        self._link, self._data = link, data
+        self._workers = Workers(1 if trainers.is_function else None)
+        self._shells: list[Shell] = []
+        self._running: list[asyncio.Task[None]] = []
+        self._failure: BaseException | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for shell in self._shells:
+            shell.stop()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def connect(self) -> None:
+        connecting: list[Agent] = []
+        for id, trainer in self.trainers.items():
+            while len(connecting) >= AT_ONCE:
+                await asyncio.sleep(0.001)
+                self.check()
+                connecting = [agent for agent in connecting if not agent.connected]
+            connecting.append(Agent(id, self._link.topics, trainer, data=self._data[id]))
+            self._shells.append(self._link.shell(connecting[-1:], self._workers, BROKER_SECONDS))
+            self._running.append(asyncio.create_task(self._run(self._shells[-1])))
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def _run(self, shell: Shell) -> None:
+        try:
+            await shell.run()
+        except Exception as error:
+            self._failure = self._failure or error

@@ -1,0 +1,60 @@
+"""What a run returns, and the files that it writes."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedbus.model_files import replacing, write_model
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.errors import FedbusError
+from fedbus_core.messages.control import Summary
+from fedbus_core.record import Metrics
+from fedbus_core.weights import Weights
+
+
+@dataclass(frozen=True)
+class RunResult:
+    history: list[dict[str, Any]] = field(repr=False)  # a line for each round
+    weights: Weights = field(repr=False)
+    metrics: Metrics  # of the final model
+    paths: dict[str, Path]  # with `out`: "history", "weights" and, for an ONNX job, "model"
+
+
+def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[str, Path]:
+    """Checked before the run, so that no result is lost after it. Creates nothing."""
+    paths = {"history": out / "history.jsonl", "weights": out / "weights.npz"}
+    if onnx:
+        paths["model"] = out / "model.onnx"
+    sources = {os.path.realpath(source) for source in inputs if source}
+    if os.path.realpath(out) in sources:
+        raise FedbusError(f"{out} holds the data, and results would be read as data. Change --out.")
+    for path in paths.values():
+        if os.path.realpath(path) in sources:
+            raise FedbusError(f"The result would overwrite this run's input {path}. Change --out.")
+        if os.path.isdir(path):
+            raise FedbusError(f"{path} is a folder, and a result goes there. Change --out.")
+    try:
+        nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise FedbusError(f"Cannot write in {out}: {error.strerror}. Change --out.") from None
+    return paths
+
+
+def conclude(
+    brief: Brief, buffer: Buffer, lines: Sequence[Summary], scores: Metrics, paths: dict[str, Path]
+) -> RunResult:
+    for name, path in paths.items():
+        if name == "history":
+            with replacing(path) as file:
+                file.writelines(line.encode() + b"\n" for line in lines)
+        else:
+            write_model(path, brief, buffer, scores)
+    frozen = brief.plan.frozen_weights() if brief.plan else {}
+    weights = frozen | brief.manifest.unpack(bytearray(buffer))
+    history = [line.model_dump() for line in lines]
+    return RunResult(history, weights, lines[-1].metrics | scores, paths)

@@ -1,0 +1,190 @@
+"""The whole system on one machine, over a real broker."""
+
+import logging
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from fedbus import logs, splits
+from fedbus.client.link import Link
+from fedbus.client.watcher import Watcher
+from fedbus.job_file import job_from, read_job
+from fedbus.runner import guest
+from fedbus.runner.daemons import COORDINATOR, Daemons
+from fedbus.runner.devices import Devices
+from fedbus.runner.judge import Judge
+from fedbus.runner.loop import run_on_own_loop
+from fedbus.runner.results import RunResult, conclude, output_paths
+from fedbus.runner.session import Session
+from fedbus.runner.trainers import Evaluate, Train, Trainers
+from fedbus.runner.watchdog import check_devices
+from fedbus.submission import prepare
+from fedbus_broker.local import local_broker
+from fedbus_core import limits
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.errors import FedbusError
+from fedbus_core.job import Job
+from fedbus_core.topics import Peer
+
+Place = str | PathLike[str]
+
+
+def run(
+    job: Place | Mapping[str, Any],
+    *,
+    data: Place | None = None,
+    devices: int | None = None,
+    split: str = "iid",
+    test: Place | None = None,
+    servers: int = 1,
+    trainer: Place | Train | None = None,
+    evaluate: Evaluate | None = None,
+    broker: str | None = None,
+    out: Place | None = None,
+    embedded: bool = False,
+    log_level: str | None = None,
+    watcher: Watcher | None = None,
+    **connection: Any,
+) -> RunResult:
+    """Train a job on this machine, as `fedbus run` does, and return its result.
+
+    `job` is a job file, or a mapping with its tables and keys. `trainer` is "FILE.py:NAME", or a
+    function, which is called for one device at a time and may have an `evaluate` beside it.
+    `connection` takes `fleet`, `topic_prefix`, `keepalive` and `mqtt_version`. Nothing is printed
+    without `log_level` or `watcher`, and nothing is written without `out`.
+    """
+    link, watcher = Link(broker, **connection), watcher or Watcher()
+    settings, folder = _read(job)
+    data, test, out = (None if p is None else Path(p).expanduser() for p in (data, test, out))
+    trainers = Trainers(trainer, evaluate)
+    is_onnx = settings.model.file.lower().endswith(".onnx")
+    _check_options(trainers, is_onnx, data, split, devices, servers)
+    judge = Judge(test, trainers.own()) if test else None
+    model_file = folder / Path(settings.model.file).expanduser()
+    paths = output_paths(out, is_onnx, (model_file, data, test)) if out else {}
+
+    with ExitStack() as stack:
+        stack.enter_context(_logging(log_level))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-")))
+        members = [Peer("coordinator", COORDINATOR)]
+        link, place = _find_broker(stack, link, embedded, members)
+        daemons = stack.enter_context(Daemons(link, scratch, log_level))
+        daemons.start(servers, _server_options(settings, test, trainers))
+        members += [Peer("server", id) for id in daemons.servers]
+
+        # Meanwhile the daemons are starting.
+        shares: Mapping[str, Path | None] = dict.fromkeys(_numbered(devices))
+        if data:
+            settings = splits.complete_job(settings, data)
+            shares = splits.device_data(
+                data.absolute(),
+                devices=devices,
+                split=split,
+                job=settings,
+                scratch=scratch / "data",
+            )
+        check_devices(settings.round, len(shares))
+        members += [Peer("device", id) for id in shares]
+        submission = prepare(settings, folder)
+        if judge:
+            judge(submission.brief, submission.weights)
+        own_judge = _in_turn(judge, trainers) if judge and trainers.is_function else None
+        fleet = Devices(link, shares, trainers)
+        watcher.start(len(shares), servers, place, submission.describe())
+        session = Session(link, daemons, fleet, submission, watcher, own_judge)
+        return conclude(submission.brief, *run_on_own_loop(session.run()), paths)
+
+
+def _read(job: Place | Mapping[str, Any]) -> tuple[Job, Path]:
+    """With the folder that its model file is relative to."""
+    if isinstance(job, Mapping):
+        return job_from(job), Path()
+    path = Path(job).expanduser()
+    return read_job(path), path.parent
+
+
+def _check_options(
+    trainers: Trainers,
+    is_onnx: bool,
+    data: Path | None,
+    split: str,
+    devices: int | None,
+    servers: int,
+) -> None:
+    if not trainers.is_own and not is_onnx:
+        raise FedbusError(
+            "This job's model is no ONNX file, so it needs your own trainer. "
+            "Add --trainer FILE.py:NAME."
+        )
+    if not data and (not trainers.is_own or split != "iid"):
+        raise FedbusError(
+            "There is no data. Give --data a file to split, or a folder with an entry for each "
+            "device."
+        )
+    if devices is not None and not 1 <= devices <= limits.DEVICES_IN_ROUND:
+        raise FedbusError(f"--devices is {devices}. Give 1 to {limits.DEVICES_IN_ROUND:,}.")
+    if not 1 <= servers <= limits.SERVERS:
+        raise FedbusError(f"--servers is {servers}. Give 1 to {limits.SERVERS}.")
+
+
+def _find_broker(
+    stack: ExitStack, link: Link, embedded: bool, members: list[Peer]
+) -> tuple[Link, str]:
+    """The link to use, and the broker's description. `members` may grow until the stack closes."""
+    if link.broker is None:
+        local = stack.enter_context(local_broker(embedded=embedded))
+        return replace(link, broker=local.url), f"{local.kind} at {local.url}"
+    if embedded:
+        raise FedbusError("--embedded starts a broker, and --broker names one. Give one of them.")
+    run_on_own_loop(guest.check_vacant(link))
+    own = replace(link, fleet=link.fleet or f"run-{secrets.token_hex(6)}")
+    stack.callback(lambda: run_on_own_loop(guest.sweep(own, members)))
+    return own, f"the broker at {own.endpoint}, as fleet {own.fleet}"
+
+
+def _server_options(job: Job, test: Path | None, trainers: Trainers) -> list[str]:
+    if test and trainers.is_function:  # each model is fetched and scored here, at its own pace
+        return [f"--keep={job.rounds + 1}"]
+    options = ["--keep=1"]
+    if test:
+        options += [f"--test={test}", *([f"--trainer={trainers.file}"] if trainers.file else [])]
+    return options
+
+
+def _numbered(devices: int | None) -> list[str]:
+    count = devices or splits.DEFAULT_DEVICES
+    return [f"device-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+
+
+def _in_turn(judge: Judge, trainers: Trainers) -> Callable[[Brief, Buffer], dict[str, float]]:
+    def score(brief: Brief, weights: Buffer) -> dict[str, float]:
+        with trainers.turn:
+            return judge.or_nothing(brief, weights)
+
+    return score
+
+
+@contextmanager
+def _logging(level: str | None) -> Iterator[None]:
+    """Silent unless asked: one mistake would be logged by every device in every round."""
+    before, configured = structlog.get_config(), structlog.is_configured()
+    if level:
+        logs.configure(level)
+    else:
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
+    structlog.configure(cache_logger_on_first_use=False)
+    try:
+        yield
+    finally:
+        if configured:
+            structlog.configure(**before)
+        else:
+            structlog.reset_defaults()

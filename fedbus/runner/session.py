@@ -1,0 +1,87 @@
+"""A run from its submit to its final model, once everything has been started."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fedbus.client.client import Client
+from fedbus.client.history import Follower
+from fedbus.client.link import Link
+from fedbus.client.watcher import Watcher
+from fedbus.runner.daemons import Daemons
+from fedbus.runner.devices import BROKER_SECONDS, Devices
+from fedbus.runner.watchdog import Watchdog, explain
+from fedbus.submission import Submission
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.errors import FedbusError
+from fedbus_core.messages.control import Summary
+from fedbus_core.record import Metrics
+
+if TYPE_CHECKING:
+    from fedbus_fl_server.outcome import Judge
+
+
+@dataclass
+class Session:
+    link: Link
+    daemons: Daemons
+    devices: Devices
+    submission: Submission
+    watcher: Watcher
+    judge: "Judge | None"  # one that cannot be sent to the servers
+
+    async def run(self) -> tuple[Buffer, list[Summary], Metrics]:
+        """The final weights, the history, and the final model's scores."""
+        brief, weights = self.submission.brief, self.submission.weights
+        watchdog = Watchdog(brief.job.round, self.daemons, self.devices.trainers)
+
+        def on_look(waiting: str | None) -> None:
+            self.devices.check()
+            watchdog.on_look(waiting, client.state)
+            if watchdog.started and waiting:
+                self.watcher.waiting(waiting.partition(". ")[0])  # its cure is for a fleet
+            else:
+                self.watcher.waiting(None)
+
+        def servers_are_up() -> bool:
+            return bool(client.state and client.state.servers.keys() >= {*self.daemons.servers})
+
+        client = Client(self.link, patience=BROKER_SECONDS, timeout=math.inf, on_look=on_look)
+        async with client, self.devices:
+            await client.until(servers_are_up)  # so that they hear each hello, with no roll call
+            await self.devices.connect()
+            id = await client.submit(brief.job, brief.encode(), weights, len(self.devices.trainers))
+            watchdog.started = True
+            self.watcher.begin(brief.job.name, brief.job.rounds)
+            follower, lines = Follower(client, id), []
+            explained: set[str] = set()
+            async for line in follower:
+                if self.judge:
+                    model = await self._fetch(client, Blob(digest=line.digest, size=len(weights)))
+                    metrics = line.metrics | dict(await asyncio.to_thread(self.judge, brief, model))
+                    line = line.model_copy(update={"metrics": metrics})
+                lines.append(line)
+                self.watcher.line(line)
+                watchdog.on_line(line)
+                if line.outcome == "committed":
+                    self._explain_faults(line, explained)
+            if follower.job.phase != "finished":
+                raise FedbusError("The job was ended with `fedbus stop`.")
+            return await self._fetch(client, follower.job.weights), lines, follower.job.scores
+
+    def _explain_faults(self, line: Summary, explained: set[str]) -> None:
+        """Once for each kind. History has only the kind, since the text may quote data."""
+        for device, fault in line.faults.items():
+            trainer = self.devices.trainers.get(device)
+            if fault not in explained and trainer and (error := trainer.error):
+                explained.add(fault)
+                self.watcher.note(f"  device {device}: {explain(error)}")
+
+    async def _fetch(self, client: Client, blob: Blob) -> Buffer:
+        weights = await client.fetch(blob)
+        if weights is None:
+            raise FedbusError(
+                "The run's servers have lost its model. Check the disk, and run again."
+            )
+        return weights

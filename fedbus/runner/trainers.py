@@ -1,0 +1,72 @@
+"""A trainer for each device of a run."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from os import PathLike, fspath
+from typing import Any
+
+from fedbus_core.brief import Brief
+from fedbus_core.errors import FedbusError
+from fedbus_core.task import Result, Scores, Task, Trainer
+from fedbus_core.weights import Weights
+from fedbus_edge_client.onnx_trainer import OnnxTrainer
+from fedbus_edge_client.own_trainer import OwnTrainer
+
+Train = Callable[[Weights, Task], Result]
+Evaluate = Callable[[Weights, Task], Mapping[str, Any] | None]
+
+
+class Trainers:
+    def __init__(
+        self, trainer: str | PathLike[str] | Train | None, evaluate: Evaluate | None
+    ) -> None:
+        if evaluate is not None and not callable(trainer):
+            raise FedbusError(
+                "`evaluate` goes with a `trainer` that is a function. "
+                "For FILE.py:NAME, put `evaluate` in that file."
+            )
+        self._shared = OwnTrainer(trainer, evaluate) if callable(trainer) else None
+        self.file = None if trainer is None or callable(trainer) else fspath(trainer)
+        self.is_own = trainer is not None
+        self.is_function = self._shared is not None
+        # A function may close over one model, so all its calls take turns.
+        self.turn: AbstractContextManager[object] = (
+            threading.Lock() if self._shared else nullcontext()
+        )
+
+    def own(self) -> OwnTrainer | None:
+        """A file is loaded anew each time, so that devices share no globals."""
+        return self._shared if self.file is None else OwnTrainer.load(self.file)
+
+    def for_device(self) -> "DeviceTrainer":
+        return DeviceTrainer(self.own() or OnnxTrainer(), self.turn)
+
+
+class DeviceTrainer:
+    """Keeps the last error. In a run, the device's data is the user's own, so it may be shown."""
+
+    def __init__(self, trainer: Trainer, turn: AbstractContextManager[object]) -> None:
+        self.error: BaseException | None = None
+        self.busy = False
+        self._trainer, self._turn = trainer, turn
+
+    def train(self, brief: Brief, weights: Weights, task: Task) -> Result:
+        with self._calling():
+            return self._trainer.train(brief, weights, task)
+
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
+        with self._calling():
+            return self._trainer.score(brief, weights, task)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._turn:
+            self.busy, self.error = True, None
+            try:
+                yield
+            except BaseException as error:
+                self.error = error
+                raise
+            finally:
+                self.busy = False
