@@ -39,6 +39,8 @@ class TrainSettings(Section):
     """Examples in each step."""
     learning_rate: float = Field(default=0.1, gt=0)
     """The size of a step. With Adam the default is 0.001."""
+    decay: float = Field(default=1, gt=0, le=1)
+    """Multiplies the learning rate from each round to the next."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """The device's optimiser. Its state starts afresh in each round."""
     momentum: float = Field(default=0, ge=0, lt=1)

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import FedbusError
 from fedbus_core.job import Job
@@ -16,7 +18,7 @@ from fedbus_model.objective import Objective, main_output, objective
 from fedbus_model.probing import cause, probe
 from fedbus_model.reading import NOTES, read_network
 from fedbus_model.repairs import repair, set_inference_mode
-from fedbus_model.rules.shapes import reshape_like
+from fedbus_model.rules.shapes import indices, reshape_like
 from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
 from fedbus_model.selection import Selection, select
 from fedbus_model.simplifying import simplify
@@ -151,7 +153,8 @@ def _metadata(network: Network, chosen: Selection, data: DataSettings) -> dict[s
     )
     notes = {"parameters": sorted(parameters), "padding_rows": network.padding_rows}
     ours = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items() if value}
-    theirs = {key: value for key, value in network.metadata.items() if key != THRESHOLD}
+    stale = {THRESHOLD, *(("mean", "scale") if data.mean or data.scale else ())}
+    theirs = {key: value for key, value in network.metadata.items() if key not in stale}
     return theirs | ours | {NOTES: json.dumps(notes)}
 
 
@@ -169,7 +172,7 @@ def _training_graph(
     updates = dict(zip(chosen.trained, gradients, strict=True)) | mode.statistics
     for wire in chosen.trained:
         if (row := network.padding_rows.get(wire.name)) is not None and wire.value is not None:
-            rows = op("Range", *(op("Squeeze", [n]) for n in (0, len(wire.value), 1)))
+            rows = indices(np.array(len(wire.value)))
             updates[wire] *= op("Not", op("Equal", rows, [row])).cast().reshape(-1, 1)
     outputs = [_named(update, UPDATE + wire.name) for wire, update in updates.items()]
     inputs = [*inputs, goal.gain, *([mode.noise] if mode.dropouts else [])]

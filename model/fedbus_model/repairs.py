@@ -75,7 +75,7 @@ def _separate_equal_tensors(network: Network) -> int:
 
 
 def _restore_biases(network: Network) -> int:
-    """PyTorch still lists a bias that it dropped. Keras leaves no trace, so every layer gets one."""
+    """PyTorch still lists a bias that it drops. Keras leaves no trace, so each layer gets one."""
     readers = _readers(network)
     biases: dict[str, Wire] = {}
     dropped = (network.parameters or set()) - {wire.name for wire in readers}

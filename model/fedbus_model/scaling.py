@@ -33,8 +33,6 @@ def scaling_of(data: DataSettings, x: Wire) -> Scaling | None:
     count, shape = len(given), x.shape[1:]
     mean = np.array(data.mean or [0] * count, np.float32)
     scale = np.array(data.scale or [1] * count, np.float32)
-    if len(mean) != len(scale):
-        raise FedbusError("[data] mean and scale need one number for each feature.")
     if x.dtype != "float32":
         raise FedbusError(f"The model's input is {x.dtype}. Remove [data] mean and scale.")
     window = data.window
@@ -71,5 +69,5 @@ def unwrap(network: Network, data: DataSettings) -> DataSettings:
         network.outputs = [inner, *network.outputs[1:-1]]
     if SCALED not in wires or data.mean or data.scale:
         return data
-    earlier = {key: json.loads(network.metadata.get(key, "null")) for key in ("mean", "scale")}
-    return data.model_copy(update=earlier)
+    mean, scale = (tuple(json.loads(network.metadata.get(key, "[]"))) for key in ("mean", "scale"))
+    return data.model_copy(update={"mean": mean or None, "scale": scale or None})

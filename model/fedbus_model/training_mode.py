@@ -10,8 +10,11 @@ from fedbus_core.plan import NOISE, NOISE_LENGTH
 from fedbus_model.graph import Node, Wire, op
 from fedbus_model.rules.convolution import small_conv
 from fedbus_model.rules.normalisation import Channels
+from fedbus_model.rules.pooling import tiled_max_pool
 from fedbus_model.rules.shapes import reshape_like, size_of
 from fedbus_model.rules.table import Rule
+
+_FASTER = {"Conv": small_conv, "MaxPool": tiled_max_pool}
 
 
 @dataclass
@@ -32,7 +35,7 @@ def set_training_mode(nodes: Sequence[Node], statistics: list[Wire], batch: int)
             if batch == 1 and set(node.inputs[0].shape[2:]) <= {1}:
                 raise FedbusError(f"{node} needs several examples. Raise [train] batch_size.")
             _batch_norm(node, mode)
-        elif node.op == "Conv" and (gradient := small_conv(node)):
+        elif node.op in _FASTER and (gradient := _FASTER[node.op](node)):
             mode.rules[node] = Rule(gradient)
     return mode
 

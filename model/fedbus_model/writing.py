@@ -32,7 +32,7 @@ def write(
         GraphProto(), opset_imports=opsets, ir_version=IR_VERSION, producer_name="fedbus"
     )
     model.ClearField("graph")
-    helper.set_model_props(model, dict(metadata or {}))
+    helper.set_model_props(model, dict(sorted((metadata or {}).items())))
 
     # Protobuf takes fields in any order, so each hole's tensor is appended with its bytes last.
     body, places, missing = bytearray(graph.SerializeToString()), [], 0

@@ -193,12 +193,22 @@ def test_custom_module_trains_just_its_parameters_that_require_a_gradient(tmp_pa
 
 
 def test_export_keeps_dropout_for_training_and_is_an_inference_model(tmp_path):
-    module = nn.Sequential(nn.Linear(4, 50), nn.Dropout(0.5), nn.Linear(50, 3)).eval()
-    x = numbers(6, 4)
+    module = nn.Sequential(nn.Conv1d(4, 50, 1), nn.Dropout1d(), nn.Flatten(), nn.Dropout()).eval()
+    x = numbers(6, 4, 2)
     path = exported(module, x.astype(np.float64), tmp_path)
-    assert Device(path).brief.plan.dropouts == 1
+    assert Device(path).brief.plan.dropouts == 2
     assert_close(predict(path.read_bytes(), x)[0], module(torch.tensor(x)).detach())
     assert b"site-packages" not in path.read_bytes()
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x) if self.training else x)
+
+
+def test_export_refuses_noise_that_would_stay_in_the_finished_model(tmp_path):
+    with pytest.raises(FedbusError, match="eval mode"):
+        exported(Noisy(4, 3), numbers(2, 4), tmp_path)
 
 
 def test_frozen_batch_norm_acts_as_in_inference():

@@ -275,6 +275,18 @@ def test_conv_transpose(shape, groups, lengthen):
     check(graph, (2 * groups, *sizes), reference, [(2 * groups, 3, *kernel), (3 * groups,)])
 
 
+@given(ints(1, 3, 2), ints(3, 7, 2))
+def test_max_pool_in_tiles_gives_a_tie_to_the_first(kernel, sizes):
+    x = numbers(BATCH, 2, *sizes).round()
+    shift = torch.zeros(2, *sizes, requires_grad=True)
+    output = F.max_pool2d(torch.tensor(x) + shift, kernel)
+    y = numbers(*output.shape, seed=1)
+    F.mse_loss(output, torch.tensor(y)).backward()
+    nodes = [node("Add", ["x", "shift"], ["a"]), of("MaxPool", kernel_shape=kernel, strides=kernel)]
+    device = Device(onnx_file(nodes, shift.shape, {"shift": shift.detach()}), loss="mse")
+    assert_close(device.gradients(x, y)["shift"], shift.grad)
+
+
 @settings(max_examples=60)
 @given(geometry(), st.booleans(), st.sampled_from(["max", "with padding", "without padding"]))
 def test_pool(shape, ceil, kind):

@@ -1,8 +1,7 @@
 """Gradients of convolutions.
 
 onnxruntime convolves one example at a time, which wastes its matrix kernels on small maps. With
-the batch as the last axis, [channels, places, batch], all examples go into one product, weights
-keep their layout, and Gather copies whole rows.
+the batch last, all examples go into one product, and the weights keep their layout.
 """
 
 import math
@@ -11,7 +10,7 @@ import numpy as np
 
 from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op
 from fedbus_model.rules.normalisation import Channels
-from fedbus_model.rules.shapes import Backward, Gradients, fixed
+from fedbus_model.rules.shapes import Backward, Gradients, batch_first, batch_last, fixed
 from fedbus_model.rules.windows import Windows
 
 SMALL_MAP = 64  # places in an input, up to which a convolution runs as plain matrix products
@@ -35,15 +34,6 @@ def conv_transpose(node: Node, dy: Wire) -> Gradients:
     return [dx, _weight_gradient(dy, x, windows, shape, groups), Channels(y).sum(dy)]
 
 
-def _batch_last(wire: Wire) -> Wire:
-    return op("Flatten", wire).transpose(1, 0)
-
-
-def _batch_first(wire: Wire, like: Wire) -> Wire:
-    sizes = fixed(like, range(1, like.rank))
-    return wire.reshape(math.prod(sizes), -1).transpose(1, 0).reshape(-1, *sizes)
-
-
 def _flip(matrices: Wire) -> Wire:
     return matrices.transpose(0, 2, 1)
 
@@ -52,10 +42,10 @@ def _weight_gradient(x: Wire, dy: Wire, windows: Windows, shape: list[int], grou
     if groups == 1 and (windows.kernel == 1).all() and windows.keeps_places:
         maps = dy.reshape(0, 0, -1) @ _flip(x.reshape(0, 0, -1))
         return maps.sum([0]).reshape(*shape)
-    rows = _batch_last(x).reshape(shape[1] * groups, windows.sizes.prod(), -1)
+    rows = batch_last(x).reshape(shape[1] * groups, windows.sizes.prod(), -1)
     patches = op("Gather", op("Pad", rows, [0, 1], None, [1]), windows.table(), axis=1)
     patches = patches.reshape(groups, math.prod(shape[1:]), -1)
-    drows = _batch_last(dy).reshape(groups, shape[0] // groups, -1)
+    drows = batch_last(dy).reshape(groups, shape[0] // groups, -1)
     return (drows @ _flip(patches)).reshape(*shape)
 
 
@@ -71,7 +61,7 @@ def small_conv(node: Node) -> Backward | None:
     if not is_depthwise and 4 * size > shape[0] // groups and taps > 1:
         return None  # picking the patches would cost too much beside the product itself
 
-    rows = _batch_last(x).reshape(shape[1] * groups, size, -1)
+    rows = batch_last(x).reshape(shape[1] * groups, size, -1)
     picks = op("Equal", windows.table().reshape(-1, 1), np.arange(size)).cast()
     picks_nothing = taps == 1 and windows.keeps_places
     if is_depthwise:  # each channel is one matrix, from its input's places to its output's
@@ -80,17 +70,17 @@ def small_conv(node: Node) -> Backward | None:
     else:
         left = weight.reshape(groups, shape[0] // groups, -1)
         right = (rows if picks_nothing else picks @ rows).reshape(groups, shape[1] * taps, -1)
-    output = _batch_first(left @ right, y)
+    output = batch_first(left @ right, y)
     y.redefine(output if bias is ABSENT else output + Channels(y).spread(bias))
 
     def gradient(_: Node, dy: Wire) -> Gradients:
-        drows = _batch_last(dy).reshape(groups, places if is_depthwise else shape[0] // groups, -1)
+        drows = batch_last(dy).reshape(groups, places if is_depthwise else shape[0] // groups, -1)
         dweight = drows @ _flip(right)
         dx = _flip(left) @ drows
         if is_depthwise:
             dweight = op("Gemm", dweight.reshape(groups, -1), picks, transB=1)
         elif not picks_nothing:
             dx = picks.transpose(1, 0) @ dx.reshape(shape[1] * groups, taps * places, -1)
-        return [_batch_first(dx, x), dweight.reshape(*shape), Channels(y).sum(dy)]
+        return [batch_first(dx, x), dweight.reshape(*shape), Channels(y).sum(dy)]
 
     return gradient

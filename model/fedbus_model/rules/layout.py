@@ -6,6 +6,7 @@ from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op, ops
 from fedbus_model.rules.shapes import (
     Gradients,
     fixed,
+    indices,
     reshape_like,
     shape_of,
     unbroadcast,
@@ -47,7 +48,7 @@ def scatter(dy: Wire, positions: Wire, x: Wire) -> Wire:
 def pick(node: Node, dy: Wire) -> Gradients:
     """Any op that picks numbers: run on their positions, it tells where each one came from."""
     x = node.inputs[0]
-    positions = reshape_like(op("Range", np.array(0), op("Size", x), np.array(1)), x)
+    positions = reshape_like(indices(op("Size", x)), x)
     return [scatter(dy, node.rerun(positions, *node.inputs[1:]), x)]
 
 
@@ -74,16 +75,16 @@ def slice_(node: Node, dy: Wire) -> Gradients:
 
 
 def gather(node: Node, dy: Wire) -> Gradients:
-    x, indices = node.inputs
+    x, at = node.inputs
     axis = node.get("axis", 0) % x.rank
     size = x.shape[axis]
-    if size and indices.value is not None and not indices.rank:
-        at = int(indices.value) % size
-        return [op("Pad", op("Unsqueeze", dy, [axis]), [at, size - at - 1], None, [axis])]
+    if size and at.value is not None and not at.rank:
+        before = int(at.value) % size
+        return [op("Pad", op("Unsqueeze", dy, [axis]), [before, size - before - 1], None, [axis])]
     if axis or None in x.shape:
         return pick(node, dy)
     rows = dy.reshape(-1, *fixed(x, range(1, x.rank)))  # an embedding
-    places = op("Expand", indices.reshape(-1, *[1] * (x.rank - 1)), op("Shape", rows))
+    places = op("Expand", at.reshape(-1, *[1] * (x.rank - 1)), op("Shape", rows))
     return [op("ScatterElements", zeros_like(x), places, rows, reduction="add")]
 
 

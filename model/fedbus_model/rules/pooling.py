@@ -1,12 +1,20 @@
 """Gradients of pools."""
 
+import math
 from functools import reduce
 
 import numpy as np
 
-from fedbus_model.graph import Node, Unsupported, Wire, op
+from fedbus_model.graph import Node, Unsupported, Wire, op, ops
 from fedbus_model.rules.layout import scatter
-from fedbus_model.rules.shapes import Gradients, reshape_like
+from fedbus_model.rules.shapes import (
+    Backward,
+    Gradients,
+    batch_first,
+    batch_last,
+    indices,
+    reshape_like,
+)
 from fedbus_model.rules.windows import Windows
 
 
@@ -16,6 +24,39 @@ def max_pool(node: Node, dy: Wire) -> Gradients:
     if len(node.outputs) < 2 or not node.outputs[1].node:
         node.outputs[1:] = [Wire(node=node)]
     return [scatter(dy, node.outputs[1], node.inputs[0])]
+
+
+def tiled_max_pool(node: Node) -> Backward | None:
+    """Replaces the usual MaxPool, whose small windows tile its input, and returns the gradient.
+
+    Comparing whole planes is twice as fast as having onnxruntime find and scatter indices.
+    """
+    x, y, kernel = node.inputs[0], node.outputs[0], node.get("kernel_shape")
+    if None in x.shape[1:] or x.dtype != "float32" or not 1 < math.prod(kernel) <= 9:
+        return None
+    windows = Windows.of(node, x, y, kernel)
+    tiles = (windows.strides == kernel) & (windows.dilations == 1)
+    if not tiles.all() or windows.before.any() or (windows.after > 0).any():
+        return None
+    channels, size, taps = x.shape[1] or 0, windows.sizes.prod(), math.prod(kernel)
+    table, count = windows.table(), taps * windows.steps.prod()
+    patches = op("Gather", batch_last(x).reshape(channels, size, -1), table, axis=1)
+    planes = ops("Split", taps, patches, axis=1, num_outputs=taps)
+    largest = op("Max", *planes)
+    y.redefine(batch_first(largest, y))
+
+    def gradient(_: Node, dy: Wire) -> Gradients:
+        rest, parts = batch_last(dy).reshape(channels, count // taps, -1), []
+        for plane in planes[:-1]:  # as in PyTorch, the first of equals takes all
+            parts.append(rest * op("Equal", plane, largest).cast())
+            rest -= parts[-1]
+        dpatches = op("Concat", *parts, rest, axis=1)
+        if count < size:  # what no window reads gets this row of zeros
+            dpatches = op("Pad", dpatches, [0, 1], None, [1])
+        back = op("ScatterElements", op("Expand", [count], [size]), table, indices(np.array(count)))
+        return [batch_first(op("Gather", dpatches, back, axis=1), x)]
+
+    return gradient
 
 
 def average_pool(node: Node, dy: Wire) -> Gradients:

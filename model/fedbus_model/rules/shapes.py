@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from fedbus_model.graph import Node, Unsupported, Wire, constant, op
+import numpy as np
+
+from fedbus_model.graph import Node, Operand, Unsupported, Wire, constant, op
 
 Gradients = Sequence[Wire | None]  # one for each input; None where the rule has none
 Backward = Callable[[Node, Wire], Gradients]  # from the gradient of the node's output
@@ -36,8 +38,23 @@ def reshape_like(wire: Wire, x: Wire) -> Wire:
     return wire.reshape(*(-1 if size is None else size for size in x.shape))
 
 
+def indices(count: Operand) -> Wire:
+    """0, 1, 2 and so on, below an int64 scalar."""
+    return op("Range", np.array(0), count, np.array(1))
+
+
 def zeros_like(x: Wire) -> Wire:
     return op("ConstantOfShape", shape_of(x))
+
+
+def batch_last(wire: Wire) -> Wire:
+    """[numbers of an example, batch]. In this layout, Gather copies whole rows at a time."""
+    return op("Flatten", wire).transpose(1, 0)
+
+
+def batch_first(wire: Wire, like: Wire) -> Wire:
+    sizes = fixed(like, range(1, like.rank))
+    return wire.reshape(math.prod(sizes), -1).transpose(1, 0).reshape(-1, *sizes)
 
 
 def column_sums(matrix: Wire) -> Wire:

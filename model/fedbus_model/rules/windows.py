@@ -38,12 +38,13 @@ class Windows:
     @property
     def reach(self) -> Sizes:
         """From a window's first number to its last."""
-        return np.multiply(self.dilations, self.kernel - 1)
+        return np.asarray(self.dilations * (self.kernel - 1))
 
     @property
     def after(self) -> Sizes:
         """The padding that the last window covers. Negative where it stops short of the end."""
-        return (self.steps - 1) * self.strides + self.reach + 1 - self.before - self.sizes
+        span = (self.steps - 1) * self.strides + self.reach + 1
+        return np.asarray(span - self.before - self.sizes)
 
     @property
     def keeps_places(self) -> bool:
@@ -61,7 +62,7 @@ class Windows:
     def positions(self, axis: int) -> Sizes:
         """[steps, kernel]: where each window reads along one axis. Padding is out of range."""
         starts = np.arange(self.steps[axis]) * self.strides[axis] - self.before[axis]
-        return np.add.outer(starts, np.arange(self.kernel[axis]) * self.dilations[axis])
+        return np.asarray(starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis])
 
     def table(self) -> Wire:
         """[taps * places]: the flat position that each tap reads at each place. Padding reads one
