@@ -8,7 +8,6 @@ import pytest
 
 from fedbus import FedbusError
 from fedbus_core.weights import Kind
-from fedbus_fl_server.arithmetic import Sum, finish
 from fedbus_model import networks
 from tests.model.harness import Device, assert_close, node, numbers, onnx_file, predict
 
@@ -121,16 +120,12 @@ def test_merged_batch_norm_tensors_are_separated_and_statistics_are_unbiased():
     assert_close(device.weights["ones#2"], X.var(0, ddof=1), tolerance=1e-3)
 
 
-def test_fleet_averages_batch_norm_means_by_examples():
-    first = Device(batch_norm(momentum=0.0), loss="mse")
-    manifest, start = first.brief.manifest, first.submission.weights
-    total = Sum(manifest)
-    for mean, count in ((0, 1), (4, 3)):
-        device, x = Device(batch_norm(momentum=0.0), loss="mse"), np.full((count, 4), mean, "f4")
-        device.train(x, x)
-        total.add(manifest.delta(device.weights, start), count, (1, 1, 1))
-    merged = manifest.unpack(finish(manifest, start, total.buffer(), 4))
-    assert merged["zeros#2"].tolist() == [3] * 4
+@pytest.mark.parametrize(("mean", "count"), [(0, 1), (4, 3)])
+def test_device_reports_its_own_batch_norm_mean_even_from_one_example(mean, count):
+    device, x = Device(batch_norm(momentum=0.0), loss="mse"), np.full((count, 4), mean, "f4")
+    device.train(x, x)
+    assert device.weights["zeros#2"].tolist() == [mean] * 4
+    assert device.weights["ones#2"].tolist() == [0] * 4
 
 
 def test_batch_norm_never_sees_a_last_batch_of_one():
