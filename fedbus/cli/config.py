@@ -31,9 +31,10 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
             raise FedbusError(f"{path}: unknown key {key!r}. Did you mean {nearest}?")
         if name in defaults:
             raise FedbusError(f"{path}: {name} is given twice. Keep one.")
-        if isinstance(value, list) and name != "broker":
+        if isinstance(value, list) and name not in ("broker", "tag"):
             raise FedbusError(f"{path}: {key} is a list. Give one value.")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        defaults[name] = str(path.parent / Path(text).expanduser()) if name in PATHS else text
+        text = str(path.parent / Path(text).expanduser()) if name in PATHS else text
+        defaults[name] = [text] if name == "tag" else text
     context.default_map = defaults
     return path

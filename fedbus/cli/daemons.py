@@ -97,6 +97,9 @@ def agent(
         Path | None, option("--data", "PATH", "A CSV or .npz file, or a folder of them.")
     ] = None,
     trainer: Trainer = None,
+    tag: Annotated[
+        list[str] | None, option("--tag", "NAME", "For jobs that ask for tags. Give any number.")
+    ] = None,
     threads: Annotated[
         int | None, option("--threads", "N", "Cores to train on. Built-in trainer: 1.", min=1)
     ] = None,
@@ -117,9 +120,11 @@ def agent(
     from fedbus_edge_client.onnx_trainer import OnnxTrainer
     from fedbus_edge_client.own_trainer import OwnTrainer
 
+    tags = [name.strip() for names in tag or () for name in names.split(",") if name.strip()]
     learner = OwnTrainer.load(trainer) if trainer else OnnxTrainer(threads or 1)
     with identity("agent", link.fleet_name, id, state) as (id, folder):
-        _serve(link, [Agent(id, link.topics, learner, data=data, folder=folder)], folder)
+        role = Agent(id, link.topics, learner, data=data, folder=folder, tags=tags)
+        _serve(link, [role], folder)
 
 
 def limit_threads(count: int) -> None:

@@ -33,9 +33,10 @@ def submit(
 
     from fedbus.cli.progress import Progress
     from fedbus.client.client import Client
-    from fedbus.client.history import Follower
+    from fedbus.client.history import Follower, newest_metrics
     from fedbus.job_file import read_job
     from fedbus.submission import prepare
+    from fedbus_core.record import JobState
 
     output = Output(json)
     job = read_job(job_file)
@@ -59,21 +60,22 @@ def submit(
         output.result(known, submitted, "Follow it with `fedbus status` and `fedbus history`.")
         return
 
-    async def follow() -> tuple[Follower, dict[str, float]]:
+    async def follow() -> JobState:
         async with Client(
             link, patience=None, timeout=math.inf, on_look=progress.waiting
         ) as client:
-            follower, metrics = Follower(client, id), {}
+            follower = Follower(client, id)
             async for line in follower:
                 progress.line(line)
-                metrics = line.metrics
-            return follower, metrics | follower.job.scores
+            return follower.job
 
     progress.note(submitted)
     with progress:
         progress.begin(job.name, job.rounds)
-        follower, metrics = asyncio.run(follow())
-    end = follower.job
+        end = asyncio.run(follow())
+    metrics = newest_metrics(end)
+    if end.notice:
+        progress.note(end.notice)
     output.result(
         known | {"phase": end.phase, "rounds": end.committed, "metrics": metrics},
         f"{end.phase.capitalize()} after {count(end.committed, 'round')}. {figures(metrics)}",

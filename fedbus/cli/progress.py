@@ -54,7 +54,7 @@ class Progress(Watcher):
         text, step = describe(line, len(str(self._rounds))), -(-self._rounds // LINES_ON_A_TERMINAL)
         ordinary = line.outcome == "committed" and 1 < self._committed < self._rounds
         if self._output.as_json:
-            self._output.record(line.model_dump())
+            self._output.record(line.model_dump(exclude_none=True))
         elif not (self._bar and ordinary and self._committed % step):
             self._output.say(text)
         if self._bar:

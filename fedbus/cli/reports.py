@@ -52,7 +52,7 @@ def history(
             write_csv(lines, sys.stdout)
         elif json:
             for line in lines:
-                output.record(line.model_dump())
+                output.record(line.model_dump(exclude_none=True))
         else:
             output.say(*history_lines(lines))
 

@@ -43,7 +43,7 @@ class Client:
     ) -> None:
         self.link = link
         self.on_state: Callable[[State], None] = lambda _: None
-        self._timeout, self._on_look = timeout, on_look
+        self._patience, self._timeout, self._on_look = patience, timeout, on_look
         self._operator = Operator(secrets.token_hex(6), link.topics)
         self._operator.on_state = self._on_state
         self._shell = link.shell([self._operator], patience=patience)
@@ -167,6 +167,8 @@ class Client:
     async def _attend(self, done: Callable[[], object], able: Callable[[], object]) -> None:
         """Waits for as long as the fleet is able to answer, since a model may be on a slow link."""
         while not done():
+            if self._patience is not None:  # the shell gives up by itself, and knows the cause
+                await self.until(lambda: done() or self._operator.connected)
             if not await self.until(lambda: done() or able(), self._timeout):
                 raise FedbusError(
                     f"Fleet {self.link.fleet_name!r} is still waiting, after {self._timeout:g} s, "

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from fedbus.client.client import Client
 from fedbus_core.errors import FedbusError
 from fedbus_core.messages.control import State, Summary
-from fedbus_core.record import JobState
+from fedbus_core.record import JobState, Metrics
 
 log = structlog.get_logger()
 
@@ -30,6 +30,12 @@ def parse_history(data: bytes) -> list[Summary]:
         except ValidationError:
             log.warning("a line of the history is damaged, and is left out", line=number)
     return lines
+
+
+def newest_metrics(job: JobState) -> Metrics:
+    """The last line's, unless the job has ended on an earlier model, and then the final scores."""
+    last = Summary.model_validate_json(job.line) if job.line else None
+    return (last.metrics if last and last.digest == job.weights.digest else {}) | job.scores
 
 
 class Follower:

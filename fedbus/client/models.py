@@ -12,9 +12,10 @@ from fedbus_core.record import JobState, Metrics
 
 
 async def fetch_model(client: Client, job: JobState, round: int | None) -> tuple[Choice, Buffer]:
-    """The model as it stood after that round, or after the last."""
-    if round is None or round == job.round:
-        choice = Choice(round=job.round, weights=job.weights, scores=job.scores)
+    """The model as it stood after that round, or the job's present one."""
+    if round is None:
+        best = job.best if job.best and job.best.weights == job.weights else None
+        choice = Choice(round=(best or job).round, weights=job.weights, scores=job.scores)
     else:
         choice = choose(job, await read_history(client, job), round)
     weights = await client.fetch(choice.weights)
@@ -40,13 +41,14 @@ def choose(job: JobState, history: Sequence[Summary], round: int) -> Choice:
             f"The history of {job.name!r} has no round {round}. Choose one from 0 to {job.round}."
         )
     weights = Blob(digest=digests[round], size=job.weights.size)
-    return Choice(round=round, weights=weights, scores=_scores(job, history, round))
+    final = job.scores if weights == job.weights else {}
+    return Choice(round=round, weights=weights, scores=final or _scores(history, round))
 
 
-def _scores(job: JobState, history: Sequence[Summary], round: int) -> Metrics:
+def _scores(history: Sequence[Summary], round: int) -> Metrics:
     """Devices score a model in the next round. That line's other metrics are of the next model."""
     for line in history:
         if line.round > round and line.outcome == "committed":
             metrics = line.metrics.items()
             return {n: value for n, value in metrics if not n.startswith(("train_", "test_"))}
-    return job.scores
+    return {}

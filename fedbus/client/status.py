@@ -3,7 +3,8 @@
 from typing import Any
 
 from fedbus.client.client import LEADER, Client
-from fedbus_core.messages.control import HEARTBEAT, State, Summary
+from fedbus.client.history import newest_metrics
+from fedbus_core.messages.control import HEARTBEAT, State
 
 LEADER_SECONDS = 2 * HEARTBEAT
 
@@ -39,7 +40,6 @@ def describe(state: State) -> Status:
     record = state.committed
     job, released = (record.job, record.released) if record else (None, None)
     opening = state.step.round if state.step else None
-    metrics = Summary.model_validate_json(job.line).metrics if job and job.line else {}
     return {
         "phase": state.phase,
         "round": state.round,
@@ -53,7 +53,7 @@ def describe(state: State) -> Status:
         and opening.model_dump(include={"requests", "updates", "elapsed", "thresholds"}),
         "released": released
         and {"job": released.job, "round": released.round, "digest": released.weights.digest},
-        "metrics": metrics | (job.scores if job else {}),
+        "metrics": newest_metrics(job) if job else {},
         "waiting": state.waiting,
         "warnings": list(state.warnings),
     }

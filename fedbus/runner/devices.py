@@ -1,7 +1,7 @@
 """A run's devices: agents in this process, each on a connection of its own."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -32,14 +32,14 @@ class Devices:
             shell.stop()
         await asyncio.gather(*self._running, return_exceptions=True)
 
-    async def connect(self) -> None:
+    async def connect(self, tags: Sequence[str]) -> None:
         connecting: list[Agent] = []
         for id, trainer in self.trainers.items():
             while len(connecting) >= AT_ONCE:
                 await asyncio.sleep(0.001)
                 self.check()
                 connecting = [agent for agent in connecting if not agent.connected]
-            connecting.append(Agent(id, self._link.topics, trainer, data=self._data[id]))
+            connecting.append(Agent(id, self._link.topics, trainer, data=self._data[id], tags=tags))
             self._shells.append(self._link.shell(connecting[-1:], self._workers, BROKER_SECONDS))
             self._running.append(asyncio.create_task(self._run(self._shells[-1])))
 

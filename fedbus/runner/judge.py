@@ -57,7 +57,7 @@ class Judge:
     def _score(self, brief: Brief, buffer: Buffer) -> Scores:
         job, weights = brief.job, brief.manifest.unpack(buffer)
         if self._trainer:
-            config = job.train.extra | job.train.model_dump(exclude={"extra"})
+            config = job.train.model_dump(exclude={"extra"}) | job.train.extra
             held_out = job.data.model_copy(update={"holdout": ALL, "max_examples": None})
             task = Task(0, "test", self._test, config, job.seed, held_out)
             return self._trainer.score(brief, weights, task)

@@ -46,15 +46,15 @@ def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[s
 
 
 def conclude(
-    brief: Brief, buffer: Buffer, lines: Sequence[Summary], scores: Metrics, paths: dict[str, Path]
+    brief: Brief, buffer: Buffer, lines: Sequence[Summary], metrics: Metrics, paths: dict[str, Path]
 ) -> RunResult:
     for name, path in paths.items():
         if name == "history":
             with replacing(path) as file:
                 file.writelines(line.encode() + b"\n" for line in lines)
         else:
-            write_model(path, brief, buffer, scores)
+            write_model(path, brief, buffer, metrics)
     frozen = brief.plan.frozen_weights() if brief.plan else {}
     weights = frozen | brief.manifest.unpack(bytearray(buffer))
-    history = [line.model_dump() for line in lines]
-    return RunResult(history, weights, lines[-1].metrics | scores, paths)
+    history = [line.model_dump(exclude_none=True) for line in lines]
+    return RunResult(history, weights, metrics, paths)

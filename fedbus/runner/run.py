@@ -152,6 +152,11 @@ def _find_broker(
 
 def _server_options(job: Job, test: Path | None, trainers: Trainers) -> list[str]:
     if test and trainers.is_function:  # each model is fetched and scored here, at its own pace
+        if job.stop and job.stop.metric.startswith("test_"):
+            raise FedbusError(
+                f"[stop] watches {job.stop.metric}, so the servers must load `evaluate`. "
+                'Give the trainer as "FILE.py:NAME".'
+            )
         return [f"--keep={job.rounds + 1}"]
     options = ["--keep=1"]
     if test:

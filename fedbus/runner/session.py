@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fedbus.client.client import Client
-from fedbus.client.history import Follower
+from fedbus.client.history import Follower, newest_metrics
 from fedbus.client.link import Link
 from fedbus.client.watcher import Watcher
 from fedbus.runner.daemons import Daemons
@@ -19,7 +19,7 @@ from fedbus_core.messages.control import Summary
 from fedbus_core.record import Metrics
 
 if TYPE_CHECKING:
-    from fedbus_fl_server.outcome import Judge
+    from fedbus_fl_server.primary import Judge
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Session:
     judge: "Judge | None"  # one that cannot be sent to the servers
 
     async def run(self) -> tuple[Buffer, list[Summary], Metrics]:
-        """The final weights, the history, and the final model's scores."""
+        """The final weights, the history, and the final model's metrics."""
         brief, weights = self.submission.brief, self.submission.weights
         watchdog = Watchdog(brief.job.round, self.daemons, self.devices.trainers)
 
@@ -50,7 +50,7 @@ class Session:
         client = Client(self.link, patience=BROKER_SECONDS, timeout=math.inf, on_look=on_look)
         async with client, self.devices:
             await client.until(servers_are_up)  # so that they hear each hello, with no roll call
-            await self.devices.connect()
+            await self.devices.connect(brief.job.round.tags)
             id = await client.submit(brief.job, brief.encode(), weights, len(self.devices.trainers))
             watchdog.started = True
             self.watcher.begin(brief.job.name, brief.job.rounds)
@@ -59,16 +59,26 @@ class Session:
             async for line in follower:
                 if self.judge:
                     model = await self._fetch(client, Blob(digest=line.digest, size=len(weights)))
-                    metrics = line.metrics | dict(await asyncio.to_thread(self.judge, brief, model))
-                    line = line.model_copy(update={"metrics": metrics})
+                    line = line.model_copy(
+                        update={"metrics": line.metrics | await self._test(model)}
+                    )
                 lines.append(line)
                 self.watcher.line(line)
                 watchdog.on_line(line)
                 if line.outcome == "committed":
                     self._explain_faults(line, explained)
-            if follower.job.phase != "finished":
+            job = follower.job
+            if job.phase != "finished":
                 raise FedbusError("The job was ended with `fedbus stop`.")
-            return await self._fetch(client, follower.job.weights), lines, follower.job.scores
+            if job.notice:
+                self.watcher.note(job.notice)
+            model = await self._fetch(client, job.weights)
+            return model, lines, newest_metrics(job) | await self._test(model)
+
+    async def _test(self, model: Buffer) -> Metrics:
+        if self.judge is None:
+            return {}
+        return dict(await asyncio.to_thread(self.judge, self.submission.brief, model))
 
     def _explain_faults(self, line: Summary, explained: set[str]) -> None:
         """Once for each kind. History has only the kind, since the text may quote data."""

@@ -79,20 +79,23 @@ class Watchdog:
         if line.outcome == "committed":
             self._skips = 0
             return
-        slow = not line.faults and any(trainer.busy for trainer in self._trainers.values())
+        faults = {device: fault for device, fault in line.faults.items() if fault != "late"}
+        busy = any(trainer.busy for trainer in self._trainers.values())
+        slow = not faults and (busy or line.closed_by == "timer")
         if slow and self._settings.seconds == "auto":
             return  # the timer grows until they fit
         self._skips += 1
-        hopeless = line.faults and not line.updates
+        hopeless = faults and not line.updates
         if self._skips < (HOPELESS_SKIPS if hopeless else MOST_SKIPS):
             return
         skipped = f"{self._skips} rounds in a row were skipped"
-        for device, fault in sorted(line.faults.items()):
+        for device, fault in sorted(faults.items()):
             error = self._trainers[device].error if device in self._trainers else None
             cause = explain(error) if error else WRONG_RESULTS.get(fault, f"{fault}.")
             raise FedbusError(f"{skipped}, as devices failed.\nDevice {device}: {cause}") from error
-        if line.refused and not slow:
-            raise FedbusError(f"{skipped}, with updates refused: {', '.join(line.refused)}.")
+        if not slow:
+            refused = f", and these were refused: {', '.join(line.refused)}" if line.refused else ""
+            raise FedbusError(f"{skipped}: too few devices gave an update{refused}.")
         raise FedbusError(
             f"{skipped}: too few updates came in {line.thresholds.seconds:g} s. "
             "Raise seconds under [round], or leave it out."

@@ -136,6 +136,8 @@ class Fleet:
         return fedbus(self.folder, *arguments, status=status, **self.variables)
 
     def status(self):
+        for process in self.processes.values():
+            assert process.alive or "Traceback" not in process.log, process.log
         (status,) = json_lines(self.command("status", "--json").stdout)
         return status
 

@@ -167,6 +167,24 @@ def test_one_disk_image_gives_each_device_its_own_id_which_it_keeps(fleet):
     assert ids(second) == [kept, kept]
 
 
+def test_only_agents_with_the_jobs_tags_train(fleet):
+    (fleet.folder / "agent.toml").write_text('tag = ["pump", "north"]')
+    fleet.server("s1", "--coordinator")
+    tags = {
+        "d1": ["--tag", "pump", "--tag", "north"],
+        "d2": ["--config", "agent.toml"],
+        "d3": ["--tag", "pump"],
+    }
+    for id, options in tags.items():
+        fleet.agent(id, "--trainer", toy.TRAINER, *options)
+    fleet.gathered(1, 3)
+
+    fleet.command("submit", toy.write_job(fleet.folder, 1, tags=["north", "pump"]), "--wait")
+
+    fleet.command("export", "model.npz")
+    toy.check_model(fleet.folder / "model.npz", ["d1", "d2"], [1])
+
+
 def test_two_daemons_cannot_share_a_state_folder(fleet):
     server = fleet.server("s1")
     wait_for(lambda: "connected" in server.log)
