@@ -47,6 +47,8 @@ def warnings(
                 "an empty folder, or go on from the longer history with `fedbus recover`."
             )
     job = committed.job if committed else None
+    if job and job.notice:
+        yield job.notice
     if committed is None or job is None or job.over:
         return
     voters = [voter for voter in committed.voters if voter in present]

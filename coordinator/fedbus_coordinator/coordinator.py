@@ -200,7 +200,7 @@ class Coordinator(Role):
             waiting=leader.waiting,
             warnings=tuple(warnings),
             leader=self.me.id,
-            devices_online=leader.muster.connected,
+            devices_online=leader.muster.online,
             servers={id: report.view for id, report in sorted(self.members.servers.items())},
             coordinators=coordinators,
             ballot=leader.ballot,

@@ -8,7 +8,7 @@ from fedbus_coordinator.muster import Muster
 from fedbus_coordinator.round import Round, broadcast_second_trigger
 from fedbus_coordinator.witness import Witness
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.control import Member, Report, Step
+from fedbus_core.messages.control import Report, Step
 from fedbus_core.messages.operator import Command, Refusal
 from fedbus_core.record import Record
 from fedbus_core.role import Role
@@ -77,7 +77,7 @@ class Leader:
                 self._new_attempt("the operator left")
         if self.step:
             for id, member in self.step.servers.items():
-                if id not in servers or servers[id].session != member.session:
+                if id not in servers or servers[id].member != member:
                     self._new_attempt(f"server {id} is out")
                     break
         self.waiting = self._finish_step(self.step) if self.step else None
@@ -179,7 +179,7 @@ class Leader:
         operator: str | None = None,
     ) -> Step:
         self.step = Step(
-            servers={id: Member(session=r.session, site=r.view.site) for id, r in servers.items()},
+            servers={id: report.member for id, report in servers.items()},
             primary=self._host if self._host in servers else next(iter(servers)),
             voters=self._voters(servers),
             proposal=proposal,

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from fedbus_coordinator import thresholds
-from fedbus_core.messages.control import Report
+from fedbus_core.messages.control import Report, ServerView
 from fedbus_core.record import JobState
 from fedbus_core.role import Role
 
@@ -13,22 +13,23 @@ RETURN_SECONDS = 20.0  # for devices to come back after an outage
 LONGEST_BACK_OFF = 10.0
 
 
-def devices_by_site(servers: Collection[Report]) -> dict[str, int]:
-    """Every server hears all devices on its broker."""
-    sites: dict[str, int] = {}
-    for server in servers:
-        sites[server.view.site] = max(sites.get(server.view.site, 0), server.view.devices)
-    return sites
+def by_site(servers: Collection[Report]) -> dict[str, ServerView]:
+    """Every server hears all devices on its broker, so the one that has heard most speaks for it."""
+    views = sorted((server.view for server in servers), key=lambda v: (v.devices, -v.eligible))
+    return {view.site: view for view in views}
 
 
 class Muster:
     def __init__(self, role: Role) -> None:
-        self.connected = 0
+        self.online = 0
+        self.connected = 0  # of those, the ones that the job may invite
         self._role = role
         self._changed = role.now
 
     def count(self, servers: Collection[Report]) -> None:
-        connected = sum(devices_by_site(servers).values())
+        sites = by_site(servers).values()
+        self.online = sum(site.devices for site in sites)
+        connected = sum(site.eligible for site in sites)
         if connected != self.connected:
             self.connected, self._changed = connected, self._role.now
 
@@ -40,20 +41,25 @@ class Muster:
             needed = thresholds.min_updates(settings, previous, wanted)
             if previous is None:
                 needed = max(needed, job.fleet_size or settings.min_devices)
+            if connected < needed <= self.online:
+                return (
+                    f"devices: {connected} of the {self.online} online have the job's tags and "
+                    f"privacy budget left, {needed} needed. Start more agents with `--tag`"
+                )
             if connected < needed:
                 return (
                     f"devices: {connected} online, {needed} needed. Start more agents, or submit "
                     "the job with a lower round.min_devices or round.min_updates"
                 )
-        sites = devices_by_site(servers)
-        if any(s.view.devices < sites[s.view.site] and s.age < ROLLCALL_SECONDS for s in servers):
+        sites, young = by_site(servers), [s.view for s in servers if s.age < ROLLCALL_SECONDS]
+        if any(view.devices < sites[view.site].devices for view in young):
             return "a new server to hear from the devices"
         if previous is None:
             if job.fleet_size or self._role.due(self._changed + SETTLE_SECONDS):
                 return None
             return f"the number of devices to settle: {connected} online"
-        if connected < previous.connected and max(s.age for s in servers) < RETURN_SECONDS:
-            return f"devices to come back: {connected} of {previous.connected} online"
+        if self.online < previous.connected and max(s.age for s in servers) < RETURN_SECONDS:
+            return f"devices to come back: {self.online} of {previous.connected} online"
         back_off = min(0.1 * 2 ** min(previous.skips, 10), LONGEST_BACK_OFF)
         if previous.skips and not self._role.due(ended + back_off):
             return "a moment, after a skipped round"

@@ -50,6 +50,9 @@ class Round:
         counter = self.counter = Counter.of(servers)
         if counter.requests:
             self.timer.start(self._role.now)
+        half_in = counter.updates >= max(self.min_updates, self.threshold / 2)
+        if half_in and self.duty == "train" and self._job.settings.max_staleness:
+            self.timer.cut_short(self._role.now)
         if all_heard and all(server.sealed for server in servers):
             return False
         news = all_heard and self.limits.decide(counter, servers, self.timer, self._role.now)

@@ -1,13 +1,19 @@
 """A job's settings, as the job file gives them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedbus_core import limits
+from fedbus_core.aggregate_settings import (
+    AggregateSettings,
+    CompressionSettings,
+    PrivacySettings,
+    StopSettings,
+)
 from fedbus_core.data_settings import DataSettings
 from fedbus_core.learning_settings import ModelSettings, TrainSettings
-from fedbus_core.values import Section
+from fedbus_core.values import Id, Section
 
 Auto = Literal["auto"]
 Devices = Annotated[int, Field(ge=1, le=limits.DEVICES_IN_ROUND)]
@@ -32,6 +38,11 @@ class RoundSettings(Section):
     job has wanted."""
     min_seconds: float = Field(default=0, ge=0)
     """A round lasts at least this long."""
+    tags: Annotated[tuple[Id, ...], Field(max_length=limits.TAGS)] = ()
+    """Only devices with all of these tags (`fedbus agent --tag`) take part."""
+    max_staleness: int = Field(default=0, ge=0, le=10_000)
+    """An update that misses its round may count, at a discount, up to this many rounds later.
+    Rounds then do not wait for slow devices."""
 
 
 class Job(Section):
@@ -45,3 +56,23 @@ class Job(Section):
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     round: RoundSettings = RoundSettings()
+    compression: CompressionSettings = CompressionSettings()
+    aggregate: AggregateSettings = AggregateSettings()
+    stop: StopSettings | None = None
+    privacy: PrivacySettings | None = None
+
+    @model_validator(mode="after")
+    def _sound_together(self) -> Self:
+        if self.privacy and self.aggregate.method == "median":
+            raise ValueError(
+                '[privacy] needs [aggregate] method = "mean": its noise hides one device\'s '
+                "share of a sum, and a median is no sum"
+            )
+        if self.privacy and self.aggregate.clip:
+            raise ValueError("[privacy] clips every update itself; remove [aggregate] clip")
+        if self.privacy and self.stop and not self.stop.metric.startswith("test_"):
+            raise ValueError(
+                "under [privacy] devices publish no metrics, so [stop] can watch only one of the "
+                "server's own, such as test_accuracy"
+            )
+        return self

@@ -7,6 +7,7 @@ MODEL_BYTES = 1024 * MIB
 TENSORS = 20_000
 METRICS = 128  # in one update
 SERVERS = 64
+TAGS = 16  # of one device
 DEVICES_IN_ROUND = 100_000
 CHUNK_BYTES = 1000 * KIB  # the most data in one message
 MESSAGE_BYTES = CHUNK_BYTES + 23 * KIB

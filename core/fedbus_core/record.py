@@ -31,6 +31,22 @@ class Measures(Value):
     typical: Typical | None = None
 
 
+class Budget(Value):
+    """What each device may spend of its privacy."""
+
+    participations: Count
+    noise: Amount  # the standard deviation, in units of the clip
+    divisor: Count
+    fleet: Count
+
+
+class Best(Value):
+    round: Count
+    weights: Blob
+    scores: Metrics
+    unbeaten: Count = 0  # rounds since
+
+
 class JobState(Value):
     id: Id
     name: str
@@ -47,6 +63,11 @@ class JobState(Value):
     history: Blob = NO_HISTORY
     line: str = ""  # the history's last line, as text, so that every server appends the same bytes
     measures: Measures | None = None
+    optimiser: Blob | None = None
+    ledger: Blob | None = None
+    budget: Budget | None = None
+    best: Best | None = None
+    notice: str | None = None  # for the operator, such as why the job ended early
     scores: Metrics = Field(default_factory=dict)  # of the final model
 
     @property
@@ -119,5 +140,11 @@ class Record(Value):
 
     def blobs(self) -> list[Blob]:
         """All that a server must hold for this record, besides the history."""
+        job = self.job
+        private = (job.optimiser, job.ledger, job.best and job.best.weights) if job else ()
+        return [*self.models(), *(blob for blob in private if blob)]
+
+    def models(self) -> list[Blob]:
+        """Of those, what a device may fetch."""
         parts = (self.job, self.released)
         return [blob for part in parts if part for blob in (part.brief, part.weights)]

@@ -50,8 +50,10 @@ class Role(Machine):
         if retained or not payload:  # a stored message may be from any time
             return
         if (heard := self.read(topic, payload)) is not None:
-            sender, message = heard
-            self._handlers[message.type](sender, message)
+            self.dispatch(*heard)
+
+    def dispatch(self, sender: Peer, message: Message) -> None:
+        self._handlers[message.type](sender, message)
 
     def read(self, topic: str, payload: bytes) -> tuple[Peer, Message] | None:
         try:

@@ -1,6 +1,7 @@
 """The agent: it answers the server that speaks to it, and knows nothing of membership."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -12,7 +13,7 @@ from fedbus_core.messages.device import Decline, Delivery, Invite, Receipt, Roll
 from fedbus_core.messages.transfer import Chunk, Missing, Pull
 from fedbus_core.role import Role
 from fedbus_core.task import Trainer
-from fedbus_core.topics import Peer, Topics
+from fedbus_core.topics import Peer, Topics, check_id
 from fedbus_edge_client.assignment import Assignment
 from fedbus_edge_client.duty import Learner, Outcome
 from fedbus_edge_client.installer import Installer
@@ -34,10 +35,15 @@ class Agent(Role):
         *,
         data: Path | None = None,
         folder: Folder | None = None,
+        tags: Sequence[str] = (),
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("device", id), topics, random)
         self.assignment: Assignment | None = None
+        if len(tags) > limits.TAGS:
+            raise FedbusError(f"A device can have {limits.TAGS} tags, not {len(tags)}.")
+        self._tags = tuple(check_id(tag, "a tag") for tag in tags) or None
+        self._latest: Outcome | None = None  # where the job takes late updates
         self._learner = Learner(id, trainer, data)
         self._memory = Memory(folder) if folder else None
         self._stock = Stock()
@@ -64,7 +70,8 @@ class Agent(Role):
         self.installer.release, self._stock.brief = recalled.release, recalled.brief
         if recalled.update:
             self.assignment = self._assign(recalled.update[0], Peer("server", "unknown"))
-            self.assignment.outcome, self._kept = recalled.update[1], True
+            self.assignment.outcome = self._latest = recalled.update[1]
+            self._kept = True
         self._recalling = False
         if self.connected:
             self.on_connect()
@@ -99,7 +106,8 @@ class Agent(Role):
 
     def _hello(self) -> None:
         release = self.installer.release
-        self.say(online=True, released=release.edition if release else None, error=self._error)
+        edition = release.edition if release else None
+        self.say(online=True, released=edition, tags=self._tags, error=self._error)
         self._hello_at = self.now + HELLO_SECONDS * self.random.uniform(0.9, 1.0)
         self.wake(self._hello_at)
         self.wake(self.now + 1 if self.assignment and not self.assignment.answered else math.inf)
@@ -109,14 +117,16 @@ class Agent(Role):
         self.wake(self._hello_at)
 
     def _assign(self, invite: Invite, server: Peer) -> Assignment:
-        blobs = invite.brief, invite.weights
+        return Assignment(self, invite, server, self._supplies(invite))
 
+    def _supplies(self, invite: Invite) -> Supplies:
         def give_up() -> None:
-            assignment.give_up()
+            if self.assignment and self.assignment.supplies is supplies:
+                self.assignment.give_up()
 
+        blobs = invite.brief, self._learner.compression.form(invite)
         supplies = Supplies(self, self._stock, self._memory, blobs, self._train, give_up)
-        assignment = Assignment(self, invite, server, supplies)
-        return assignment
+        return supplies
 
     def _on_invite(self, server: Peer, invite: Invite) -> None:
         last = self.assignment
@@ -142,6 +152,13 @@ class Agent(Role):
         if self._training not in (None, assignment):
             self._decline(assignment.server, assignment.invite, "busy")
             return
+        invite = assignment.invite
+        if assignment.outcome is None and not self._training:
+            if carried := self._latest and self._latest.carried_to(invite):
+                assignment.outcome = carried
+                self._keep_soon(carried, math.inf)
+            elif assignment.supplies.form != self._learner.compression.form(invite):
+                assignment.supplies = self._supplies(invite)
         shared = assignment.can_share()
         self._listen(assignment.server if shared else None)
         assignment.request(shared)
@@ -178,15 +195,20 @@ class Agent(Role):
         if outcome.announcement.failure != self._error:
             self._error = outcome.announcement.failure
             self._hello()
+        brief = assignment.supplies.brief
+        self._latest = outcome if brief and brief.job.round.max_staleness else None
         if assignment is not self.assignment:
             assignment.announce(with_data=False)  # too late, but the next timer should know
             self._request()
             return
         assignment.answered = False
         assignment.announce()
+        self._keep_soon(outcome, self.now - began)
+
+    def _keep_soon(self, outcome: Outcome, training_seconds: float) -> None:
         if self._memory and outcome.announcement.update:
             cost = KEEP_AFTER + len(outcome.update) / DISK_RATE
-            self._keep_at = self.now + (0 if self.now - began > cost else cost)
+            self._keep_at = self.now + (0 if training_seconds > cost else cost)
             self.wake(self._keep_at)
 
     def _keep_update(self) -> None:
@@ -226,6 +248,8 @@ class Agent(Role):
                     "round done", round=receipt.round, outcome=receipt.refused or "counted"
                 )
             else:
+                self._latest = None
+                self.work(self._learner.compression.forget_unsent, size=0)
                 self.log.warning("update refused", round=receipt.round, reason=receipt.refused)
 
 

@@ -36,10 +36,10 @@ class Assignment:
 
     def can_share(self) -> bool:
         """Whether to take the model from the server's broadcast."""
-        fetch = self.supplies.fetcher.fetches.get(self.invite.weights.digest)
+        fetch = self.supplies.fetcher.fetches.get(self.supplies.form.digest)
         if self.outcome or self.supplies.model is not None or (fetch and fetch.download.have):
             return False
-        return self.supplies.fetcher.window.size >= min(self.invite.weights.size, FAST_WINDOW)
+        return self.supplies.fetcher.window.size >= min(self.supplies.form.size, FAST_WINDOW)
 
     def request(self, shared: bool) -> None:
         pulls = [] if self.outcome else self.supplies.begin(self.server)

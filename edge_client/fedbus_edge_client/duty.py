@@ -13,6 +13,7 @@ from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
 from fedbus_core.messages.device import LARGEST_METRIC, Announcement, Invite
 from fedbus_core.task import BY_EXAMPLES, Result, Scores, Task, Trainer
+from fedbus_edge_client.compression import Compression
 
 log = structlog.get_logger()
 
@@ -22,10 +23,22 @@ class Outcome:
     announcement: Announcement
     update: Buffer = b""
 
+    def carried_to(self, invite: Invite) -> "Outcome | None":
+        """This update as the answer to a later round's invitation, if that still wants it."""
+        old = self.announcement
+        trained = old.round - old.staleness
+        if invite.oldest is None or invite.duty != "train" or invite.job != old.job:
+            return None
+        if old.update is None or not invite.oldest <= trained <= invite.round:
+            return None
+        changes = {"round": invite.round, "staleness": invite.round - trained}
+        return Outcome(old.model_copy(update=changes), self.update)
+
 
 class Learner:
     def __init__(self, device: str, trainer: Trainer, data: Path | None) -> None:
         self._device, self._trainer, self._data = device, trainer, data
+        self.compression = Compression()
         self._examples = 1  # when it last trained
 
     def perform(self, invite: Invite, brief: Brief, model: Buffer) -> Outcome:
@@ -44,10 +57,13 @@ class Learner:
     def _perform(self, invite: Invite, brief: Brief, model: Buffer) -> Outcome:
         job, manifest = brief.job, brief.manifest
         seed = sampling.key(f"{job.seed}/{invite.round}/{self._device}") >> 32
-        config = job.train.model_dump(exclude={"extra"}) | job.train.extra
+        rate = job.train.learning_rate * job.train.decay ** (invite.round - 1)
+        config = job.train.model_dump(exclude={"extra"}) | {"learning_rate": rate} | job.train.extra
         task = Task(invite.round, self._device, self._data, config, seed, job.data)
+        model = self.compression.expand(invite, brief, model)
         weights = manifest.unpack(bytearray(model))
-        scores = self._trainer.score(brief, weights, task)
+        # Metrics and counts take no noise, so under privacy they stay on the device.
+        scores = {} if job.privacy else self._trainer.score(brief, weights, task)
         if invite.duty == "score":
             scores = self._checked(scores)
             return Outcome(Announcement(job=invite.job, round=invite.round, scores=scores))
@@ -61,15 +77,15 @@ class Learner:
                 "not_finite",
                 "Training gave NaN or infinity. Lower the learning rate, or check the data.",
             )
-        for name, value in result.metrics.items():
+        for name, value in () if job.privacy else result.metrics.items():
             scores[f"train_{name}" if name in scores else name] = value, BY_EXAMPLES
-        update = delta.data.cast("B")
+        update, sent = self.compression.compress(invite.job, brief, delta, seed)
         announcement = Announcement(
             job=invite.job,
             round=invite.round,
             update=Blob.of(update),
-            examples=self._examples,
-            norms=norms,
+            examples=min(self._examples, 1) if job.privacy else self._examples,
+            norms=norms if sent is delta else manifest.norms(sent),
             scores=self._checked(scores),
         )
         return Outcome(announcement, update)

@@ -33,7 +33,7 @@ class Supplies:
     ) -> None:
         self._role, self._stock, self._memory = role, stock, memory
         self._ready, self._lacking = ready, lacking
-        self._brief_blob, self._model_blob = blobs
+        self._brief_blob, self.form = blobs
         self.brief = stock.brief[1] if stock.brief and stock.brief[0] == blobs[0] else None
         self.model = stock.model[1] if stock.model and stock.model[0] == blobs[1] else None
         self.fetcher = Fetcher(role, self._send, stock.window)
@@ -50,7 +50,7 @@ class Supplies:
         if self.brief is None and not self._opening:
             self.fetcher.want(self._brief_blob, [server], self._open, lacking=self._lacking)
         if self.model is None:
-            self.fetcher.want(self._model_blob, [server], self._on_model, lacking=self._lacking)
+            self.fetcher.want(self.form, [server], self._on_model, lacking=self._lacking)
         if not self._collected:
             self.fetcher.resume()
         pulls, self._collected = self._collected, None
@@ -81,5 +81,5 @@ class Supplies:
         self._ready()
 
     def _on_model(self, data: Buffer) -> None:
-        self.model, self._stock.model = data, (self._model_blob, data)
+        self.model, self._stock.model = data, (self.form, data)
         self._ready()

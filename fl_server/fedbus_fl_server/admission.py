@@ -8,6 +8,7 @@ import numpy as np
 
 from fedbus_core import sampling
 from fedbus_core.messages.control import MOST_RANKS
+from fedbus_core.record import JobState
 from fedbus_fl_server.roster import Roster
 
 REPEAT_SECONDS = 2.0
@@ -15,14 +16,20 @@ GRACE_SECONDS = 5.0  # for an invited device to answer, and for one that dropped
 
 
 class Admission:
-    def __init__(self, roster: Roster, server: str, seed: int, round: int) -> None:
+    def __init__(self, roster: Roster, server: str, job: JobState) -> None:
         self.pending: dict[str, tuple[float, float]] = {}  # invited: first and last time
         self.passed: set[str] = set()  # invited, and declined or silent
         self.admitted: set[str] = set()
         self.owing: set[str] = set()  # admitted, with no outcome yet
         self.away: set[str] = set()  # owing, and off the broker
         self.closed = False
-        self._roster, self._server, self._seed, self._round = roster, server, seed, round
+        self._roster, self._server, self._seed, self._round = (
+            roster,
+            server,
+            job.seed,
+            job.round + 1,
+        )
+        self._staleness = job.settings.max_staleness
         self._servers: Sequence[str] = ()
         self._queue: list[tuple[int, str]] = []  # the uninvited, by minus their rank
         self._queued: set[str] = set()
@@ -41,9 +48,13 @@ class Admission:
         self._servers, self.closed = servers, False
         self.pending.clear()
         self.passed.clear()
-        ids, keys = self._roster.arrays()
+        ids, keys = self._roster.candidates()
         home = np.flatnonzero(sampling.at_home(keys, self._server, servers))
         ranks = -sampling.ranks(keys[home], self._seed, self._round).astype(np.int64)
+        if self._staleness:  # work that is already done goes first
+            waiting = (self._roster.online[ids[at]].waiting for at in home.tolist())
+            oldest = self._round - self._staleness
+            ranks[[round is not None and round >= oldest for round in waiting]] = 0
         order = np.argsort(ranks)
         places = zip(ranks[order].tolist(), home[order].tolist(), strict=True)
         self._queue = [(rank, ids[at]) for rank, at in places if ids[at] not in self.admitted]
@@ -51,7 +62,8 @@ class Admission:
 
     def arrive(self, id: str) -> None:
         """A device came online during the round."""
-        if id in self._queued or id in self.pending or id in self.admitted:
+        known = id in self._queued or id in self.pending or id in self.admitted
+        if known or not self._servers or not self._roster.is_candidate(id):
             return
         keys = np.array([sampling.key(id)], np.uint64)
         if sampling.at_home(keys, self._server, self._servers)[0]:

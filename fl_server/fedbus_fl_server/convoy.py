@@ -1,6 +1,7 @@
 """Sends the model once for all devices on fast links that wait for it together."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from fedbus_core.blob import Buffer
 from fedbus_core.messages.transfer import Pull
@@ -19,9 +20,11 @@ class Convoy:
     A member that loses a chunk goes on alone. If one holds the rest up, they all do.
     """
 
-    def __init__(self, role: Role, uplink: Uplink, topic: str, name: str, model: Buffer) -> None:
-        self._role, self._uplink, self._topic = role, uplink, topic
-        self._name, self._model = name, model
+    def __init__(self, role: Role, uplink: Uplink, topic: str, forms: Mapping[str, Buffer]) -> None:
+        """Of the model's `forms`, it takes the one that its first member asks for."""
+        self._role, self._uplink, self._topic, self._forms = role, uplink, topic, forms
+        self._name = ""
+        self._model: Buffer = b""
         self._members: dict[str, Pull] = {}  # each one's last
         self._credits: Counter[int] = Counter()  # how many members' credit ends at each byte
         self._sent = 0
@@ -29,10 +32,12 @@ class Convoy:
         self._first = self._moved = role.now
 
     def join(self, device: str, pull: Pull) -> bool:
-        if self._left or pull.name != self._name or pull.start or device in self._members:
+        if self._left or pull.name not in self._forms or pull.start or device in self._members:
             return False
         if not self._members:
-            self._first = self._role.now
+            self._first, self._name, self._model = self._role.now, pull.name, self._forms[pull.name]
+        elif pull.name != self._name:
+            return False
         self._moved = self._role.now
         self._enter(device, pull)
         self._role.wake(self._moved + QUIET_SECONDS)

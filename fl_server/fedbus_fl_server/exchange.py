@@ -9,8 +9,9 @@ from fedbus_core.messages.transfer import Chunk
 from fedbus_core.record import Record
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
+from fedbus_fl_server.arithmetic import Sum
+from fedbus_fl_server.closing import Closing
 from fedbus_fl_server.merging import Merging
-from fedbus_fl_server.outcome import Closing
 from fedbus_fl_server.primary import Primary
 from fedbus_fl_server.replica import Replica
 from fedbus_fl_server.round import Round
@@ -29,7 +30,8 @@ class Exchange:
         self._merging: Merging | None = None
         if step.primary == role.me.id:
             window = replica.fetcher.window
-            self._merging = Merging(role, step, self._brief.manifest, window, self.advance)
+            others = Sum(self._brief.manifest, round.intake.method.groups)
+            self._merging = Merging(role, step, others, window, self.advance)
         self._done = False  # this server has played its part, or the attempt is over
         self._closed = False
         self._offer: Offer | None = None
@@ -46,7 +48,7 @@ class Exchange:
             return
         if self._merging is None:
             self._done = True
-            size = self._round.intake.size
+            size = self._round.intake.sum.size / 8
             self._role.work(partial(self._wrap, tally), self._make_offer, size=size)
         elif self._merging.complete:
             self._done = True
@@ -89,24 +91,29 @@ class Exchange:
     def _propose(self, own: Tally, merging: Merging) -> None:
         role, round = self._role, self._round
         assert round.opening and round.trigger
+        tally = Tally()
+        for part in (own, *(merging.tallies[server] for server in sorted(merging.tallies))):
+            tally.add(part)
         closing = Closing(
             base=self._base,
             job=round.job,
+            brief=self._brief,
+            blobs=dict(self._replica.blobs),
             opening=round.opening,
             thresholds=round.trigger.thresholds,
             primary=role.me.id,
             voters=self._step.voters,
             record_id=role.nonce(),
             seconds=role.now - round.opened,
+            tally=tally,
         )
-        tallies = [own, *(merging.tallies[server] for server in sorted(merging.tallies))]
-        sums = merging.sum, round.intake.sum
-        weights = self._replica.blobs[round.job.weights.digest]
-        history = self._replica.store.history
-        propose = partial(
-            self._primary.propose, closing, tallies, sums, self._brief, weights, history
-        )
-        role.work(propose, self._proposed, size=math.inf if self._primary.judge else len(weights))
+
+        def propose() -> tuple[Record, dict[str, Buffer]]:
+            sums = merging.with_own(round.intake.sum)
+            return self._primary.propose(closing, sums, self._replica.store.history)
+
+        size = math.inf if self._primary.judge else round.intake.sum.size / 2
+        role.work(propose, self._proposed, size=size)
 
     def _proposed(self, result: tuple[Record, dict[str, Buffer]]) -> None:
         record, blobs = result

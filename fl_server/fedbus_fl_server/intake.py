@@ -1,44 +1,60 @@
 """From a device's announcement to its outcome: judge, give credit, check, add."""
 
+import math
+import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
+from fedbus_core import sampling
+from fedbus_core.brief import Brief
+from fedbus_core.codecs import UploadCodec
 from fedbus_core.download import Window
 from fedbus_core.folder import Folder
 from fedbus_core.messages.device import Announcement, Duty
 from fedbus_core.role import Role
 from fedbus_core.screening import MOST_EXAMPLES, Claim, Scales, Typical
-from fedbus_core.weights import Manifest
 from fedbus_fl_server import arithmetic
+from fedbus_fl_server.method import Method
 from fedbus_fl_server.tally import Tally
 from fedbus_fl_server.uploads import Reader, Uploads
 
 UNSCALED = (1.0, 1.0, 1.0)
+LEDGER_ENTRY = struct.Struct("<QII")
+
+
+@dataclass(slots=True)
+class Entry:
+    """An announced update with no outcome yet."""
+
+    announcement: Announcement
+    window: Window
+    scales: Scales = UNSCALED
 
 
 class Intake:
     def __init__(
-        self,
-        role: Role,
-        folder: Folder,
-        manifest: Manifest,
-        duty: Duty,
-        decided: Callable[[str], None],
+        self, role: Role, folder: Folder, brief: Brief, duty: Duty, decided: Callable[[str], None]
     ) -> None:
-        self.size = 4 * manifest.count
-        self.sum = arithmetic.Sum(manifest)
-        self.tally = Tally()
-        self.uploads = Uploads(role, folder, self._add, self.size)
+        self.codec = UploadCodec(brief.manifest, brief.job.compression)
+        self.method = Method(brief.job)
+        self.sum = arithmetic.Sum(brief.manifest, self.method.groups)
+        self.tally = Tally(weights=[0.0] * self.method.groups)
+        self.uploads = Uploads(role, folder, self._add, self.codec.largest)
         self.claims: dict[str, Claim] = {}
-        self.open: dict[str, tuple[Announcement, Window]] = {}  # announced, with no outcome yet
+        self.open: dict[str, Entry] = {}
         self.held: set[str] = set()  # of those: waiting for this round's limits
         self.adding: set[str] = set()  # of those: with the worker
         self.outcomes: dict[str, str | None] = {}  # the reason for a refusal, or None
-        self.counted: list[str] = []
-        self._role, self._manifest, self._duty, self._decided = role, manifest, duty, decided
-        self._scales: dict[str, Scales] = {}
+        self.counted: list[bytes] = []  # as ledger entries
+        self._role, self._manifest, self._duty = role, brief.manifest, duty
+        self._decided = decided
         self._typical: Typical | None = None
         self._final = False
+
+    @property
+    def has_limits(self) -> bool:
+        return self._typical is not None or self.method.private
 
     def set_limits(self, typical: Typical | None, final: bool) -> None:
         if (typical, final) != (self._typical, self._final):
@@ -47,28 +63,36 @@ class Intake:
             for device in sorted(held):
                 self._judge(device, None)
 
-    def announce(self, device: str, announcement: Announcement, window: Window) -> None:
+    def announce(
+        self, device: str, announcement: Announcement, window: Window, oldest: int
+    ) -> None:
+        """`oldest` is the first round whose update may still count for this device."""
         if device in self.adding or device in self.outcomes:
             return
         if device in self.open:
-            if self.open[device][0].update == announcement.update:
+            if self.open[device].announcement.update == announcement.update:
                 return
             self.withdraw(device)  # it lost its update, and has trained again
-        data = announcement.data
-        self.open[device] = announcement.model_copy(update={"data": None}), window
+        data, update = announcement.data, announcement.update
+        self.open[device] = Entry(announcement.model_copy(update={"data": None}), window)
         if announcement.failure or self._duty == "score":
             self._decide(device, announcement.failure)
-        elif announcement.update is None or announcement.update.size != self.size:
+        elif update is None or update.size > self.codec.largest:
             self._decide(device, "wrong_shape")
         elif announcement.examples == 0:
             self._decide(device, "no_examples")
+        elif announcement.round - announcement.staleness < oldest:
+            self._decide(device, "stale")
+        elif self.method.private:
+            self._fetch(device, data)
         else:
             self.claims[device] = announcement.claim
             self._judge(device, data)
 
     def withdraw(self, device: str) -> None:
         """Forget an update that is not yet with the worker. It may be announced again."""
-        if device not in self.adding and self.open.pop(device, None):
+        if device in self.open and device not in self.adding:
+            del self.open[device]
             self.held.discard(device)
             self.uploads.release(device)
 
@@ -78,37 +102,45 @@ class Intake:
             self.withdraw(device)
 
     def _judge(self, device: str, data: bytes | None) -> None:
-        announcement, window = self.open[device]
-        verdict = self._typical.judge(announcement.claim) if self._typical else None
+        entry = self.open[device]
+        verdict = self._typical.judge(entry.announcement.claim) if self._typical else None
         if verdict is None or (verdict != UNSCALED and not self._final):
             self.held.add(device)
         elif isinstance(verdict, str):
             self._decide(device, verdict)
         else:
-            assert announcement.update
-            self._scales[device] = verdict
-            if data is None and self.size:
-                self.uploads.ask(device, announcement.update, window)
-            else:
-                self._add(device, lambda: data or b"", light=True)
+            entry.scales = verdict
+            self._fetch(device, data)
 
-    def _add(self, device: str, read: Reader, *, light: bool = False) -> None:
-        announcement, scales = self.open[device][0], self._scales[device]
+    def _fetch(self, device: str, data: bytes | None) -> None:
+        entry = self.open[device]
+        assert entry.announcement.update
+        if data is None and entry.announcement.update.size:
+            self.uploads.ask(device, entry.announcement.update, entry.window)
+        else:
+            self._add(device, lambda: data or b"", in_memory=True)
+
+    def _add(self, device: str, read: Reader, *, in_memory: bool = False) -> None:
+        entry, method, typical = self.open[device], self.method, self._typical
+        announcement = entry.announcement
 
         def add() -> str | None:
-            delta = arithmetic.check(read(), announcement, self._manifest)
-            if isinstance(delta, str):
-                return delta
-            self.sum.add(delta, announcement.examples, scales)
+            checked = arithmetic.check(read(), announcement, self._manifest, self.codec)
+            if isinstance(checked, str):
+                return checked
+            delta, norms = checked
+            factors = method.factors(norms, entry.scales, typical, announcement.staleness)
+            weight = method.weight(announcement.examples)
+            group = method.group(device, announcement.round)
+            self.sum.add(delta, group, tuple(weight * factor for factor in factors))
             return None
 
         self.adding.add(device)
-        size = self.size if light else float("inf")
+        size = 4 * self._manifest.count if in_memory else math.inf
         self._role.work(add, partial(self._decide, device), size=size)
 
     def _decide(self, device: str, refused: str | None) -> None:
-        announcement, _ = self.open.pop(device)
-        scales = self._scales.pop(device, UNSCALED)
+        entry = self.open.pop(device)
         self.adding.discard(device)
         self.uploads.release(device)
         self.outcomes[device] = refused
@@ -117,16 +149,24 @@ class Intake:
             self.tally.name(device, refused)
             self._role.log.warning("update refused", device=device, reason=refused)
         else:
-            self._count(device, announcement)
-            if scales != UNSCALED:
+            self._count(device, entry.announcement)
+            if entry.scales != UNSCALED:
                 self.tally.scaled += 1
                 self.tally.name(device, "scaled")
-                self._role.log.warning("update scaled down", device=device, by=min(scales))
+                self._role.log.warning("update scaled down", device=device, by=min(entry.scales))
         self._decided(device)
 
     def _count(self, device: str, announcement: Announcement) -> None:
-        self.counted.append(device)
-        self.tally.examples += announcement.examples
-        heaviest = MOST_EXAMPLES * self._typical.examples if self._typical else float("inf")
+        tally, method = self.tally, self.method
+        trained = max(0, announcement.round - announcement.staleness)
+        self.counted.append(LEDGER_ENTRY.pack(sampling.key(device), trained, 1))
+        tally.weights[method.group(device, announcement.round)] += method.weight(
+            announcement.examples
+        )
+        tally.late += announcement.staleness > 0
+        if method.private:
+            return
+        tally.examples += announcement.examples
+        heaviest = MOST_EXAMPLES * self._typical.examples if self._typical else math.inf
         for name, (value, weight) in announcement.scores.items():
-            self.tally.score(name, value * min(weight, heaviest), min(weight, heaviest))
+            tally.score(name, value * min(weight, heaviest), min(weight, heaviest))

@@ -11,22 +11,33 @@ from fedbus_core.role import Role
 from fedbus_core.topics import Peer
 from fedbus_core.uplink import Uplink
 from fedbus_fl_server.replica import Replica
+from fedbus_fl_server.sketches import Sketches
 from fedbus_fl_server.store import blob_file
 
 
 class Library:
-    def __init__(self, role: Role, folder: Folder, replica: Replica, uplink: Uplink) -> None:
-        self._role, self._folder, self._replica, self._uplink = role, folder, replica, uplink
+    """Nothing uncommitted reaches a device or an operator."""
+
+    def __init__(
+        self, role: Role, folder: Folder, replica: Replica, sketches: Sketches, uplink: Uplink
+    ) -> None:
+        self._role, self._folder, self._uplink = role, folder, uplink
+        self._replica, self._sketches = replica, sketches
 
     def serve_device(self, device: Peer, pull: Pull) -> None:
-        """Nothing uncommitted reaches a device."""
-        vote = self._replica.vote
-        committed = vote.committed.blobs() if vote and vote.committed else []
-        data = self._replica.blobs.get(pull.name)
-        if data is not None and any(blob.digest == pull.name for blob in committed):
-            self._uplink.send(self._role.inbox(device), pull, data)
-        else:
+        record, data = self._replica.committed, self._sketches.blobs.get(pull.name)
+        if record and any(blob.digest == pull.name for blob in record.models()):
+            data = self._replica.blobs.get(pull.name)
+        if data is None:
             self._role.tell(device, Missing(name=pull.name))
+        else:
+            self._uplink.send(self._role.inbox(device), pull, data)
+
+    def serve_operator(self, operator: Peer, pull: Pull) -> None:
+        if pull.name.startswith("history-") or self._replica.ever_committed(pull.name):
+            self.serve(operator, pull, {})
+        else:
+            self._role.tell(operator, Missing(name=pull.name))
 
     def serve(self, peer: Peer, pull: Pull, aggregate: Mapping[str, Buffer]) -> None:
         data = aggregate.get(pull.name, self._replica.blobs.get(pull.name))

@@ -10,8 +10,8 @@ from fedbus_core.fetcher import Fetcher
 from fedbus_core.messages.control import Offer, Step
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
-from fedbus_core.weights import Manifest
 from fedbus_fl_server.arithmetic import Sum
+from fedbus_fl_server.optimisers import Numbers
 from fedbus_fl_server.tally import Tally
 
 MERGE_BUDGET = 32 * limits.MIB  # of aggregates on their way at once
@@ -24,14 +24,14 @@ class Merging:
         self,
         role: Role,
         step: Step,
-        manifest: Manifest,
+        sum: Sum,
         window: Window,
         changed: Callable[[], None],
     ) -> None:
-        self.sum = Sum(manifest)
+        self.sum = sum
         self.tallies: dict[str, Tally] = {}
         self._role, self._window, self._changed = role, window, changed
-        self._size = 8 * manifest.count
+        self._size = sum.size
         self._expected = set(step.servers) - {role.me.id}
         self._offered: set[str] = set()
         self._queue: list[tuple[str, Offer]] = []
@@ -48,6 +48,14 @@ class Merging:
             self._offered.add(server)
             self._queue.append((server, offer))
             self._fetch_next()
+
+    def with_own(self, own: Sum) -> Numbers | None:
+        """The sum of all servers. Run as work."""
+        if self.sum.total is None:
+            return own.total
+        if own.total is not None:
+            self.sum.total += own.total
+        return self.sum.total
 
     def close(self) -> None:
         self._queue.clear()

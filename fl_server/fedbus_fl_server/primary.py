@@ -1,48 +1,147 @@
-"""The primary's last step in a round: from all aggregates to the proposal."""
+"""The primary's last step in a round: from the merged aggregate to the next record. Run as work."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.brief import Brief
-from fedbus_core.record import Record
-from fedbus_fl_server import outcome
-from fedbus_fl_server.arithmetic import Sum
+from fedbus_core.record import Best, Budget, Record, Release
+from fedbus_fl_server import arithmetic, privacy, stopping
+from fedbus_fl_server.closing import Closing
 from fedbus_fl_server.history_file import HistoryFile
-from fedbus_fl_server.outcome import Closing, Judge
-from fedbus_fl_server.tally import Tally
+from fedbus_fl_server.ledger import Ledger, entries
+from fedbus_fl_server.method import Method
+from fedbus_fl_server.optimisers import Numbers, Optimiser
+from fedbus_fl_server.privacy import Entropy
+
+Judge = Callable[[Brief, Buffer], Mapping[str, float]]  # metrics of a model, on a server's own data
+
+
+@dataclass(slots=True)
+class Draft:
+    """The changes to the job's state, and the new blobs that they name."""
+
+    changes: dict[str, object] = field(default_factory=dict)
+    blobs: dict[str, Buffer] = field(default_factory=dict)
+
+    def attach(self, section: str, data: Buffer) -> Blob:
+        blob = self.changes[section] = Blob.of(data)
+        self.blobs[blob.digest] = data
+        return blob
+
+    def end(self, reason: str) -> None:
+        self.changes |= {"phase": "scoring", "notice": reason}
 
 
 @dataclass(frozen=True, slots=True)
 class Primary:
-    clock: Callable[[], float]  # Unix time, for the history
     judge: Judge | None
+    clock: Callable[[], float]  # Unix time, for the history
+    entropy: Entropy
 
     def propose(
-        self,
-        closing: Closing,
-        tallies: list[Tally],
-        sums: tuple[Sum, Sum],
-        brief: Brief,
-        weights: Buffer,
-        history: HistoryFile,
+        self, closing: Closing, sums: Numbers | None, history: HistoryFile
     ) -> tuple[Record, dict[str, Buffer]]:
-        """The next record and its new blobs. `sums` are the others' and this server's own."""
-        tally = Tally()
-        for part in tallies:
-            tally.add(part)
         if closing.opening.duty == "score":
-            return outcome.release_final_model(closing, tally), {}
-        others, own = sums
-        total = own.buffer()
-        if others.buffer() is not None:
-            if total is not None:
-                others.merge(total)
-            total = others.buffer()
-        new = outcome.new_weights(closing, tally, total, brief, weights)
-        blob = None if new is None else Blob.of(new)
-        metrics = self.judge(brief, weights if new is None else new) if self.judge else {}
-        summary = outcome.summarise(closing, tally, blob, metrics, self.clock())
-        line = summary.encode().decode() + "\n"
-        record = outcome.next_record(closing, tally, blob, line, history.extended(line))
-        return record, {blob.digest: new} if blob and new is not None else {}
+            return self._release(closing), {}
+        job, settings, draft = closing.job, closing.brief.job, Draft()
+        budget = job.budget
+        if settings.privacy and budget is None:
+            budget = privacy.plan_budget(settings.privacy, job.rounds, closing.opening)
+        new = self._move_model(closing, sums, budget, draft)
+        ledger = Ledger(closing.read(job.ledger) or b"")
+        if new and (settings.privacy or settings.round.max_staleness):
+            ledger = Ledger(data := ledger.after(entries(closing.tally.devices)))
+            draft.attach("ledger", data)
+        epsilon = None
+        if settings.privacy and budget:
+            most = int(ledger.counts.max(initial=0))
+            epsilon = round(privacy.epsilon(most, budget.noise, settings.privacy.delta), 4)
+            if new:
+                _spend(closing, budget, ledger, draft)
+        line = closing.summary(new, self._score(closing, new, draft), epsilon, self.clock())
+        text = line.encode().decode() + "\n"
+        committed = job.committed + (new is not None)
+        if committed >= job.rounds:
+            draft.changes |= {"phase": "scoring", "notice": None}
+        draft.changes |= {
+            "round": closing.opening.number,
+            "committed": committed,
+            "history": history.extended(text),
+            "line": text,
+            "measures": closing.measures(new is not None),
+        }
+        return closing.record(draft.changes), draft.blobs
+
+    def _move_model(
+        self, closing: Closing, sums: Numbers | None, budget: Budget | None, draft: Draft
+    ) -> Blob | None:
+        """None if the round is skipped."""
+        tally, job, brief = closing.tally, closing.job, closing.brief
+        if sums is None or tally.updates < closing.opening.min_updates:
+            return None
+        if tally.counts_twice():
+            tally.refuse("two_sites_on_one_broker", tally.updates)
+            return None
+        update = Method(brief.job).combine(sums, tally.weights, budget, self.entropy)
+        optimiser = Optimiser(
+            brief.job.aggregate, brief.manifest.count, closing.read(job.optimiser)
+        )
+        new = arithmetic.apply(brief.manifest, closing.blobs[job.weights.digest], update, optimiser)
+        if new is None:
+            tally.refuse("overflow", tally.updates)
+            return None
+        if (state := optimiser.state()) is not None:
+            draft.attach("optimiser", state)
+        return draft.attach("weights", new)
+
+    def _score(self, closing: Closing, new: Blob | None, draft: Draft) -> dict[str, float]:
+        """The round's metrics. Devices scored the model before it, and the judge the one after."""
+        job, settings = closing.job, closing.brief.job
+        # Under privacy, nothing that follows from an uncommitted draw of noise may be published.
+        if new and not settings.privacy:
+            judged = closing.opening.number, new, self._judge(closing, draft.blobs[new.digest])
+        else:
+            judged = job.round, job.weights, self._judge(closing, closing.blobs[job.weights.digest])
+        scored = job.round, job.weights, closing.tally.metrics()
+        metrics = scored[2] | judged[2]
+        if new and (stop := settings.stop):
+            round, weights, _ = judged if stop.metric in judged[2] else scored
+            best = draft.changes["best"] = stopping.best_of(stop, job.best, round, weights, metrics)
+            if reason := stopping.reason_to_stop(stop, best):
+                draft.end(reason)
+            elif "notice" not in draft.changes:
+                known = ", ".join(list(metrics)[:8]) or "none"
+                lacking = f"No round has the [stop] metric {stop.metric!r}. There are: {known}."
+                draft.changes["notice"] = None if best else lacking
+        return metrics
+
+    def _judge(self, closing: Closing, weights: Buffer) -> dict[str, float]:
+        metrics = self.judge(closing.brief, weights) if self.judge else {}
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def _release(self, closing: Closing) -> Record:
+        job, stop = closing.job, closing.brief.job.stop
+        scores = closing.tally.metrics() | self._judge(closing, closing.blobs[job.weights.digest])
+        final = Best(round=job.round, weights=job.weights, scores=scores)
+        if stop:
+            final = stopping.best_of(stop, job.best, job.round, job.weights, scores) or final
+        release = Release(
+            edition=closing.base.next_edition,
+            job=job.id,
+            round=final.round,
+            brief=job.brief,
+            weights=final.weights,
+            scores=final.scores,
+        )
+        changes = {"phase": "finished", "weights": final.weights, "scores": final.scores}
+        return closing.record(changes, released=release)
+
+
+def _spend(closing: Closing, budget: Budget, ledger: Ledger, draft: Draft) -> None:
+    fleet = max(budget.fleet, len(ledger))
+    draft.changes["budget"] = budget.model_copy(update={"fleet": fleet})
+    left = fleet - int((ledger.counts >= budget.participations).sum())
+    if left < closing.opening.min_updates:
+        draft.end(f"The job ended early: only {left} devices have privacy budget left.")

@@ -12,7 +12,7 @@ from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_core.fetcher import Fetcher
 from fedbus_core.messages.control import State
-from fedbus_core.record import Record
+from fedbus_core.record import JobState, Record
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
 from fedbus_core.vote import NO_BALLOT, Ballot, Vote
@@ -30,6 +30,8 @@ class Replica:
         self.brief: Brief | None = None  # the committed job's
         self.intact: Record | None = None
         self.trouble: str | None = None
+        self.reloads = 0
+        self.stored = 0  # counts the records that have been put on disk
         self.fetcher = Fetcher(role)
         self.store = store
         self._role, self._changed = role, changed
@@ -54,15 +56,30 @@ class Replica:
             self.vote, gathered, self.intact = result
             self.holds = {id for id, found in gathered.items() if not found.missing}
             self.blobs = {k: v for found in gathered.values() for k, v in found.found.items()}
-            self.trouble = self._fetching = None
+            self._fetching = None
             self._step_done()
 
         self._busy_since = self._role.now
         self._role.work(load, loaded, self._failed)
 
+    @property
+    def committed(self) -> Record | None:
+        return self.vote.committed if self.vote else None
+
+    @property
+    def job(self) -> JobState | None:
+        return self.committed.job if self.committed else None
+
+    def ever_committed(self, digest: str) -> bool:
+        current = self.committed.blobs() if self.committed else ()
+        return digest in self.store.committed or any(blob.digest == digest for blob in current)
+
+    def ready_for(self, state: State) -> bool:
+        return self.has(state.committed) and bool(self.vote and self.vote.promised == state.ballot)
+
     def has(self, record: Record | None) -> bool:
         """Whether this is the committed record here, whole and ready for a round."""
-        own = self.vote.committed if self.vote else None
+        own = self.committed
         if record is None or own is None or own.id != record.id or own.id not in self.holds:
             return False
         return not self.trouble and (own.job is None or own.job.brief == self._brief_blob)
@@ -160,6 +177,7 @@ class Replica:
             else:
                 if record:
                     self.holds.add(record.id)
+                    self.stored += 1
                     self._fetching = None
                 self._adopt(vote)
                 self._role.work(store.prune, failed=self._failed)
@@ -220,8 +238,8 @@ class Replica:
 
     def _step_done(self) -> None:
         self._busy_since = None
-        if self._retry_at is None:
-            self.trouble = None
+        if self.trouble and self._retry_at is None:
+            self.trouble, self.reloads = None, self.reloads + 1
         self._advance()
         self._changed()
 

@@ -17,6 +17,7 @@ class Reporter:
         self._connected_at = self._sent_at = 0.0
         self._milestones: object = None
         self._counts: object = None
+        self._answered: object = None  # the last draw that all invited devices have answered
 
     def on_connect(self) -> None:
         self._connected_at, self._milestones = self._role.now, None
@@ -26,39 +27,43 @@ class Reporter:
         self._counts = None
 
     def report(self, state: State | None, round: Round | None) -> None:
-        role, replica = self._role, self._replica
-        vote = replica.vote
-        if not role.connected or vote is None:
+        role = self._role
+        if not role.connected or self._replica.vote is None:
             return
-        stored = (vote.promised, vote.accepted, vote.proposal and vote.proposal.id)
-        milestones: object = (
-            stored if vote.proposal else vote.promised,
-            replica.trouble,
-            self.leaving,
-        )
-        counts: object = (len(self._roster.online), replica.holds.copy())
-        if round and (opening := round.opening):
-            admission, intake = round.admission, round.intake
-            answered = not admission.pending and (round.number, opening.draw, round.ballot)
-            claimed = bool(intake.held) and (
-                opening.claims_wanted,
-                len(admission.owing) == len(intake.open),
-            )
-            milestones = milestones, answered, claimed
-            counts = counts, len(admission.pending), len(admission.admitted), admission.uninvited
-            counts = (
-                counts,
-                len(admission.owing),
-                len(intake.open),
-                bool(round.sealed),
-                opening.draw,
-            )
+        milestones, counts = self._read_milestones(round), self._read_counts(round)
         pause = HEARTBEAT if counts == self._counts else COUNT_SECONDS
         if milestones == self._milestones and not role.due(self._sent_at + pause):
             return
         self._milestones, self._counts, self._sent_at = milestones, counts, role.now
         role.wake(role.now + HEARTBEAT)
         self._send(state, round)
+
+    def _read_milestones(self, round: Round | None) -> object:
+        """What the leader is waiting to hear."""
+        vote = self._replica.vote
+        assert vote
+        own = (
+            vote.promised,
+            vote.accepted,
+            self._replica.stored,
+            self._replica.trouble,
+            self.leaving,
+        )
+        if round is None or round.opening is None:
+            return own, self._answered, False
+        opening, admission, intake = round.opening, round.admission, round.intake
+        if not admission.pending or opening.short:
+            self._answered = round.ballot, round.number, opening.draw, len(admission.passed)
+        all_claimed = len(admission.owing) == len(intake.open)
+        return own, self._answered, bool(intake.held) and (opening.claims_wanted, all_claimed)
+
+    def _read_counts(self, round: Round | None) -> object:
+        own = len(self._roster.online), self._roster.eligibility.everyone, set(self._replica.holds)
+        if round is None or round.opening is None:
+            return own
+        admission = round.admission
+        invited = admission.uninvited, len(admission.pending), len(admission.admitted)
+        return own, invited, len(admission.owing), len(round.intake.open), bool(round.sealed)
 
     def _send(self, state: State | None, round: Round | None) -> None:
         role, replica = self._role, self._replica
@@ -74,6 +79,7 @@ class Reporter:
             digest=job.weights.digest if job else None,
             site=self._site,
             devices=len(self._roster.online),
+            eligible=self._roster.count_candidates(),
             trouble=replica.trouble,
             dropped=role.dropped.total(),
         )
@@ -85,6 +91,7 @@ class Reporter:
             intact=replica.intact,
             view=view,
             age=role.now - self._connected_at,
+            reloads=replica.reloads,
             leaving=self.leaving,
             progress=round.progress() if round else None,
         )

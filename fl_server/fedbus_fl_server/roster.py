@@ -9,10 +9,13 @@ from fedbus_core.download import Window
 from fedbus_core.messages.device import Rollcall, Status
 from fedbus_core.record import Edition
 from fedbus_core.role import Role
+from fedbus_fl_server.eligibility import Eligibility
 
 MOST_DEVICES = 250_000
 FORGET_SECONDS = 200.0  # a device says hello every minute; after three missed it is gone
 HELLOS_PER_SECOND = 4000  # a rollcall's answers are spread to this rate
+
+Arrays = tuple[list[str], sampling.Keys]  # ids, and their keys
 
 
 @dataclass(slots=True)
@@ -20,7 +23,10 @@ class Device:
     key: int
     heard: float
     session: str = ""
+    tags: tuple[str, ...] = ()
     released: Edition | None = None
+    sketch: str | None = None  # the last that it was given
+    waiting: int | None = None  # the round of an update that it holds, and that has not counted
     offered: float = -np.inf  # when it was last offered a release
     window: Window = field(default_factory=Window)
     left: float | None = None
@@ -39,7 +45,9 @@ class Roster:
         self.devices: dict[str, Device] = {}  # with those that left a moment ago
         self.online: dict[str, Device] = {}
         self._role = role
-        self._arrays: tuple[list[str], sampling.Keys] | None = None
+        self.eligibility = Eligibility()
+        self._arrays: Arrays | None = None
+        self._candidates: Arrays | None = None
         self._retained = 0
         self._called = -1  # devices online at the last rollcall
         self._call_at = self._sweep_at = 0.0
@@ -60,7 +68,8 @@ class Roster:
             if id not in self.devices and len(self.devices) >= MOST_DEVICES:
                 return None
             device = self.devices.setdefault(id, Device(sampling.key(id), self._role.now))
-            self.online[id], self._arrays, device.left = device, None, None
+            self.online[id], device.left = device, None
+            self._arrays = self._candidates = None
         device.heard = self._role.now
         return device
 
@@ -71,6 +80,8 @@ class Roster:
             return False
         same = known and device.session == status.session
         device.session, device.released = status.session, status.released
+        if device.tags != (status.tags or ()):
+            device.tags, self._candidates = status.tags or (), None
         return not same
 
     def on_goodbye(self, id: str, status: Status) -> bool:
@@ -82,10 +93,33 @@ class Roster:
 
     def leave(self, id: str) -> None:
         if device := self.online.pop(id, None):
-            device.left, self._arrays = self._role.now, None
+            device.left = self._role.now
+            self._arrays = self._candidates = None
 
-    def arrays(self) -> tuple[list[str], sampling.Keys]:
-        """The ids and keys of those online."""
+    def restrict(self, eligibility: Eligibility) -> None:
+        self.eligibility, self._candidates = eligibility, None
+
+    def is_candidate(self, id: str) -> bool:
+        device = self.online.get(id)
+        if device is None or self.eligibility.everyone:
+            return device is not None
+        return bool(self.eligibility.of(np.array([device.key], np.uint64), [device.tags])[0])
+
+    def count_candidates(self) -> int:
+        return len(self.online if self.eligibility.everyone else self.candidates()[0])
+
+    def candidates(self) -> Arrays:
+        """Those online that the job may invite."""
+        ids, keys = self.arrays()
+        if self.eligibility.everyone:
+            return ids, keys
+        if self._candidates is None:
+            eligible = self.eligibility.of(keys, [device.tags for device in self.online.values()])
+            self._candidates = [ids[at] for at in np.flatnonzero(eligible)], keys[eligible]
+        return self._candidates
+
+    def arrays(self) -> Arrays:
+        """All that are online."""
         if self._arrays is None:
             keys = np.fromiter((device.key for device in self.online.values()), np.uint64)
             self._arrays = list(self.online), keys

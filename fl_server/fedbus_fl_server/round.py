@@ -1,71 +1,48 @@
 """A round on one server, from the invitations to the sealed aggregate. It is dropped whole."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import islice
 
-from fedbus_core import limits
 from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
 from fedbus_core.download import LARGEST_WINDOW
-from fedbus_core.folder import Folder
-from fedbus_core.messages.control import (
-    EVERYONE,
-    MOST_CLAIMS,
-    FirstTrigger,
-    Opening,
-    Progress,
-    Step,
-)
-from fedbus_core.messages.device import Announcement, Duty, Invite, Receipt, Request
+from fedbus_core.messages.control import MOST_CLAIMS, FirstTrigger, Opening, Progress, Step
+from fedbus_core.messages.device import Announcement, Duty
 from fedbus_core.messages.transfer import Pull
 from fedbus_core.record import JobState
-from fedbus_core.role import Role
 from fedbus_core.screening import pack_claims
-from fedbus_core.topics import Peer
-from fedbus_core.uplink import Uplink
 from fedbus_core.vote import NO_BALLOT, Ballot
-from fedbus_core.weights import Manifest
 from fedbus_fl_server.admission import Admission
 from fedbus_fl_server.convoy import Convoy
 from fedbus_fl_server.intake import Intake
-from fedbus_fl_server.roster import Device, Roster
-from fedbus_fl_server.tally import Tally, pack_devices
+from fedbus_fl_server.invitations import Invitations
+from fedbus_fl_server.roster import Device
+from fedbus_fl_server.station import Station
+from fedbus_fl_server.tally import Tally
 
-ADVANCE_CREDIT = 16 * limits.MIB  # for updates that travel inside their announcements
 STILL_MOVING_SECONDS = 2.0
-
-
-@dataclass(frozen=True, slots=True)
-class Station:
-    """The parts of a server that outlast a round."""
-
-    role: Role
-    folder: Folder
-    roster: Roster
-    uplink: Uplink
-    changed: Callable[[], None]
 
 
 class Round:
     def __init__(
-        self, station: Station, job: JobState, duty: Duty, manifest: Manifest, model: Buffer
+        self, station: Station, job: JobState, duty: Duty, brief: Brief, model: Buffer
     ) -> None:
         role = self._role = station.role
-        self._station, self.job, self.duty, self.number = station, job, duty, job.round + 1
+        self._station, self.job, self.number = station, job, job.round + 1
         self.ballot = NO_BALLOT
         self.opened = role.now
         self.opening: Opening | None = None
         self.trigger: FirstTrigger | None = None
         self.sealed: Tally | None = None
-        self.admission = Admission(station.roster, role.me.id, job.seed, self.number)
-        self.intake = Intake(role, station.folder, manifest, duty, self._on_outcome)
+        self.admission = Admission(station.roster, role.me.id, job)
+        self.intake = Intake(role, station.folder, brief, duty, self._on_outcome)
         topic = role.topics.round(self.number, "model", role.me.id)
-        self.convoy = Convoy(role, station.uplink, topic, job.weights.digest, model)
+        forms = station.sketches.blobs or {job.weights.digest: model}
+        self.convoy = Convoy(role, station.uplink, topic, forms)
+        self._invitations = Invitations(station, job, self.intake)
+        sketch = station.sketches.offer(None)
+        self._sketch = sketch.digest if sketch else None
         self._closed = False
-        self._advance_credit = ADVANCE_CREDIT
-        self._credited: set[str] = set()
         self._moving: dict[str, float] = {}  # when each device last pulled
-        self._messages: dict[object, bytes] = {}  # most devices get the same bytes
 
     def is_for(self, job: JobState | None) -> bool:
         same = job is not None and (job.id, job.round) == (self.job.id, self.job.round)
@@ -96,7 +73,7 @@ class Round:
 
     def _begin_attempt(self, ballot: Ballot, step: Step) -> None:
         self.ballot, self.trigger, self.sealed = ballot, None, None
-        self._messages.clear()
+        self._invitations.begin_attempt(ballot)
         self.admission.reopen(self.site_servers(step))
         for id in sorted(self.admission.admitted - self.intake.outcomes.keys()):
             self.admission.owing.add(id)
@@ -108,28 +85,8 @@ class Round:
                 self._invite(id)
 
     def _invite(self, id: str) -> None:
-        opening, device = self.opening, self._station.roster.devices.get(id)
-        if opening is None or device is None:
-            return
-        size, chunk = self.intake.size, self._station.uplink.chunk
-        fits = opening.typical and size <= min(chunk, device.window.size, self._advance_credit)
-        if fits and id not in self._credited:
-            self._credited.add(id)
-            self._advance_credit -= size
-        key = id in self._credited, chunk
-        if key not in self._messages:
-            self._messages[key] = Invite(
-                job=self.job.id,
-                round=self.number,
-                ballot=self.ballot,
-                duty=self.duty,
-                brief=self.job.brief,
-                weights=self.job.weights,
-                chunk=chunk,
-                credit=size if id in self._credited else 0,
-                everyone=opening.cutoff == EVERYONE,
-            ).encode()
-        self._role.publish(self._role.inbox(Peer("device", id)), self._messages[key])
+        if self.opening and (device := self._station.roster.devices.get(id)):
+            self._invitations.invite(id, device, self.opening)
 
     def on_reconnect(self, id: str) -> None:
         """The device is new, or may have missed what was sent to it."""
@@ -153,16 +110,17 @@ class Round:
             if clean:
                 self._give_up(id)
 
-    def on_request(self, id: str, device: Device, request: Request | None) -> bool:
+    def on_request(self, id: str, device: Device) -> bool:
         """Whether the device is admitted."""
-        if id in self.admission.admitted:
-            return True
-        if not self.admission.admit(id):
-            if request and self.opening:
-                self._send_receipt(id, "closed")
-            return False
-        device.admitted = self.number, self._role.now
-        return True
+        admitted = self._admit(id, device)
+        if not admitted and self.opening:
+            self._invitations.receipt(id, "closed")
+        return admitted
+
+    def _admit(self, id: str, device: Device) -> bool:
+        if id not in self.admission.admitted and self.admission.admit(id):
+            device.admitted = self.number, self._role.now
+        return id in self.admission.admitted
 
     def on_pull(self, id: str, pull: Pull) -> None:
         if id in self.admission.owing:
@@ -170,17 +128,21 @@ class Round:
             self.intake.tally.bytes_down += max(0, min(pull.end - pull.start, LARGEST_WINDOW))
 
     def on_announcement(self, id: str, device: Device, announcement: Announcement) -> None:
+        invitations = self._invitations
         if id in self.intake.outcomes:
-            self._send_receipt(id, self.intake.outcomes[id])
-        elif self.sealed or self._sealing() or not self.on_request(id, device, None):
+            device.waiting = None
+            invitations.receipt(id, self.intake.outcomes[id])
+        elif self.sealed or self._sealing() or not self._admit(id, device):
             if self.opening:
-                self._send_receipt(id, "late")
+                invitations.receipt(id, "late")
         else:
             self.admission.owing.add(id)
-            if id not in self._credited:
+            if not announcement.staleness:
+                device.sketch = self._sketch
+            if announcement.data and id not in invitations.credited:
                 announcement = announcement.model_copy(update={"data": None})
             self.intake.uploads.chunk = self._station.uplink.chunk
-            self.intake.announce(id, announcement, device.window)
+            self.intake.announce(id, announcement, device.window, invitations.oldest(device))
 
     def on_first_trigger(self, trigger: FirstTrigger) -> None:
         if (trigger.ballot, trigger.round) != (self.ballot, self.number) or not self.opening:
@@ -222,7 +184,8 @@ class Round:
         self.admission.settle(id)
         if device := self._station.roster.devices.get(id):
             self.note_seconds(device.report(self.number, self._role.now))
-        self._send_receipt(id, self.intake.outcomes[id])
+            device.waiting = None
+        self._invitations.receipt(id, self.intake.outcomes[id])
         self._station.changed()
 
     def note_seconds(self, seconds: float) -> None:
@@ -237,14 +200,6 @@ class Round:
             if device and device.admitted and now - moved.get(id, -1e9) < STILL_MOVING_SECONDS:
                 self.note_seconds(now - device.admitted[1])
 
-    def _send_receipt(self, id: str, refused: str | None) -> None:
-        if refused not in self._messages:
-            receipt = Receipt(
-                job=self.job.id, round=self.number, ballot=self.ballot, refused=refused
-            )
-            self._messages[refused] = receipt.encode()
-        self._role.publish(self._role.inbox(Peer("device", id)), self._messages[refused])
-
     def _seal(self, trigger: FirstTrigger) -> None:
         self.intake.withdraw_all()
         tally = self.sealed = Tally()
@@ -253,11 +208,11 @@ class Round:
         tally.requests = len(self.admission.admitted)
         tally.timed_out = trigger.closed_by == "timer"
         tally.claims = pack_claims(self.intake.claims.values())
-        tally.devices = pack_devices(self.intake.counted)
+        tally.devices = b"".join(self.intake.counted)
         for id in sorted(self.admission.admitted - self.intake.outcomes.keys()):
             if id not in self.admission.owing:
                 tally.name(id, "gone")
-            elif tally.timed_out:
+            elif tally.timed_out and not self.job.settings.max_staleness:
                 tally.name(id, "late")
 
     def progress(self) -> Progress | None:

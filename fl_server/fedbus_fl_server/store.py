@@ -39,6 +39,8 @@ class Gathered:
 class Store:
     def __init__(self, folder: Folder, keep: int = KEEP) -> None:
         self.history = HistoryFile(folder)
+        # Digests that stored commits name. It is replaced whole, so the machine may read it.
+        self.committed: frozenset[str] = frozenset()
         self._folder, self._keep = folder, keep
         self._checkpoints: dict[int, Vote] = {}  # oldest first
         self._blobs: set[str] = set()  # digests with a file
@@ -64,6 +66,7 @@ class Store:
                 if number < self._number:
                     self._folder.delete(name)
         if self._number in self._checkpoints:
+            self._note_committed()
             return self._checkpoints[self._number]
         # It cannot tell what it has promised, so it must not be counted as the voter it was.
         damaged = self._number
@@ -109,6 +112,11 @@ class Store:
         content = vote.model_dump_json(exclude_none=True).encode()
         self._folder.write(f"checkpoint-{self._number}", *frame(content))
         self._checkpoints[self._number] = vote
+        self._note_committed()
+
+    def _note_committed(self) -> None:
+        records = [vote.committed for vote in self._checkpoints.values() if vote.committed]
+        self.committed = frozenset(blob.digest for record in records for blob in record.blobs())
 
     def prune(self) -> None:
         """Keep the last two checkpoints, and the newest one for each of the last models."""

@@ -1,18 +1,20 @@
 """All of an aggregate but its sum. Tallies add, so one server or many is the same code."""
 
-import struct
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import zip_longest
 
 import msgpack
 from pydantic import TypeAdapter
 
-from fedbus_core import limits, sampling
+from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.task import Scores
+from fedbus_fl_server.ledger import entries
 
 MOST_NAMED = 20
 MOST_REASONS = 32
+SUMMED = ("requests", "examples", "late", "scaled", "bytes_up", "bytes_down", "claims", "devices")
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Tally:
     servers: dict[str, int] = field(default_factory=dict)  # updates, by server
     requests: int = 0
     examples: int = 0
+    weights: list[float] = field(default_factory=list)  # of each group's updates
+    late: int = 0
     scaled: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
@@ -29,7 +33,7 @@ class Tally:
     faults: dict[str, str] = field(default_factory=dict)
     scores: Scores = field(default_factory=dict)  # here: the weighted sum, and the weights' sum
     claims: bytes = b""
-    devices: bytes = b""  # the key of each device that counted
+    devices: bytes = b""  # a ledger entry for each device that counted
 
     @property
     def updates(self) -> int:
@@ -55,20 +59,13 @@ class Tally:
 
     def counts_twice(self) -> bool:
         """Whether two servers hold one device, as when one broker has two site names."""
-        keys = set(struct.iter_unpack("<Q", self.devices))
-        return len(keys) * 8 < len(self.devices)
+        keys = entries(self.devices)["key"].tolist()
+        return len(set(keys)) < len(keys)
 
     def add(self, other: "Tally") -> None:
         self.servers |= other.servers
-        for name in (
-            "requests",
-            "examples",
-            "scaled",
-            "bytes_up",
-            "bytes_down",
-            "claims",
-            "devices",
-        ):
+        self.weights = list(map(sum, zip_longest(self.weights, other.weights, fillvalue=0.0)))
+        for name in SUMMED:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.slowest = max(self.slowest, other.slowest)
         self.timed_out |= other.timed_out
@@ -85,10 +82,6 @@ class Tally:
     @staticmethod
     def decode(data: Buffer) -> "Tally":
         return _adapter().validate_python(msgpack.unpackb(data))
-
-
-def pack_devices(ids: list[str]) -> bytes:
-    return struct.pack(f"<{len(ids)}Q", *map(sampling.key, ids))
 
 
 @cache

@@ -35,6 +35,7 @@ class Fleet:
     def __init__(self, *, servers=1, coordinators=1, devices=4, train=add_one, seed=0, **options):
         self.world = World(seed)
         self.train, self.evaluate = train, options.pop("evaluate", None)
+        self.tags = options.pop("tags", {})
         self.hosted = options.pop("hosted", False)
         self.seconds = lambda device, round: 0.0  # that training takes
         self.trainings = Counter()  # by device, life and round
@@ -50,9 +51,12 @@ class Fleet:
 
     def add_server(self, id, **options):
         def build(disk, random):
-            server = Server(
-                id, TOPICS, disk, clock=lambda: self.world.now, random=random, **options
-            )
+            chance = {
+                "clock": lambda: self.world.now,
+                "entropy": random.randbytes,
+                "random": random,
+            }
+            server = Server(id, TOPICS, disk, **chance, **options)
             hosted = [Coordinator(id, TOPICS, host=id, random=random)] if self.hosted else []
             return [server, *hosted]
 
@@ -67,7 +71,8 @@ class Fleet:
             return self.train(weights, task)
 
         def build(disk, random):
-            return [Agent(id, TOPICS, OwnTrainer(train, self.evaluate), folder=disk, random=random)]
+            trainer, tags = OwnTrainer(train, self.evaluate), self.tags.get(id, ())
+            return [Agent(id, TOPICS, trainer, folder=disk, tags=tags, random=random)]
 
         def work_seconds(work):
             trains = getattr(getattr(work.run, "func", None), "__name__", "") == "perform"
@@ -148,8 +153,12 @@ class Fleet:
         return self.state.committed.job
 
     def _holder(self):
-        record = self.state.committed
-        return next(s for s in self.servers if s.alive and s.machine.replica.has(record))
+        def holders():
+            record = self.state.committed
+            return [s for s in self.servers if s.alive and s.machine.replica.has(record)]
+
+        self.wait(holders)
+        return holders()[0]
 
     def history(self):
         self.world.run(0.1)
@@ -157,7 +166,10 @@ class Fleet:
         return [json.loads(line) for line in data[: self.job.history.size].splitlines()]
 
     def weights(self):
-        return self.manifest.unpack(self._holder().disk.files[f"blob-{self.job.weights.digest}"])
+        return self.manifest.unpack(self.blob(self.job.weights))
+
+    def blob(self, blob):
+        return self._holder().disk.files[f"blob-{blob.digest}"]
 
     def released(self, device):
         return dict(np.load(io.BytesIO(self[device].disk.files["model.npz"])))

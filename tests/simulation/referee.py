@@ -1,17 +1,21 @@
 """Watches a fleet from outside, and holds it to the promises by a simple model.
 
-Device n adds `step(round)` to weight n alone, and halves the last weight. So a committed model
-shows exactly who counted and how often, and which model they started from.
+In round r, device n adds one to a weight that belongs to (n, r) alone, and halves the last weight.
+So a committed model shows exactly which updates counted and how often, and what they started from.
 """
 
 import json
+import math
 
 import numpy as np
 
 from fedbus import Result
 from fedbus_core.blob import digest
 from fedbus_core.stored import unframe
+from fedbus_fl_server.ledger import entries
 from tests.simulation.fleet import TOPICS, number
+
+ROUNDS = 32
 
 
 class Broken(BaseException):
@@ -23,10 +27,6 @@ def require(condition, promise):
         raise Broken(promise)
 
 
-def step(round):
-    return 1.0 + round % 3 / 4
-
-
 def examples(device):
     return 10 + 7 * device
 
@@ -34,11 +34,13 @@ def examples(device):
 class Referee:
     def __init__(self, fleet, size):
         self.fleet = fleet
-        self.initial = np.zeros(size + 1, np.float32)
+        self.initial = np.zeros(size * ROUNDS + 1, np.float32)
         self.initial[-1] = 0.5
         self.records = {}  # committed, by serial
         self.models = {}  # committed, by digest
         self.lines = {}
+        self.noisy = False  # under privacy, only the ledger shows who counted
+        self._counted = set()
         self._servers = {}  # in each ballot's last step
         fleet.train = self.train
         fleet.world.observers.append(self._observe)
@@ -46,7 +48,7 @@ class Referee:
     def train(self, weights, task):
         w = weights["w"]
         require(digest(w.tobytes()) in self.models, "a device got a model that is not committed")
-        w[number(task.device)] += step(task.round)
+        w[number(task.device) * ROUNDS + task.round % ROUNDS] += 1
         w[-1] /= 2
         return Result(weights, examples(number(task.device)))
 
@@ -92,23 +94,37 @@ class Referee:
         before = self.initial
         for line in history:
             after = self.models.get(line["digest"])
-            if before is not None and after is not None:
+            if before is not None and after is not None and not self.noisy:
                 self._check_round(line, before, after)
             before = after
+        self._check_ledger([line for line in history if line["outcome"] == "committed"])
         return history
+
+    def _check_ledger(self, lines):
+        job = self.fleet.job
+        if job.ledger:
+            counts = entries(self.fleet.blob(job.ledger))["count"]
+            require(counts.sum() == sum(line["updates"] for line in lines), "the ledger is wrong")
+            require(not job.budget or counts.max() <= job.budget.participations, "overspent")
 
     def _check_round(self, line, before, after):
         if line["outcome"] == "skipped":
             require((before == after).all(), "a skipped round changed the model")
             return
-        moved = after[:-1].astype(float) - before[:-1]
-        weights = np.array([examples(device) for device in range(len(moved))])
-        counts = np.rint(moved * line["examples"] / weights / step(line["round"]))
-        require(set(counts) <= {0, 1}, f"devices counted {counts} times in round {line['round']}")
-        require(counts.sum() == line["updates"], "the model and the history disagree")
-        mean = step(line["round"]) * counts * weights / (counts * weights).sum()
-        expected = np.append(before[:-1] + mean, before[-1] / 2)
-        require(np.allclose(after, expected, rtol=1e-6), "the model is not the weighted average")
+        moved = (after[:-1].astype(float) - before[:-1]).reshape(-1, ROUNDS)
+        updates = [(int(device), int(round)) for device, round in np.argwhere(moved)]
+        require(len(dict(updates)) == len(updates), "a device counted twice in a round")
+        require(self._counted.isdisjoint(updates), "an update counted twice, in two rounds")
+        self._counted.update(updates)
+        require(
+            len(updates) >= line["updates"], f"an update counted twice in round {line['round']}"
+        )
+        require(len(updates) == line["updates"], "the model and the history disagree")
+        total = sum(examples(device) for device, _ in updates)
+        for device, round in updates:
+            share = examples(device) / total / (1 + (line["round"] - round) % ROUNDS) ** 0.5
+            require(math.isclose(moved[device, round], share, rel_tol=1e-6), "a wrong average")
+        require(line["late"] or after[-1] == before[-1] / 2, "updates of another model")
 
     def check_nobody_trained_twice(self):
         twice = [key for key, count in self.fleet.trainings.items() if count > 1]

@@ -57,9 +57,15 @@ def storm(seed, log, patience, *, rivals):
     referee, world, random = Referee(fleet, 4), fleet.world, fleet.world.random
     fleet.seconds = lambda device, round: random.random() * 0.1
     faults = Faults(fleet, log)
-    sampled = {"devices": 2} if random.random() < 0.3 else {}
+    settings = {"devices": 2} if random.random() < 0.3 else {}
+    if random.random() < 0.25:
+        settings["max_staleness"] = 3
+        fleet.seconds = lambda device, round: random.random() * (0.7 if device == "d0" else 0.1)
+    if random.random() < 0.15:
+        settings["job"] = {"privacy": {"epsilon": 8, "clip": 1, "participations": 3}}
+        referee.noisy = True
     fleet.start()
-    answers = fleet.begin_submit(4, {"w": referee.initial}, **sampled)
+    answers = fleet.begin_submit(4, {"w": referee.initial}, **settings)
     if random.random() < 0.9:  # else the faults meet the submit itself
         fleet.reach(1)
     if random.random() < 0.5:
@@ -86,7 +92,8 @@ def storm(seed, log, patience, *, rivals):
 
     require(world.run(patience, at_rest), "not every server and device got the final model")
     history = referee.check_history()
-    require(sum(line["outcome"] == "committed" for line in history) == 4, "wrong number of rounds")
+    committed = sum(line["outcome"] == "committed" for line in history)
+    require(committed == 4 or "budget" in fleet.job.notice, "wrong number of rounds")
     referee.check_nobody_trained_twice()
     referee.check_copies()
 

@@ -35,7 +35,7 @@ def findings():
         (sabotage.fencing, "two records|not committed"),
         (sabotage.majority, "two records|not committed"),
         (sabotage.adoption, "two records|not committed"),
-        (sabotage.once_only, "devices counted"),
+        (sabotage.once_only, "counted twice"),
     ],
 )
 def test_the_simulator_catches_a_broken_rule(monkeypatch, rule, finding):

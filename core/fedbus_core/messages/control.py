@@ -67,6 +67,7 @@ class Summary(RoundMessage):
     closed_by: ClosedBy
     requests: Count
     updates: Count
+    late: Count = 0  # of those, trained in an earlier round
     examples: Count
     servers: dict[Id, Count]
     primary: Id
@@ -80,6 +81,7 @@ class Summary(RoundMessage):
     faults: dict[Id, str]  # some of the devices behind those counts, by name
     digest: str
     metrics: Metrics
+    epsilon: Amount | None = None  # the most privacy that any device has spent
 
 
 class Opening(Value):
@@ -107,8 +109,11 @@ class Opening(Value):
 
 
 class Member(Value):
+    """A server as a step counts on it. If any of this changes, it may have lost its place."""
+
     session: Id
     site: Id
+    reloads: Count
 
 
 class Step(Value):
@@ -127,7 +132,8 @@ class ServerView(Value):
     round: Count | None = None
     digest: str | None = None
     site: Id = "default"
-    devices: Count = 0
+    devices: Count = 0  # on its broker
+    eligible: Count = 0  # of those, the ones that the job may invite
     trouble: str | None = None
     dropped: Count = 0  # messages that were not of this protocol
 
@@ -190,8 +196,13 @@ class Report(Message):
     intact: Record | None = None  # after damage: the newest record that recovery could start from
     view: ServerView = ServerView()
     age: Amount = 0  # seconds on this connection
+    reloads: Count = 0  # of its state folder
     leaving: bool = False
     progress: Progress | None = None
+
+    @property
+    def member(self) -> Member:
+        return Member(session=self.session, site=self.view.site, reloads=self.reloads)
 
 
 class Offer(RoundMessage):

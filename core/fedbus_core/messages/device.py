@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedbus_core import limits
-from fedbus_core.blob import Blob
+from fedbus_core.blob import Blob, Digest
 from fedbus_core.messages.transfer import ChunkSize, Pull
 from fedbus_core.record import Edition, MetricName, Release
 from fedbus_core.screening import Claim, Norm
-from fedbus_core.values import Count, Id
+from fedbus_core.values import Count, Id, Value
 from fedbus_core.vote import Ballot
 from fedbus_core.wire import Message
 
@@ -31,6 +31,7 @@ class Status(Message):
     clean: bool | None = None  # a goodbye, not a will
     version: Annotated[str, Field(max_length=32)] | None = None
     released: Edition | None = None  # the model that a device holds
+    tags: Annotated[tuple[Id, ...], Field(max_length=limits.TAGS)] | None = None
     error: Reason | None = None  # the kind of a device's last error
 
 
@@ -49,6 +50,19 @@ class RoundMessage(Message):
     round: Count
 
 
+class Difference(Value):
+    base: Digest
+    packed: Blob
+
+
+class Sketch(Value):
+    """The rounded model that a device trains from, where the job compresses downloads."""
+
+    digest: Digest
+    packed: Blob
+    difference: Difference | None = None
+
+
 class Invite(RoundMessage):
     type = "invite"
     senders = ("server",)
@@ -57,6 +71,8 @@ class Invite(RoundMessage):
     duty: Duty
     brief: Blob
     weights: Blob
+    sketch: Sketch | None = None
+    oldest: Count | None = None  # an uncounted update from this round or later is still wanted
     chunk: ChunkSize  # the largest that this broker lets pass
     credit: Count = 0  # an update up to this size may travel inside its announcement
     everyone: bool = False  # all devices are invited, so staying subscribed to the model is free
@@ -87,6 +103,7 @@ class Announcement(RoundMessage):
 
     failure: Reason | None = None
     update: Blob | None = None
+    staleness: Count = 0  # rounds since the one that it was trained in
     examples: Count = 0
     norms: tuple[Norm, Norm, Norm] = (0, 0, 0)
     scores: Annotated[dict[MetricName, Score], Field(max_length=limits.METRICS)] = Field(

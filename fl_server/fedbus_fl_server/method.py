@@ -1,0 +1,66 @@
+"""How a job's updates are weighed and combined: the mean, the robust median, or the noisy mean."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fedbus_core import sampling
+from fedbus_core.job import Job
+from fedbus_core.record import Budget
+from fedbus_core.screening import Scales, Typical
+from fedbus_core.weights import Kind
+from fedbus_fl_server.optimisers import Numbers
+from fedbus_fl_server.privacy import Entropy, gaussian
+
+GROUPS = 9  # for the median. Their number is fixed, so memory does not grow with the updates.
+
+
+class Method:
+    def __init__(self, job: Job) -> None:
+        self._privacy, self._clip = job.privacy, job.aggregate.clip
+        self._robust = job.aggregate.method == "median"
+        self.groups = GROUPS if self._robust else 1
+        # Limits drawn from the devices' data would themselves leak it.
+        self.private = job.privacy is not None
+
+    def weight(self, examples: int) -> int:
+        """A hostile device could claim any number, and a private one must not show its own."""
+        return 1 if self._robust or self.private else examples
+
+    def group(self, device: str, round: int) -> int:
+        return sampling.key(f"{round}/{device}") % GROUPS if self._robust else 0
+
+    def factors(
+        self, norms: Sequence[float], scales: Scales, typical: Typical | None, staleness: int
+    ) -> Scales:
+        """What to multiply each kind's part of an update by, before its weight."""
+        bounds = [math.inf] * len(Kind)
+        if self._privacy:
+            # Norms are summed in float32, so leave room for their rounding.
+            bounds[Kind.TRAINED] = self._privacy.clip * (1 - 1e-4)
+        elif typical and (self._robust or self._clip == "auto"):
+            bounds = list(typical.norms)
+        if isinstance(self._clip, float):
+            bounds[Kind.TRAINED] = self._clip
+        discount = 1 / math.sqrt(1 + staleness)  # as in FedBuff (Nguyen et al. 2022)
+        parts = zip(norms, scales, bounds, strict=True)
+        factors = [discount * min(scale, bound / n if n else 1) for n, scale, bound in parts]
+        if staleness:  # an old difference of two variances could take today's below zero
+            factors[Kind.STATISTIC] = 0.0
+        return tuple(factors)
+
+    def combine(
+        self, sums: Numbers, weights: Sequence[float], budget: Budget | None, entropy: Entropy
+    ) -> Callable[[slice], Numbers]:
+        """The fleet's update, a slice at a time. `sums` and `weights` have a row for each group."""
+        if self._privacy and budget:
+            spread, divisor = budget.noise * self._privacy.clip, budget.divisor
+            return lambda at: (
+                (sums[0, at] + spread * gaussian(at.stop - at.start, entropy)) / divisor
+            )
+        if self._robust:
+            filled = np.flatnonzero(weights)
+            divisors = np.array(weights)[filled, None]
+            return lambda at: np.median(sums[filled, at] / divisors, axis=0)
+        return lambda at: sums[0, at] / weights[0]
