@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from fedbus_coordinator.quorum import majority
 from fedbus_core.messages.control import Report, Summary
-from fedbus_core.record import Record
+from fedbus_core.record import JobState, Record
 from fedbus_core.vote import voter_name
 
 RECOVER = "If they are gone for good, `fedbus recover` goes on from what is left"
@@ -14,6 +14,12 @@ def no_server(servers: Mapping[str, Report]) -> str:
     if servers:
         return "a server that can work: see the warnings"
     return "a server. Start one with `fedbus server`"
+
+
+def no_round(job: JobState | None) -> str | None:
+    if job is None:
+        return "a job. Start one with `fedbus submit JOB.toml`"
+    return "`fedbus resume`" if job.phase == "paused" else None
 
 
 def no_quorum(voters: Collection[str], present: Collection[str]) -> str:
@@ -46,6 +52,11 @@ def warnings(
                 f"Server {id} is left out: its state folder holds another fleet's history. Give it "
                 "an empty folder, or go on from the longer history with `fedbus recover`."
             )
+    if copied := sorted({id for server in servers.values() for id in server.view.copied}):
+        yield (
+            f"Several devices use the id {', '.join(copied[:10])}, and push each other off the "
+            "broker. Give each its own `--id`, or an empty state folder."
+        )
     job = committed.job if committed else None
     if job and job.notice:
         yield job.notice

@@ -10,25 +10,48 @@ from fedbus_core.record import JobState, Phase, Record, Release
 def carry_out(command: Command, record: Record | None, id: str, voters: tuple[str, ...]) -> Record:
     """The record to propose. A refusal is a `FedbusError`."""
     job = record.job if record else None
+    changes: dict[str, object]
     if command.verb == "submit" and command.submission:
         if job and not job.over:
             raise FedbusError(
                 f"The job {job.name!r} is {job.phase} in this fleet, and one runs at a time. "
                 "Wait for it, or end it with `fedbus stop`."
             )
-        if record is None:
-            submitted = command.submission
-            return Record(id=id, lineages=(id,), voters=voters, command=command.id, job=submitted)
-        return record.child(id, voters, command=command.id, job=command.submission)
-    if record is None or job is None:
+        changes = {"job": command.submission}
+    elif command.verb == "revoke":
+        changes = {"revoked": command.revoked}
+    elif record is None or job is None:
         raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
-    if command.verb == "release" and command.choice:
-        release = Release(
-            edition=record.next_edition, job=job.id, brief=job.brief, **dict(command.choice)
+    elif command.verb == "release" and command.choice:
+        edition, choice = record.next_edition, dict(command.choice)
+        changes = {"released": Release(edition=edition, job=job.id, brief=job.brief, **choice)}
+    elif command.verb == "extend":
+        changes = {"job": _extended(job, command.rounds)}
+    else:
+        changes = {"job": job.model_copy(update={"phase": _next_phase(command, job)})}
+    if record is None:
+        first = Record(id=id, lineages=(id,), voters=voters, command=command.id)
+        return first.model_copy(update=changes)
+    return record.child(id, voters, command=command.id, **changes)
+
+
+def _extended(job: JobState, rounds: int) -> JobState:
+    total = (job.committed if job.over else job.rounds) + rounds
+    if not rounds or total >= 2**31:
+        raise FedbusError(f"A job cannot get {rounds} more rounds.")
+    if job.budget:
+        raise FedbusError(
+            "This job's privacy budget is shared out over its rounds. Submit a new job from its "
+            "model, which spends a new budget."
         )
-        return record.child(id, voters, command=command.id, released=release)
-    changed = job.model_copy(update={"phase": _next_phase(command, job)})
-    return record.child(id, voters, command=command.id, job=changed)
+    changes: dict[str, object] = {
+        "rounds": total,
+        "phase": "paused" if job.phase == "paused" else "running",
+        "best": job.best and job.best.model_copy(update={"unbeaten": 0}),
+        "notice": None,
+        "scores": {},
+    }
+    return job.model_copy(update=changes)
 
 
 def _next_phase(command: Command, job: JobState) -> Phase:
@@ -66,4 +89,5 @@ def recovered(
         command=command.id,
         job=best.job if best else None,
         released=best.released if best else None,
+        revoked=best.revoked if best else None,
     )

@@ -153,9 +153,9 @@ class Leader:
                 self._ordered = True
                 return None
             self._order = None
+        waiting = advice.no_round(job)
         if committed is None:
-            return "a job. Start one with `fedbus submit JOB.toml`"
-        waiting = "`fedbus resume`" if job and job.phase == "paused" else None
+            return waiting
         if job and job.active and not self._anyone_leaves(committed):
             waiting = self.muster.obstacle(job, servers.values(), self._ended)
             if waiting is None:

@@ -56,6 +56,7 @@ class JobState(Value):
     brief: Blob
     weights: Blob
     initial: Blob  # the weights of round 0
+    previous: Blob | None = None  # the last `JobState` of the job before this one, as JSON
     fleet_size: Count | None = None  # where the submitter knows it, nothing needs to settle
     phase: Phase = "running"
     round: Count = 0  # the last number used up
@@ -81,6 +82,11 @@ class JobState(Value):
     @property
     def over(self) -> bool:
         return self.phase in ("finished", "stopped")
+
+
+class RoundOf(NamedTuple):
+    job: Id
+    round: Count
 
 
 class Edition(NamedTuple):
@@ -114,6 +120,7 @@ class Record(Value):
     command: Id | None = None  # the last operator's command that was carried out
     job: JobState | None = None
     released: Release | None = None
+    revoked: Blob | None = None  # ids of devices that no longer count, one on each line
 
     @property
     def position(self) -> tuple[tuple[int, str], int]:
@@ -141,8 +148,9 @@ class Record(Value):
     def blobs(self) -> list[Blob]:
         """All that a server must hold for this record, besides the history."""
         job = self.job
-        private = (job.optimiser, job.ledger, job.best and job.best.weights) if job else ()
-        return [*self.models(), *(blob for blob in private if blob)]
+        best = job.best.weights if job and job.best else None
+        sections = (job.optimiser, job.ledger, best, job.previous) if job else ()
+        return [*self.models(), *(blob for blob in (*sections, self.revoked) if blob)]
 
     def models(self) -> list[Blob]:
         """Of those, what a device may fetch."""

@@ -14,6 +14,7 @@ _SENDERS: dict[str, RoleName] = {
     "request": "device",
     "update": "device",
     "rollcall": "server",
+    "census": "server",
     "model": "server",
     "aggregate": "server",
     "merged": "server",
@@ -52,6 +53,9 @@ class Topics:
 
     def rollcall(self, server: str) -> str:
         return f"{self.root}rollcall/{server}"
+
+    def census(self, server: str) -> str:
+        return f"{self.root}census/{server}"
 
     def command(self, operator: str) -> str:
         return f"{self.root}command/{operator}"

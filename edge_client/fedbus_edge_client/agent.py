@@ -11,9 +11,11 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.folder import Folder
 from fedbus_core.messages.device import Decline, Delivery, Invite, Receipt, Rollcall
 from fedbus_core.messages.transfer import Chunk, Missing, Pull
+from fedbus_core.record import RoundOf
 from fedbus_core.role import Role
 from fedbus_core.task import Trainer
 from fedbus_core.topics import Peer, Topics, check_id
+from fedbus_edge_client.allowance import Allowance
 from fedbus_edge_client.assignment import Assignment
 from fedbus_edge_client.duty import Learner, Outcome
 from fedbus_edge_client.installer import Installer
@@ -24,6 +26,7 @@ HELLO_SECONDS = 60.0
 # An update goes to disk unless it is quicker to make again, or the round ends first: flash wears.
 KEEP_AFTER = 0.25
 DISK_RATE = 25 * limits.MIB
+ROUND_BYTES = 4 * limits.KIB  # of the small messages
 
 
 class Agent(Role):
@@ -36,6 +39,7 @@ class Agent(Role):
         data: Path | None = None,
         folder: Folder | None = None,
         tags: Sequence[str] = (),
+        allowance: Allowance | None = None,
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("device", id), topics, random)
@@ -47,10 +51,13 @@ class Agent(Role):
         self._learner = Learner(id, trainer, data)
         self._memory = Memory(folder) if folder else None
         self._stock = Stock()
-        self.installer = Installer(self, self._stock, self._memory, self._hello)
+        self._allowance = allowance
+        self.installer = Installer(self, self._stock, self._memory, allowance, self._hello)
         self._recalling = self._memory is not None
         self._training: Assignment | None = None
         self._listening: str | None = None  # the filter of a server's model broadcast
+        self._boot = self.nonce()
+        self._counted: RoundOf | None = None
         self._error: str | None = None
         self._hello_at = self._keep_at = math.inf
         self._kept = False
@@ -85,7 +92,7 @@ class Agent(Role):
         self._hello()
 
     def on_stop(self) -> None:
-        self.say(online=False, clean=True)
+        self.say(online=False, clean=True, **self._details())
         if self._keep_at < math.inf:
             self._keep_update()
             self.work(lambda: None, lambda _: setattr(self, "stopped", True))
@@ -104,10 +111,19 @@ class Agent(Role):
         if self.installer.supplies:
             self.installer.supplies.fetcher.tick()
 
-    def _hello(self) -> None:
+    def _details(self) -> dict[str, object]:
         release = self.installer.release
-        edition = release.edition if release else None
-        self.say(online=True, released=edition, tags=self._tags, error=self._error)
+        return {
+            "boot": self._boot,
+            "released": release.edition if release else None,
+            "model": RoundOf(release.job, release.round) if release else None,
+            "counted": self._counted,
+            "tags": self._tags,
+            "error": self._error,
+        }
+
+    def _hello(self) -> None:
+        self.say(online=True, **self._details())
         self._hello_at = self.now + HELLO_SECONDS * self.random.uniform(0.9, 1.0)
         self.wake(self._hello_at)
         self.wake(self.now + 1 if self.assignment and not self.assignment.answered else math.inf)
@@ -159,10 +175,33 @@ class Agent(Role):
                 self._keep_soon(carried, math.inf)
             elif assignment.supplies.form != self._learner.compression.form(invite):
                 assignment.supplies = self._supplies(invite)
+        if not self._allowed(assignment):
+            return
         shared = assignment.can_share()
         self._listen(assignment.server if shared else None)
         assignment.request(shared)
         self._train()
+
+    def _allowed(self, assignment: Assignment) -> bool:
+        """If the allowance has yet to answer, the request is made again when it has."""
+        if self._allowance is None or assignment.allowed:
+            return True
+        if assignment.allowed is None:
+            invite, size = assignment.invite, assignment.supplies.lacking + ROUND_BYTES
+            ask = partial(
+                self._allowance.refusal, size + invite.upload, training=not assignment.outcome
+            )
+            assignment.allowed = False
+            self.work(ask, partial(self._on_allowance, assignment))
+        return False
+
+    def _on_allowance(self, assignment: Assignment, refusal: str | None) -> None:
+        assignment.allowed = None if refusal else True
+        if assignment is self.assignment:
+            if refusal:
+                self._decline(assignment.server, assignment.invite, refusal)
+            else:
+                self._request()
 
     def _decline(self, server: Peer, invite: Invite, reason: str) -> None:
         topic = self.topics.round(invite.round, "request", server.id, self.me.id)
@@ -192,8 +231,9 @@ class Agent(Role):
 
     def _on_trained(self, assignment: Assignment, began: float, outcome: Outcome) -> None:
         self._training, assignment.outcome = None, outcome
-        if outcome.announcement.failure != self._error:
-            self._error = outcome.announcement.failure
+        failure = outcome.announcement.failure
+        if failure != self._error and (failure or assignment.invite.duty == "train"):
+            self._error = failure
             self._hello()
         brief = assignment.supplies.brief
         self._latest = outcome if brief and brief.job.round.max_staleness else None
@@ -243,12 +283,14 @@ class Agent(Role):
     def _on_receipt(self, server: Peer, receipt: Receipt) -> None:
         assignment = self.assignment
         if assignment and server == assignment.server and assignment.on_receipt(receipt):
+            if receipt.refused is None and assignment.invite.duty == "train":
+                self._counted = RoundOf(receipt.job, receipt.round)
             if receipt.refused in (None, "closed", "late"):
                 self.log.info(
                     "round done", round=receipt.round, outcome=receipt.refused or "counted"
                 )
             else:
-                self._latest = None
+                self._latest, self._error = None, receipt.refused
                 self.work(self._learner.compression.forget_unsent, size=0)
                 self.log.warning("update refused", round=receipt.round, reason=receipt.refused)
 

@@ -18,6 +18,7 @@ class Assignment:
     def __init__(self, role: Role, invite: Invite, server: Peer, supplies: Supplies) -> None:
         self.invite, self.server, self.supplies = invite, server, supplies
         self.outcome: Outcome | None = None
+        self.allowed: bool | None = None  # by the device's allowance; False while that is asked
         self.requested = False
         self.answered = False  # the server wants nothing more, unless it invites again
         self._role = role

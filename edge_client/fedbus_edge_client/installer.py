@@ -7,17 +7,24 @@ from fedbus_core.messages.device import Delivery
 from fedbus_core.record import Release
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
+from fedbus_edge_client.allowance import Allowance
 from fedbus_edge_client.memory import Memory
 from fedbus_edge_client.supplies import Stock, Supplies
 
 
 class Installer:
     def __init__(
-        self, role: Role, stock: Stock, memory: Memory | None, installed: Callable[[], None]
+        self,
+        role: Role,
+        stock: Stock,
+        memory: Memory | None,
+        allowance: Allowance | None,
+        installed: Callable[[], None],
     ) -> None:
         self.release: Release | None = None  # the one that the application has
         self.supplies: Supplies | None = None
         self._role, self._stock, self._memory, self._installed = role, stock, memory, installed
+        self._allowance = allowance
         self._coming: Release | None = None
 
     def on_delivery(self, server: Peer, delivery: Delivery) -> None:
@@ -26,14 +33,33 @@ class Installer:
             self._installed()  # the server has missed the news
             return
         if release.edition.follows(self._coming.edition if self._coming else None):
-            self._coming, blobs = release, (release.brief, release.weights)
-            self.supplies = Supplies(
+            blobs = release.brief, release.weights
+            supplies = Supplies(
                 self._role, self._stock, self._memory, blobs, self._install, self._give_up
             )
-        if self.supplies and release == self._coming:
-            for pull in self.supplies.begin(server):
-                self._role.tell(server, pull)
-            self._install()
+            self._coming, self.supplies = release, None
+            begin = partial(self._begin, server, release, supplies)
+            if self._allowance:
+                self._role.work(
+                    partial(self._allowance.refusal, supplies.lacking, training=False), begin
+                )
+            else:
+                begin(None)
+        elif self.supplies:
+            self._begin(server, release, self.supplies, None)
+
+    def _begin(
+        self, server: Peer, release: Release, supplies: Supplies, refusal: str | None
+    ) -> None:
+        if release != self._coming:
+            return
+        if refusal:
+            self._give_up()
+            return
+        self.supplies = supplies
+        for pull in supplies.begin(server):
+            self._role.tell(server, pull)
+        self._install()
 
     def _give_up(self) -> None:
         """Until the next offer, which follows the next hello."""

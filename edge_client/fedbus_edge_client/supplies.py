@@ -41,8 +41,9 @@ class Supplies:
         self._collected: list[Pull] | None = None
 
     @property
-    def complete(self) -> bool:
-        return self.brief is not None and self.model is not None
+    def lacking(self) -> int:
+        """Bytes."""
+        return (self.brief is None) * self._brief_blob.size + (self.model is None) * self.form.size
 
     def begin(self, server: Peer) -> list[Pull]:
         """Start, or go on with this server. Returns the first pulls for the caller to send."""

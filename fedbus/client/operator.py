@@ -1,15 +1,16 @@
 """The operator as a state machine: it watches the state, gives commands and moves blobs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.fetcher import Fetcher
 from fedbus_core.job import Job
 from fedbus_core.machine import Publish
 from fedbus_core.messages.control import SILENCE, State, Summary
-from fedbus_core.messages.operator import Choice, Command, Query, Refusal, Verb
+from fedbus_core.messages.operator import Census, CensusQuery, Command, Query, Refusal, Verb
 from fedbus_core.messages.transfer import Chunk, Missing, Pull
 from fedbus_core.record import JobState
 from fedbus_core.role import Role
@@ -35,11 +36,14 @@ class Operator(Role):
         self.stored: State | None = None  # the broker's retained copy, which may be from any time
         self.on_state: Callable[[], None] = lambda: None
         self.on_summary: Callable[[Summary], None] = lambda _: None
+        self.on_census: Callable[[str, Census], None] = lambda server, page: None
         self.fetcher = Fetcher(self)
+        self._hears_census = False
         self._uplink = Uplink(self)
         self._errand: Errand | None = None
         self.handle(State, self._on_state)
         self.handle(Summary, lambda _, summary: self.on_summary(summary))
+        self.handle(Census, lambda server, page: self.on_census(server.id, page))
         self.handle(Refusal, self._on_refusal)
         self.handle(Pull, self._on_pull)
         self.handle(Chunk, self._on_chunk)
@@ -53,7 +57,7 @@ class Operator(Role):
 
     def on_connect(self) -> None:
         super().on_connect()
-        topics = self.topics
+        topics, self._hears_census = self.topics, False
         self.subscribe(topics.inbox(self.me, "+", "+"), topics.round("+", "summary"), topics.state)
         self.publish(topics.command(self.me.id), Query())
         self.fetcher.resume()
@@ -85,7 +89,8 @@ class Operator(Role):
         fleet_size: int | None = None,
     ) -> str:
         """Returns the job's id."""
-        model = Blob.of(weights)
+        model, record = Blob.of(weights), self.state.committed if self.state else None
+        previous = record.job.model_dump_json().encode() if record and record.job else None
         submission = JobState(
             id=self.nonce(),
             name=job.name,
@@ -95,20 +100,35 @@ class Operator(Role):
             brief=Blob.of(brief),
             weights=model,
             initial=model,
+            previous=Blob.of(previous) if previous else None,
             fleet_size=fleet_size,
         )
         blobs = {submission.brief.digest: brief, model.digest: weights}
+        if previous and submission.previous:
+            blobs[submission.previous.digest] = previous
         self.command("submit", done, submission=submission, blobs=blobs)
         return submission.id
+
+    def revoke(self, devices: Iterable[str], done: Callable[[str | None], None]) -> None:
+        """These devices, and no others, stop counting."""
+        data = "".join(f"{id}\n" for id in sorted(devices)).encode()
+        blob = Blob.of(data)
+        self.command("revoke", done, revoked=blob, blobs={blob.digest: data})
+
+    def ask_census(self, server: str, after: str = "") -> None:
+        """The page goes to `on_census`. Ask again if it does not come."""
+        if not self._hears_census:
+            self.subscribe(self.topics.census("+"))
+            self._hears_census = True
+        self.tell(Peer("server", server), CensusQuery(after=after))
 
     def command(
         self,
         verb: Verb,
         done: Callable[[str | None], None],
         *,
-        submission: JobState | None = None,
-        choice: Choice | None = None,
         blobs: Mapping[str, Buffer] | None = None,
+        **content: Any,
     ) -> None:
         """It applies to the state last seen, so call it once there is one."""
         record = self.state.committed if self.state else None
@@ -117,8 +137,7 @@ class Operator(Role):
             verb=verb,
             job=record.job.id if record and record.job else None,
             after=record.command if record else None,
-            submission=submission,
-            choice=choice,
+            **content,
         )
         self._errand = Errand(command, blobs or {}, done)
         if blobs:

@@ -39,7 +39,9 @@ class Admission:
         return len(self._queue)
 
     def stays_home(self, servers: Sequence[str]) -> bool:
-        """Whether no other server would count a device that this one has admitted."""
+        """Whether all that this server has admitted may still count, and here alone."""
+        if not self._roster.revoked.isdisjoint(self.admitted):
+            return False
         keys = np.fromiter(map(sampling.key, self.admitted), np.uint64)
         return bool(sampling.at_home(keys, self._server, servers).all())
 

@@ -49,6 +49,7 @@ class Invitations:
                 brief=job.brief,
                 weights=job.weights,
                 sketch=self._station.sketches.offer(device.sketch),
+                upload=size if opening.duty == "train" else 0,
                 chunk=chunk,
                 credit=credit,
                 everyone=opening.cutoff == EVERYONE,

@@ -1,7 +1,7 @@
 """Answers pulls, from memory or from the state folder."""
 
 from collections.abc import Mapping
-from functools import partial
+from contextlib import suppress
 
 from fedbus_core.blob import Buffer
 from fedbus_core.download import LARGEST_WINDOW
@@ -10,6 +10,7 @@ from fedbus_core.messages.transfer import Missing, Pull
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
 from fedbus_core.uplink import Uplink
+from fedbus_fl_server.archive import past_file
 from fedbus_fl_server.replica import Replica
 from fedbus_fl_server.sketches import Sketches
 from fedbus_fl_server.store import blob_file
@@ -37,16 +38,25 @@ class Library:
         if pull.name.startswith("history-") or self._replica.ever_committed(pull.name):
             self.serve(operator, pull, {})
         else:
-            self._role.tell(operator, Missing(name=pull.name))
+            self._serve_file(operator, pull, [past_file(pull.name)])
 
     def serve(self, peer: Peer, pull: Pull, aggregate: Mapping[str, Buffer]) -> None:
         data = aggregate.get(pull.name, self._replica.blobs.get(pull.name))
         if data is not None:
             self._uplink.send(self._role.inbox(peer), pull, data)
-            return
-        name = pull.name if pull.name.startswith("history-") else blob_file(pull.name)
+        elif pull.name.startswith("history-"):
+            self._serve_file(peer, pull, [pull.name])
+        else:
+            self._serve_file(peer, pull, [blob_file(pull.name), past_file(pull.name)])
+
+    def _serve_file(self, peer: Peer, pull: Pull, names: list[str]) -> None:
         end = max(pull.start, min(pull.end, pull.start + LARGEST_WINDOW))
-        read = partial(self._folder.read, name, pull.start, end)
+
+        def read() -> bytes:
+            for name in names:
+                with suppress(OSError, OverflowError, ValueError):
+                    return self._folder.read(name, pull.start, end)
+            return b""
 
         def send(data: bytes) -> None:
             if data and len(data) == end - pull.start:
@@ -54,4 +64,4 @@ class Library:
             else:
                 self._role.tell(peer, Missing(name=pull.name))
 
-        self._role.work(read, send, lambda _: send(b""))
+        self._role.work(read, send)

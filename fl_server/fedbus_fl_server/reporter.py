@@ -1,5 +1,7 @@
 """A server's reports to the leader: at once when it has to act, else a few times a second."""
 
+from itertools import islice
+
 from fedbus_core.messages.control import HEARTBEAT, Report, ServerView, State
 from fedbus_core.role import Role
 from fedbus_fl_server.replica import Replica
@@ -81,6 +83,7 @@ class Reporter:
             devices=len(self._roster.online),
             eligible=self._roster.count_candidates(),
             trouble=replica.trouble,
+            copied=tuple(islice(self._roster.copied, 10)),
             dropped=role.dropped.total(),
         )
         report = Report(

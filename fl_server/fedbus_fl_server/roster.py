@@ -7,12 +7,13 @@ import numpy as np
 from fedbus_core import sampling
 from fedbus_core.download import Window
 from fedbus_core.messages.device import Rollcall, Status
-from fedbus_core.record import Edition
+from fedbus_core.record import Edition, RoundOf
 from fedbus_core.role import Role
 from fedbus_fl_server.eligibility import Eligibility
 
 MOST_DEVICES = 250_000
-FORGET_SECONDS = 200.0  # a device says hello every minute; after three missed it is gone
+SILENT_SECONDS = 200.0  # a device says hello every minute; after three missed it is gone
+FORGET_SECONDS = 30 * 86400.0
 HELLOS_PER_SECOND = 4000  # a rollcall's answers are spread to this rate
 
 Arrays = tuple[list[str], sampling.Keys]  # ids, and their keys
@@ -23,7 +24,12 @@ class Device:
     key: int
     heard: float
     session: str = ""
+    boots: tuple[str | None, ...] = ()  # its last few
+    version: str | None = None
     tags: tuple[str, ...] = ()
+    model: RoundOf | None = None
+    counted: RoundOf | None = None
+    error: str | None = None
     released: Edition | None = None
     sketch: str | None = None  # the last that it was given
     waiting: int | None = None  # the round of an update that it holds, and that has not counted
@@ -31,6 +37,11 @@ class Device:
     window: Window = field(default_factory=Window)
     left: float | None = None
     admitted: tuple[int, float] | None = None  # round and time, until it reports
+
+    def describe(self, status: Status) -> None:
+        self.version, self.tags, self.error = status.version, status.tags or (), status.error
+        self.released, self.model = status.released, status.model
+        self.counted = status.counted or self.counted
 
     def report(self, round: int, now: float) -> float:
         """Seconds since its request in this round. Zero for any report but the first."""
@@ -42,13 +53,14 @@ class Device:
 
 class Roster:
     def __init__(self, role: Role) -> None:
-        self.devices: dict[str, Device] = {}  # with those that left a moment ago
+        self.devices: dict[str, Device] = {}  # with those that have left
         self.online: dict[str, Device] = {}
         self._role = role
+        self.copied: dict[str, float] = {}  # ids that two devices use, and when that last showed
+        self.revoked: frozenset[str] = frozenset()
         self.eligibility = Eligibility()
         self._arrays: Arrays | None = None
         self._candidates: Arrays | None = None
-        self._retained = 0
         self._called = -1  # devices online at the last rollcall
         self._call_at = self._sweep_at = 0.0
 
@@ -56,11 +68,19 @@ class Roster:
         """Wills were missed while the connection was down, so nobody counts until heard again."""
         for id in list(self.online):
             self.leave(id)
-        self._retained, self._called, self._call_at = 0, -1, self._role.now
+        self._called, self._call_at = -1, self._role.now
 
-    def on_retained(self) -> None:
-        """A stored hello proves nothing, but hints at the size of the fleet."""
-        self._retained += 1
+    def on_retained(self, id: str, status: Status) -> None:
+        """A stored hello proves nothing, but says who may be missing, and how many to expect."""
+        if id not in self.devices and id not in self.revoked and len(self.devices) < MOST_DEVICES:
+            self.devices[id] = Device(sampling.key(id), self._role.now, left=self._role.now)
+            self.devices[id].describe(status)
+
+    def revoke(self, ids: frozenset[str]) -> None:
+        self.revoked = ids
+        for id in ids & self.devices.keys():
+            self.leave(id)
+            del self.devices[id]
 
     def hear(self, id: str) -> Device | None:
         device = self.online.get(id)
@@ -79,9 +99,14 @@ class Roster:
         if (device := self.hear(id)) is None:
             return False
         same = known and device.session == status.session
-        device.session, device.released = status.session, status.released
         if device.tags != (status.tags or ()):
-            device.tags, self._candidates = status.tags or (), None
+            self._candidates = None
+        device.session = status.session
+        device.describe(status)
+        if status.boot not in device.boots[-1:]:
+            if status.boot in device.boots:  # a life that had ended is back
+                self.copied[id] = self._role.now
+            device.boots = (*device.boots[-2:], status.boot)
         return not same
 
     def on_goodbye(self, id: str, status: Status) -> bool:
@@ -130,13 +155,20 @@ class Roster:
         # Call again for as long as calling finds more devices.
         if self._called < len(self.online) and role.due(self._call_at):
             self._called = len(self.online)
-            spread = max(len(self.devices), self._retained) / HELLOS_PER_SECOND
+            spread = len(self.devices) / HELLOS_PER_SECOND
             role.publish(role.topics.rollcall(role.me.id), Rollcall(spread=round(spread, 3)))
             self._call_at = role.now + 1 + 2 * spread
         elif self._called >= 0 and role.now > self._call_at + 1:
             self._called = MOST_DEVICES
         if role.now >= self._sweep_at:
-            self._sweep_at = role.now + FORGET_SECONDS / 10
-            for id in [i for i, d in self.devices.items() if role.now - d.heard > FORGET_SECONDS]:
-                self.leave(id)
+            self._sweep(role.now)
+
+    def _sweep(self, now: float) -> None:
+        self._sweep_at = now + SILENT_SECONDS / 10
+        self.copied = {id: at for id, at in self.copied.items() if now - at < SILENT_SECONDS}
+        # Near the limit, those that have left make room.
+        kept = FORGET_SECONDS if len(self.devices) < 0.9 * MOST_DEVICES else SILENT_SECONDS
+        for id in [id for id, d in self.devices.items() if now - d.heard > SILENT_SECONDS]:
+            self.leave(id)
+            if now - self.devices[id].heard > kept:
                 del self.devices[id]

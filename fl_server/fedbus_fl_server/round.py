@@ -8,7 +8,7 @@ from fedbus_core.download import LARGEST_WINDOW
 from fedbus_core.messages.control import MOST_CLAIMS, FirstTrigger, Opening, Progress, Step
 from fedbus_core.messages.device import Announcement, Duty
 from fedbus_core.messages.transfer import Pull
-from fedbus_core.record import JobState
+from fedbus_core.record import JobState, RoundOf
 from fedbus_core.screening import pack_claims
 from fedbus_core.vote import NO_BALLOT, Ballot
 from fedbus_fl_server.admission import Admission
@@ -185,6 +185,10 @@ class Round:
         if device := self._station.roster.devices.get(id):
             self.note_seconds(device.report(self.number, self._role.now))
             device.waiting = None
+            if refused := self.intake.outcomes[id]:
+                device.error = refused
+            elif self.job.phase == "running":
+                device.counted, device.error = RoundOf(self.job.id, self.number), None
         self._invitations.receipt(id, self.intake.outcomes[id])
         self._station.changed()
 

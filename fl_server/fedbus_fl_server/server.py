@@ -6,6 +6,7 @@ from collections.abc import Callable
 from random import Random
 
 from fedbus_core import limits
+from fedbus_core.blob import Blob
 from fedbus_core.folder import Folder
 from fedbus_core.messages.control import (
     SILENCE,
@@ -16,10 +17,13 @@ from fedbus_core.messages.control import (
     State,
 )
 from fedbus_core.messages.device import Announcement, Decline, Request, Status
+from fedbus_core.messages.operator import CensusQuery
 from fedbus_core.messages.transfer import Chunk, Missing, Pull
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer, Topics, check_id
 from fedbus_core.uplink import Uplink
+from fedbus_fl_server.archive import Archive
+from fedbus_fl_server.census import census
 from fedbus_fl_server.eligibility import Eligibility
 from fedbus_fl_server.exchange import Exchange
 from fedbus_fl_server.library import Library
@@ -63,6 +67,7 @@ class Server(Role):
         self.exchange: Exchange | None = None
         self._sketches = Sketches(self, self._follow)
         self._library = Library(self, folder, self.replica, self._sketches, self.uplink)
+        self._archive = Archive(self, folder, self._peers)
         self._releases = Releases(self, self.roster)
         self._reporter = Reporter(self, site, self.roster, self.replica)
         self._station = Station(
@@ -71,6 +76,7 @@ class Server(Role):
         self._reception = Reception(self._station, self.replica, self._releases)
         self._primary = Primary(judge, clock, entropy)
         self._restricted_by: object = None
+        self._revoked: Blob | None = None
         self._state: State | None = None
         self._state_at = 0.0
         self._leaderless = False
@@ -86,7 +92,8 @@ class Server(Role):
         self.handle(Announcement, self._reception.on_announcement)
         self.handle(Pull, self._on_pull)
         self.handle(Chunk, self._on_chunk)
-        self.handle(Missing, self.replica.fetcher.on_missing)
+        self.handle(Missing, self._on_missing)
+        self.handle(CensusQuery, self._on_census_query)
 
     @property
     def round(self) -> Round | None:
@@ -118,12 +125,18 @@ class Server(Role):
         self.tick()
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
-        if retained:
-            self.roster.on_retained()
-        elif payload and (heard := self.read(topic, payload)):
-            if heard[0].role == "device":
+        if not payload or (heard := self.read(topic, payload)) is None:
+            return
+        sender, message = heard
+        if sender.role == "device":
+            if sender.id in self.roster.revoked:
+                return
+            if not retained:
                 self._reception.count_bytes(len(payload))
-            self.dispatch(*heard)
+            elif isinstance(message, Status):
+                self.roster.on_retained(sender.id, message)
+        if not retained:
+            self.dispatch(sender, message)
             self._advance()
 
     def on_stop(self) -> None:
@@ -134,7 +147,8 @@ class Server(Role):
         self.wake(self.now + (ROUND_TICK if self.round else IDLE_TICK))
         self.replica.tick()
         if self.connected:
-            for part in (self.roster, self.uplink, self._releases, self.round, self.exchange):
+            lasting = self.roster, self.uplink, self._releases, self._archive
+            for part in (*lasting, self.round, self.exchange):
                 if part:
                     part.tick()
             leaderless = self.now - self._state_at > SILENCE
@@ -154,6 +168,7 @@ class Server(Role):
         ready = replica.ready_for(state)
         if ready:
             self._restrict_roster()
+            self._archive.follow(replica.job)
         if not (ready and self._join_round(state)) and self.round:
             self.round.suspend()
             self._close_exchange()
@@ -163,10 +178,13 @@ class Server(Role):
         self._advance()
 
     def _restrict_roster(self) -> None:
-        job = self.replica.job
+        job, record, blobs = self.replica.job, self.replica.committed, self.replica.blobs
         if (key := job and (job.id, job.ledger)) != self._restricted_by:
             self._restricted_by = key
-            self.roster.restrict(Eligibility(job, self.replica.blobs))
+            self.roster.restrict(Eligibility(job, blobs))
+        if record and record.revoked and record.revoked != self._revoked:
+            self._revoked = record.revoked
+            self.roster.revoke(frozenset(str(blobs[record.revoked.digest], "latin-1").split()))
 
     def _join_round(self, state: State) -> bool:
         """Whether this server takes part in an open round."""
@@ -267,3 +285,16 @@ class Server(Role):
             self._reception.on_chunk(sender, chunk)
         elif not (self.exchange and self.exchange.on_chunk(sender, chunk)):
             self.replica.fetcher.on_chunk(sender, chunk)
+            self._archive.fetcher.on_chunk(sender, chunk)
+
+    def _on_missing(self, sender: Peer, missing: Missing) -> None:
+        self.replica.fetcher.on_missing(sender, missing)
+        self._archive.fetcher.on_missing(sender, missing)
+
+    def _on_census_query(self, _: Peer, query: CensusQuery) -> None:
+        page = census(self.roster, self.site, query.after, self.uplink.chunk, self.now)
+        self.publish(self.topics.census(self.me.id), page)
+
+    def _peers(self) -> list[Peer]:
+        servers = self._state.servers if self._state else ()
+        return [Peer("server", id) for id in servers if id != self.me.id]

@@ -3,6 +3,7 @@
     checkpoint-<n>      the vote: the highest ballot, the committed record and a proposal
     blob-<digest>       what records name: weights and briefs
     history-<job>.jsonl
+    past-<digest>       earlier jobs, which the archive keeps
 
 A checkpoint file is written after all that it names, so a crash never leaves it half true.
 """

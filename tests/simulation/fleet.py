@@ -38,6 +38,7 @@ class Fleet:
         self.tags = options.pop("tags", {})
         self.hosted = options.pop("hosted", False)
         self.seconds = lambda device, round: 0.0  # that training takes
+        self.allowance = lambda device, disk: None
         self.trainings = Counter()  # by device, life and round
         self.watched = []  # (time, topic, fields) of every trigger and summary
         self.servers = [self.add_server(f"s{n}", **options) for n in range(servers)]
@@ -72,7 +73,8 @@ class Fleet:
 
         def build(disk, random):
             trainer, tags = OwnTrainer(train, self.evaluate), self.tags.get(id, ())
-            return [Agent(id, TOPICS, trainer, folder=disk, tags=tags, random=random)]
+            options = {"folder": disk, "tags": tags, "allowance": self.allowance(id, disk)}
+            return [Agent(id, TOPICS, trainer, random=random, **options)]
 
         def work_seconds(work):
             trains = getattr(getattr(work.run, "func", None), "__name__", "") == "perform"

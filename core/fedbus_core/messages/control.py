@@ -135,6 +135,7 @@ class ServerView(Value):
     devices: Count = 0  # on its broker
     eligible: Count = 0  # of those, the ones that the job may invite
     trouble: str | None = None
+    copied: Annotated[tuple[Id, ...], Field(max_length=10)] = ()  # ids that two devices use
     dropped: Count = 0  # messages that were not of this protocol
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from fedbus_core import limits
 from fedbus_core.blob import Blob, Digest
 from fedbus_core.messages.transfer import ChunkSize, Pull
-from fedbus_core.record import Edition, MetricName, Release
+from fedbus_core.record import Edition, MetricName, Release, RoundOf
 from fedbus_core.screening import Claim, Norm
 from fedbus_core.values import Count, Id, Value
 from fedbus_core.vote import Ballot
@@ -30,7 +30,11 @@ class Status(Message):
     session: Id  # drawn for each connection
     clean: bool | None = None  # a goodbye, not a will
     version: Annotated[str, Field(max_length=32)] | None = None
-    released: Edition | None = None  # the model that a device holds
+    # From devices only.
+    boot: Id | None = None  # drawn at each start, so that two devices with one id show
+    released: Edition | None = None  # the release that it holds
+    model: RoundOf | None = None  # and where that release's model is from
+    counted: RoundOf | None = None  # its last update that a server took
     tags: Annotated[tuple[Id, ...], Field(max_length=limits.TAGS)] | None = None
     error: Reason | None = None  # the kind of a device's last error
 
@@ -73,6 +77,7 @@ class Invite(RoundMessage):
     weights: Blob
     sketch: Sketch | None = None
     oldest: Count | None = None  # an uncounted update from this round or later is still wanted
+    upload: Count = 0  # the most bytes that an update can have
     chunk: ChunkSize  # the largest that this broker lets pass
     credit: Count = 0  # an update up to this size may travel inside its announcement
     everyone: bool = False  # all devices are invited, so staying subscribed to the model is free

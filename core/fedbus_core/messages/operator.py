@@ -3,11 +3,11 @@
 from typing import Literal
 
 from fedbus_core.blob import Blob
-from fedbus_core.record import JobState, Metrics
-from fedbus_core.values import Count, Id, Value
+from fedbus_core.record import JobState, Metrics, RoundOf
+from fedbus_core.values import Amount, Count, Id, Value
 from fedbus_core.wire import Message
 
-Verb = Literal["submit", "pause", "resume", "stop", "release", "recover"]
+Verb = Literal["submit", "pause", "resume", "stop", "extend", "release", "revoke", "recover"]
 
 
 class Query(Message):
@@ -16,6 +16,38 @@ class Query(Message):
     type = "query"
     senders = ("operator",)
     readable = True
+
+
+class CensusQuery(Message):
+    """Asks a server for its devices whose ids sort after this one."""
+
+    type = "census_query"
+    senders = ("operator",)
+    readable = True
+
+    after: str = ""
+
+
+class DeviceView(Value):
+    id: Id
+    online: bool
+    heard: Amount | None = None  # seconds ago; none if it is known only from a retained message
+    version: str | None = None
+    tags: tuple[Id, ...] = ()
+    counted: RoundOf | None = None
+    released: RoundOf | None = None
+    error: str | None = None
+
+
+class Census(Message):
+    type = "census"
+    senders = ("server",)
+    readable = True
+
+    site: Id
+    after: str
+    devices: tuple[DeviceView, ...]
+    more: bool
 
 
 class Choice(Value):
@@ -40,6 +72,8 @@ class Command(Message):
     after: Id | None = None
     submission: JobState | None = None
     choice: Choice | None = None
+    rounds: Count = 0  # to add
+    revoked: Blob | None = None  # the whole list
 
 
 class Refusal(Message):
