@@ -14,7 +14,9 @@ class Bar:
             BarColumn(bar_width=24),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
-            TextColumn("{task.fields[detail]}", markup=False, table_column=Column(ratio=1)),
+            TextColumn(
+                "{task.fields[detail]}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+            ),
             console=Console(highlight=False, markup=False, emoji=False),
             refresh_per_second=5,
             transient=True,

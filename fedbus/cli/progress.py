@@ -58,7 +58,7 @@ class Progress(Watcher):
         elif not (self._bar and ordinary and self._committed % step):
             self._output.say(text)
         if self._bar:
-            self._bar.show(self._committed, figures(line.metrics))
+            self._bar.show(self._committed, figures(line.metrics, most=2))
         for device, fault in sorted(line.faults.items() - self._named):
             self._output.say(f"  device {device}: {fault} in round {line.round}")
         self._named |= line.faults.items()

@@ -24,9 +24,9 @@ def figure(name: str, value: float) -> str:
     return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else f"{value:.4g}"
 
 
-def figures(metrics: Mapping[str, float]) -> str:
+def figures(metrics: Mapping[str, float], most: int = 4) -> str:
     return ", ".join(
-        f"{printable(name)} {figure(name, metrics[name])}" for name in headline(metrics)
+        f"{printable(name)} {figure(name, metrics[name])}" for name in headline(metrics, most)
     )
 
 

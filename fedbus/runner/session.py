@@ -82,7 +82,7 @@ class Session:
 
     def _explain_faults(self, line: Summary, explained: set[str]) -> None:
         """Once for each kind. History has only the kind, since the text may quote data."""
-        for device, fault in line.faults.items():
+        for device, fault in sorted(line.faults.items()):
             trainer = self.devices.trainers.get(device)
             if fault not in explained and trainer and (error := trainer.error):
                 explained.add(fault)
