@@ -30,8 +30,8 @@ def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[s
     if onnx:
         paths["model"] = out / "model.onnx"
     sources = {os.path.realpath(source) for source in inputs if source}
-    if os.path.realpath(out) in sources:
-        raise FedbusError(f"{out} holds the data, and results would be read as data. Change --out.")
+    if any(map(Path(os.path.realpath(out)).is_relative_to, sources)):
+        raise FedbusError(f"{out} is among the data, and would be read as data. Change --out.")
     for path in paths.values():
         if os.path.realpath(path) in sources:
             raise FedbusError(f"The result would overwrite this run's input {path}. Change --out.")

@@ -33,6 +33,7 @@ MISTAKES = {
     "run job.toml --trainer TOY --servers 0": "Give 1 to",
     "run job.toml --trainer TOY --test nowhere": "--test",
     "run job.toml --trainer TOY --out job.toml/out": "Cannot write in",
+    "run job.toml --trainer TOY --data .": "would be read as data",
     "run again/job.toml --trainer TOY --out again": "overwrite this run's input",
 }
 
