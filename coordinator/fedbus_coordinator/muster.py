@@ -14,7 +14,7 @@ LONGEST_BACK_OFF = 10.0
 
 
 def by_site(servers: Collection[Report]) -> dict[str, ServerView]:
-    """Every server hears all devices on its broker, so the one that has heard most speaks for it."""
+    """Every server hears all devices on its broker, so the best informed speaks for it."""
     views = sorted((server.view for server in servers), key=lambda v: (v.devices, -v.eligible))
     return {view.site: view for view in views}
 

@@ -199,6 +199,7 @@ class Agent(Role):
         assignment.allowed = None if refusal else True
         if assignment is self.assignment:
             if refusal:
+                self.log.info("sitting out", round=assignment.invite.round, reason=refusal)
                 self._decline(assignment.server, assignment.invite, refusal)
             else:
                 self._request()

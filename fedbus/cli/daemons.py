@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from fedbus.cli.allowance import DailyBytes, OnlyIf, allowance
 from fedbus.cli.options import Embedded, Trainer, option
 from fedbus_core.errors import FedbusError
 
@@ -103,6 +104,8 @@ def agent(
     threads: Annotated[
         int | None, option("--threads", "N", "Cores to train on. Built-in trainer: 1.", min=1)
     ] = None,
+    only_if: OnlyIf = None,
+    daily_bytes: DailyBytes = None,
     log_level: str = "info",
 ) -> None:
     """Train on this device's data.
@@ -123,7 +126,10 @@ def agent(
     tags = [name.strip() for names in tag or () for name in names.split(",") if name.strip()]
     learner = OwnTrainer.load(trainer) if trainer else OnnxTrainer(threads or 1)
     with identity("agent", link.fleet_name, id, state) as (id, folder):
-        role = Agent(id, link.topics, learner, data=data, folder=folder, tags=tags)
+        allowed = allowance(only_if, daily_bytes, folder)
+        role = Agent(
+            id, link.topics, learner, data=data, folder=folder, tags=tags, allowance=allowed
+        )
         _serve(link, [role], folder)
 
 

@@ -22,6 +22,7 @@ class Closing:
     primary: str
     voters: tuple[str, ...]
     record_id: str
+    first_trigger: float
     seconds: float
     tally: Tally  # of all servers
 
@@ -48,6 +49,7 @@ class Closing:
             servers=dict(sorted(tally.servers.items())),
             primary=self.primary,
             thresholds=self.thresholds,
+            first_trigger=round(self.first_trigger, 4),
             seconds=round(self.seconds, 4),
             time=round(time, 4),
             bytes_up=tally.bytes_up,

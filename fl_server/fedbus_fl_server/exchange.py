@@ -104,6 +104,7 @@ class Exchange:
             primary=role.me.id,
             voters=self._step.voters,
             record_id=role.nonce(),
+            first_trigger=round.triggered - round.opened,
             seconds=role.now - round.opened,
             tally=tally,
         )

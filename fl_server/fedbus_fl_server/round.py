@@ -29,7 +29,7 @@ class Round:
         role = self._role = station.role
         self._station, self.job, self.number = station, job, job.round + 1
         self.ballot = NO_BALLOT
-        self.opened = role.now
+        self.opened = self.triggered = role.now
         self.opening: Opening | None = None
         self.trigger: FirstTrigger | None = None
         self.sealed: Tally | None = None
@@ -147,6 +147,8 @@ class Round:
     def on_first_trigger(self, trigger: FirstTrigger) -> None:
         if (trigger.ballot, trigger.round) != (self.ballot, self.number) or not self.opening:
             return
+        if self.trigger is None:
+            self.triggered = self._role.now
         if not self._sealing():
             self.trigger = trigger
         self.admission.close()

@@ -72,6 +72,7 @@ class Summary(RoundMessage):
     servers: dict[Id, Count]
     primary: Id
     thresholds: Thresholds
+    first_trigger: Amount | None = None  # seconds from the round's opening
     seconds: Amount
     time: Amount
     bytes_up: Count
