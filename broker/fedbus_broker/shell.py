@@ -1,6 +1,7 @@
 """Drives state machines on one connection, as `fedbus_core.machine` lays down. It knows no role."""
 
 import asyncio
+import gc
 import math
 import signal
 import sys
@@ -229,11 +230,17 @@ class _Routes:
         return set().union(*self._tree.iter_match(topic))
 
 
-def run_daemon(*shells: Shell) -> None:
-    """Run shells as the main job of this process. SIGTERM and SIGINT stop them cleanly."""
+def prepare_process() -> None:
+    """Settings for a process whose main job is to run shells."""
     # The loop gives up the GIL at each system call, and by default waits 5 ms to get it back
     # from a worker that runs Python.
     sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # or each full collection would walk all that the imports have made
+
+
+def run_daemon(*shells: Shell) -> None:
+    """Run shells as the main job of this process. SIGTERM and SIGINT stop them cleanly."""
+    prepare_process()
 
     def stop() -> None:
         for shell in shells:
