@@ -7,24 +7,15 @@ from fedbus_core.messages.device import Delivery
 from fedbus_core.record import Release
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
-from fedbus_edge_client.allowance import Allowance
-from fedbus_edge_client.memory import Memory
 from fedbus_edge_client.supplies import Stock, Supplies
 
 
 class Installer:
-    def __init__(
-        self,
-        role: Role,
-        stock: Stock,
-        memory: Memory | None,
-        allowance: Allowance | None,
-        installed: Callable[[], None],
-    ) -> None:
+    def __init__(self, role: Role, stock: Stock, installed: Callable[[], None]) -> None:
         self.release: Release | None = None  # the one that the application has
         self.supplies: Supplies | None = None
-        self._role, self._stock, self._memory, self._installed = role, stock, memory, installed
-        self._allowance = allowance
+        self._role, self._stock, self._installed = role, stock, installed
+        self._memory, self._allowance = stock.memory, stock.allowance
         self._coming: Release | None = None
 
     def on_delivery(self, server: Peer, delivery: Delivery) -> None:
@@ -34,9 +25,7 @@ class Installer:
             return
         if release.edition.follows(self._coming.edition if self._coming else None):
             blobs = release.brief, release.weights
-            supplies = Supplies(
-                self._role, self._stock, self._memory, blobs, self._install, self._give_up
-            )
+            supplies = Supplies(self._role, self._stock, blobs, self._install, self._give_up)
             self._coming, self.supplies = release, None
             begin = partial(self._begin, server, release, supplies)
             if self._allowance:
@@ -69,11 +58,12 @@ class Installer:
         supplies, release = self.supplies, self._coming
         if not release or not supplies or supplies.brief is None or supplies.model is None:
             return
-        self.supplies = None
+        brief, model, self.supplies = supplies.brief, supplies.model, None
+        supplies.close()
         if self._memory is None:
             self._done(release)
             return
-        install = partial(self._memory.install, release, supplies.brief, supplies.model)
+        install = partial(self._memory.install, release, brief, model)
         self._role.work(install, lambda _: self._done(release), self._failed)
 
     def _done(self, release: Release) -> None:

@@ -1,6 +1,7 @@
 """The brief and the weights that a device needs, from memory or from a server."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.brief import Brief
@@ -9,16 +10,19 @@ from fedbus_core.fetcher import Fetcher
 from fedbus_core.messages.transfer import Pull
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
+from fedbus_edge_client.allowance import Allowance
 from fedbus_edge_client.memory import Memory
 
 
+@dataclass(slots=True)
 class Stock:
-    """The last brief and weights that the device has had, and what it knows of its link."""
+    """What a device has for any download: its disk, its allowance, and the last that it got."""
 
-    def __init__(self) -> None:
-        self.brief: tuple[Blob, Brief] | None = None
-        self.model: tuple[Blob, Buffer] | None = None
-        self.window = Window()
+    memory: Memory | None
+    allowance: Allowance | None
+    window: Window = field(default_factory=Window)
+    brief: tuple[Blob, Brief] | None = None
+    model: tuple[Blob, Buffer] | None = None
 
 
 class Supplies:
@@ -26,12 +30,11 @@ class Supplies:
         self,
         role: Role,
         stock: Stock,
-        memory: Memory | None,
         blobs: tuple[Blob, Blob],
         ready: Callable[[], None],
         lacking: Callable[[], None],
     ) -> None:
-        self._role, self._stock, self._memory = role, stock, memory
+        self._role, self._stock = role, stock
         self._ready, self._lacking = ready, lacking
         self._brief_blob, self.form = blobs
         self.brief = stock.brief[1] if stock.brief and stock.brief[0] == blobs[0] else None
@@ -51,11 +54,17 @@ class Supplies:
         if self.brief is None and not self._opening:
             self.fetcher.want(self._brief_blob, [server], self._open, lacking=self._lacking)
         if self.model is None:
+            self._stock.model = None
             self.fetcher.want(self.form, [server], self._on_model, lacking=self._lacking)
         if not self._collected:
             self.fetcher.resume()
         pulls, self._collected = self._collected, None
         return pulls
+
+    def close(self) -> None:
+        """Lets go of the model now. The collector comes too seldom for buffers this large."""
+        self.fetcher.keep_only(())
+        self.model, self._ready, self._lacking = None, lambda: None, lambda: None
 
     def _send(self, server: Peer, pull: Pull) -> None:
         if self._collected is None:
@@ -66,8 +75,8 @@ class Supplies:
     def _open(self, data: Buffer) -> None:
         def open() -> Brief:
             brief = Brief.decode(data)
-            if self._memory:
-                self._memory.keep_brief(data)
+            if self._stock.memory:
+                self._stock.memory.keep_brief(data)
             return brief
 
         self._opening = True

@@ -59,6 +59,9 @@ class Sum:
         else:
             self.total += values
 
+    def clear(self) -> None:
+        self.total = None
+
     def buffer(self) -> memoryview | None:
         return None if self.total is None else self.total.ravel().data.cast("B")
 

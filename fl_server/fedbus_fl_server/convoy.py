@@ -59,6 +59,10 @@ class Convoy:
             self._left = True
             self._move()
 
+    def close(self) -> None:
+        self._members.clear()
+        self._forms, self._model = {}, b""
+
     def tick(self) -> None:
         if not self._members:
             return

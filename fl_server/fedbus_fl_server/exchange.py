@@ -39,6 +39,7 @@ class Exchange:
 
     def close(self) -> None:
         self._done = self._closed = True
+        self.blobs = {}
         if self._merging:
             self._merging.close()
 
@@ -118,7 +119,8 @@ class Exchange:
 
     def _proposed(self, result: tuple[Record, dict[str, Buffer]]) -> None:
         record, blobs = result
-        self._merging = None
+        if self._merging:
+            self._merging.close()
         if self._closed:
             return
         if len(self._step.servers) > 1:

@@ -61,6 +61,7 @@ class Merging:
         self._queue.clear()
         for fetcher in self.fetchers.values():
             fetcher.keep_only(())
+        self._role.work(self.sum.clear, size=0)
 
     def _fetch_next(self) -> None:
         while self._queue and len(self.fetchers) < max(1, MERGE_BUDGET // max(self._size, 1)):

@@ -70,6 +70,9 @@ class Round:
         self.suspend()
         self.intake.withdraw_all()
         self._closed = True
+        # Its parts refer to each other, and the collector comes too seldom for buffers this large.
+        self.convoy.close()
+        self._role.work(self.intake.sum.clear, size=0)
 
     def _begin_attempt(self, ballot: Ballot, step: Step) -> None:
         self.ballot, self.trigger, self.sealed = ballot, None, None

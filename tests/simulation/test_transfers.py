@@ -1,5 +1,7 @@
 """Large models over links that lose, limit, dawdle and break."""
 
+import gc
+import tracemalloc
 from random import Random
 
 import numpy as np
@@ -143,3 +145,19 @@ def test_abandoned_uploads_leave_nothing_behind():
         marks.append(footprint())
     assert fleet["d0"].lives > 100
     assert marks[1] == pytest.approx(marks[0], abs=2)
+
+
+@pytest.mark.parametrize("servers", [1, 2])
+def test_a_rounds_buffers_are_freed_without_the_collector(servers):
+    fleet, used = Fleet(servers=servers, devices=3, keep=1), []
+    fleet.start().submit(25, model(MB), min_seconds=1)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for round in (8, 24):
+            fleet.wait(lambda round=round: fleet.triggers("second", round))
+            used.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert used[1] - used[0] < 5 * MB  # one buffer kept in each round would be 16
