@@ -5,9 +5,6 @@ weights back. They take turns, and the best CPU time of each counts.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -94,16 +91,6 @@ def compare(name, folder, options):
     print(f"| {name} | {batch} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f}x |", flush=True)
 
 
-def device_memory(folder):
-    *_, submission = write_job("mlp", folder, None, "sgd")
-    (folder / "brief").write_bytes(submission.brief.encode())
-    (folder / "weights").write_bytes(submission.weights)
-    command = [sys.executable, Path(__file__).with_name("training_memory.py"), folder]
-    report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    print(f"\nA process that trains the MLP on 600 examples peaks at {report['mib']:.0f} MiB.")
-    print(f"Of onnx and torch it imports: {', '.join(report['imported']) or 'neither'}.")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help=", ".join(FAMILIES))
@@ -117,8 +104,6 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name in options.families or FAMILIES:
             compare(name, Path(folder), options)
-        if not options.families and sys.platform == "linux":
-            device_memory(Path(folder))
 
 
 if __name__ == "__main__":
