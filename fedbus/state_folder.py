@@ -52,11 +52,13 @@ class StateFolder:
             file.seek(start)
             return file.read(max(0, (size if end is None else min(end, size)) - start))
 
-    def write(self, name: str, *parts: Buffer) -> None:
+    def write(self, name: str, *parts: Buffer, shared: bool = False) -> None:
         unfinished = UNFINISHED + _plain(name)
         with self._changing:
             file = self._open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             try:
+                if shared:
+                    os.fchmod(file, 0o640)
                 offset = 0
                 for part in parts:
                     offset = _write(file, offset, part)

@@ -10,8 +10,11 @@ class Folder(Protocol):
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes: ...
 
-    def write(self, name: str, *parts: Buffer) -> None:
-        """Replace a file. It is on disk on return, and a crash leaves the old file or the new."""
+    def write(self, name: str, *parts: Buffer, shared: bool = False) -> None:
+        """Replace a file. It is on disk on return, and a crash leaves the old file or the new.
+
+        Only its owner may read it, or with `shared` the owner's group too.
+        """
 
     def write_at(self, name: str, offset: int, data: Buffer, *, sync: bool) -> None:
         """Make `data` the file's end, from `offset`. With `sync` it is on disk on return."""

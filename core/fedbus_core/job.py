@@ -43,6 +43,9 @@ class RoundSettings(Section):
     max_staleness: int = Field(default=0, ge=0, le=10_000)
     """An update that misses its round may count, at a discount, up to this many rounds later.
     Rounds then do not wait for slow devices."""
+    fair_share: bool = False
+    """For slow devices that hold data of their own kind: in place of the discount, a late update
+    is spread over as many rounds as it took."""
 
 
 class Job(Section):
@@ -68,6 +71,13 @@ class Job(Section):
                 '[privacy] needs [aggregate] method = "mean": its noise hides one device\'s '
                 "share of a sum, and a median is no sum"
             )
+        if self.round.fair_share and (self.privacy or self.aggregate.method == "median"):
+            raise ValueError(
+                "[round] fair_share lets one update weigh more than another, which [privacy] and "
+                'method = "median" rule out'
+            )
+        if self.round.fair_share and not self.round.max_staleness:
+            raise ValueError("[round] fair_share is for late updates; set max_staleness too")
         if self.privacy and self.aggregate.clip:
             raise ValueError("[privacy] clips every update itself; remove [aggregate] clip")
         if self.privacy and self.stop and not self.stop.metric.startswith("test_"):

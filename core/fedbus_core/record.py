@@ -66,6 +66,7 @@ class JobState(Value):
     measures: Measures | None = None
     optimiser: Blob | None = None
     ledger: Blob | None = None
+    pool: Blob | None = None  # of late updates
     budget: Budget | None = None
     best: Best | None = None
     notice: str | None = None  # for the operator, such as why the job ended early
@@ -149,7 +150,7 @@ class Record(Value):
         """All that a server must hold for this record, besides the history."""
         job = self.job
         best = job.best.weights if job and job.best else None
-        sections = (job.optimiser, job.ledger, best, job.previous) if job else ()
+        sections = (job.optimiser, job.ledger, job.pool, best, job.previous) if job else ()
         return [*self.models(), *(blob for blob in (*sections, self.revoked) if blob)]
 
     def models(self) -> list[Blob]:

@@ -51,6 +51,9 @@ class Topics:
     def report(self, role: str, id: str) -> str:
         return f"{self.root}report/{role}/{id}"
 
+    def echo(self, role: str, id: str) -> str:
+        return f"{self.root}echo/{role}/{id}"
+
     def rollcall(self, server: str) -> str:
         return f"{self.root}rollcall/{server}"
 
@@ -74,7 +77,11 @@ class Topics:
         channel = levels[2] if levels[0] == "round" and len(levels) > 2 else levels[0]
         if channel in ("state", "trigger", "summary"):
             return LEADER
-        if channel in ("status", "report", "to") and len(levels) > 2 and levels[-2] in _ROLES:
+        if (
+            channel in ("status", "report", "echo", "to")
+            and len(levels) > 2
+            and levels[-2] in _ROLES
+        ):
             role = cast(RoleName, levels[-2])
         elif channel in _SENDERS:
             role = _SENDERS[channel]

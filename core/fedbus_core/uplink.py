@@ -54,7 +54,7 @@ class Uplink:
 
     def __init__(self, role: Role, largest: int = limits.CHUNK_BYTES) -> None:
         self.chunk = min(largest, CHUNK_SIZES[0])
-        self._role = role
+        self._role, self._topic = role, role.topics.echo(*role.me)
         self._sizes = [size for size in CHUNK_SIZES if size < largest] + [largest]
         self._probing = 0  # the size of the padded echo that is out
         self._probed_at = 0.0
@@ -68,6 +68,7 @@ class Uplink:
     def on_connect(self) -> None:
         if self._probing and self._role.now - self._probed_at < 3 * ECHO_PATIENCE:
             self._fatal.append(self._probing)
+        self._role.subscribe(self._topic)
         self._queue.clear()
         self._echoes.clear()
         self._echoed = self._sent
@@ -111,7 +112,7 @@ class Uplink:
 
     def _echo(self) -> None:
         self._echoes.append((self._sent, self._role.now))
-        self._role.tell(self._role.me, Echo(sent=self._sent))
+        self._role.publish(self._topic, Echo(sent=self._sent))
         self._role.wake(self._role.now + ECHO_PATIENCE)
 
     def _probe(self) -> None:
@@ -120,7 +121,7 @@ class Uplink:
         self._probing = larger[0] if larger and self._fatal.count(larger[0]) < 2 else 0
         if self._probing:
             self._probed_at = self._role.now
-            self._role.tell(self._role.me, Echo(padding=bytes(self._probing + 512)))
+            self._role.publish(self._topic, Echo(padding=bytes(self._probing + 512)))
 
     def _on_echo(self, sender: Peer, echo: Echo) -> None:
         if sender != self._role.me:

@@ -63,9 +63,10 @@ class Memory:
     def install(self, release: Release, brief: Brief, model: Buffer) -> None:
         weights = brief.manifest.unpack(model)
         if brief.plan:
-            self._folder.write("model.onnx", brief.plan.inference_file(weights, release.scores))
+            name, content = "model.onnx", brief.plan.inference_file(weights, release.scores)
         else:
-            self._folder.write("model.npz", to_npz(weights))
+            name, content = "model.npz", to_npz(weights)
+        self._folder.write(name, content, shared=True)
         self._folder.write("release", *frame(release.model_dump_json().encode()))
 
     def _keep(self, name: str, content: Buffer) -> None:

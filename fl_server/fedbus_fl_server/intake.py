@@ -39,7 +39,7 @@ class Intake:
         self.codec = UploadCodec(brief.manifest, brief.job.compression)
         self.method = Method(brief.job)
         self.sum = arithmetic.Sum(brief.manifest, self.method.groups)
-        self.tally = Tally(weights=[0.0] * self.method.groups)
+        self.tally = Tally(weights=self.method.no_weights())
         self.uploads = Uploads(role, folder, self._add, self.codec.largest)
         self.claims: dict[str, Claim] = {}
         self.open: dict[str, Entry] = {}
@@ -130,8 +130,7 @@ class Intake:
                 return checked
             delta, norms = checked
             factors = method.factors(norms, entry.scales, typical, announcement.staleness)
-            weight = method.weight(announcement.examples)
-            group = method.group(device, announcement.round)
+            group, weight = method.place(device, announcement)
             self.sum.add(delta, group, tuple(weight * factor for factor in factors))
             return None
 
@@ -160,9 +159,7 @@ class Intake:
         tally, method = self.tally, self.method
         trained = max(0, announcement.round - announcement.staleness)
         self.counted.append(LEDGER_ENTRY.pack(sampling.key(device), trained, 1))
-        tally.weights[method.group(device, announcement.round)] += method.weight(
-            announcement.examples
-        )
+        method.count(tally.weights, device, announcement)
         tally.late += announcement.staleness > 0
         if method.private:
             return

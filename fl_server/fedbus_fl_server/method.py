@@ -7,9 +7,11 @@ import numpy as np
 
 from fedbus_core import sampling
 from fedbus_core.job import Job
+from fedbus_core.messages.device import Announcement
 from fedbus_core.record import Budget
 from fedbus_core.screening import Scales, Typical
 from fedbus_core.weights import Kind
+from fedbus_fl_server.late_pool import FRESH, LATE, RATE
 from fedbus_fl_server.optimisers import Numbers
 from fedbus_fl_server.privacy import Entropy, gaussian
 
@@ -20,16 +22,28 @@ class Method:
     def __init__(self, job: Job) -> None:
         self._privacy, self._clip = job.privacy, job.aggregate.clip
         self._robust = job.aggregate.method == "median"
-        self.groups = GROUPS if self._robust else 1
+        self._pooled = job.round.fair_share
+        self.groups = GROUPS if self._robust else 1 + self._pooled
         # Limits drawn from the devices' data would themselves leak it.
         self.private = job.privacy is not None
 
-    def weight(self, examples: int) -> int:
-        """A hostile device could claim any number, and a private one must not show its own."""
-        return 1 if self._robust or self.private else examples
+    def place(self, device: str, update: Announcement) -> tuple[int, int]:
+        """The group that an update joins, and its weight there."""
+        # A hostile device could claim any number of examples, and a private one must not show its.
+        if self._robust:
+            return sampling.key(f"{update.round}/{device}") % GROUPS, 1
+        if self._pooled and update.staleness:
+            return LATE, update.examples * (1 + update.staleness)
+        return FRESH, 1 if self.private else update.examples
 
-    def group(self, device: str, round: int) -> int:
-        return sampling.key(f"{round}/{device}") % GROUPS if self._robust else 0
+    def no_weights(self) -> list[float]:
+        return [0.0] * (self.groups + self._pooled)
+
+    def count(self, weights: list[float], device: str, update: Announcement) -> None:
+        group, weight = self.place(device, update)
+        weights[group] += weight
+        if self._pooled and update.staleness:
+            weights[RATE] += update.examples
 
     def factors(
         self, norms: Sequence[float], scales: Scales, typical: Typical | None, staleness: int
@@ -43,7 +57,8 @@ class Method:
             bounds = list(typical.norms)
         if isinstance(self._clip, float):
             bounds[Kind.TRAINED] = self._clip
-        discount = 1 / math.sqrt(1 + staleness)  # as in FedBuff (Nguyen et al. 2022)
+        # As in FedBuff (Nguyen et al. 2022).
+        discount = 1 if self._pooled else 1 / math.sqrt(1 + staleness)
         parts = zip(norms, scales, bounds, strict=True)
         factors = [discount * min(scale, bound / n if n else 1) for n, scale, bound in parts]
         if staleness:  # an old difference of two variances could take today's below zero

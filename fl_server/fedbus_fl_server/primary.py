@@ -10,6 +10,7 @@ from fedbus_core.record import Best, Budget, Record, Release
 from fedbus_fl_server import arithmetic, privacy, stopping
 from fedbus_fl_server.closing import Closing
 from fedbus_fl_server.history_file import HistoryFile
+from fedbus_fl_server.late_pool import LatePool
 from fedbus_fl_server.ledger import Ledger, entries
 from fedbus_fl_server.method import Method
 from fedbus_fl_server.optimisers import Numbers, Optimiser
@@ -84,7 +85,11 @@ class Primary:
         if tally.counts_twice():
             tally.refuse("two_sites_on_one_broker", tally.updates)
             return None
-        update = Method(brief.job).combine(sums, tally.weights, budget, self.entropy)
+        pool = None
+        if brief.job.round.fair_share:
+            pool = LatePool(closing.read(job.pool), sums, tally.weights)
+        method = Method(brief.job)
+        update = pool.update if pool else method.combine(sums, tally.weights, budget, self.entropy)
         optimiser = Optimiser(
             brief.job.aggregate, brief.manifest.count, closing.read(job.optimiser)
         )
@@ -94,6 +99,8 @@ class Primary:
             return None
         if (state := optimiser.state()) is not None:
             draft.attach("optimiser", state)
+        if pool:
+            draft.attach("pool", pool.state())
         return draft.attach("weights", new)
 
     def _score(self, closing: Closing, new: Blob | None, draft: Draft) -> dict[str, float]:

@@ -110,3 +110,10 @@ def test_a_path_that_is_no_folder_is_named(tmp_path):
 def test_a_name_cannot_leave_the_folder(folder, name):
     with pytest.raises(ValueError, match="plain file name"):
         folder.write(name, b"x")
+
+
+def test_only_a_shared_file_can_be_read_by_the_group(tmp_path):
+    with StateFolder(tmp_path) as folder:
+        folder.write("key", b"1")
+        folder.write("model", b"2", shared=True)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("key", "model")] == [0o600, 0o640]

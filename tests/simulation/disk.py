@@ -21,7 +21,7 @@ class Disk:
             raise FileNotFoundError(errno.ENOENT, "No such file", name)
         return self.files[name][start:end]
 
-    def write(self, name, *parts):
+    def write(self, name, *parts, shared=False):
         self._change(name, b"".join(parts))
 
     def write_at(self, name, offset, data, *, sync):

@@ -109,6 +109,17 @@ def test_a_slow_devices_update_joins_a_later_round_once_at_a_discount(sample):
     assert fleet.weights()["w"][0] == pytest.approx(expected, rel=1e-5)
 
 
+def test_fair_share_gives_a_slow_device_as_much_say_as_a_fast_one():
+    fleet = Fleet(servers=2, devices=10, train=own_weight)
+    fleet.seconds = lambda device, round: 10 if device == "d0" else 1
+    fleet.start().submit(150, {"w": np.zeros(10, np.float32)}, max_staleness=20, fair_share=True)
+    fleet.reach(70)
+    fleet["s0"].kill()
+    fleet.finish()
+    slow, fast = fleet.weights()["w"][:2]
+    assert 0.8 * fast < slow <= fast  # less what is still in the pool, and in training
+
+
 def test_an_update_past_max_staleness_does_not_count():
     fleet = Fleet(devices=10, train=own_weight)
     fleet.seconds = lambda device, round: 10 if device == "d0" else 1
