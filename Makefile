@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/installed
 	$(BIN)/fedbus demo
@@ -14,6 +14,14 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed .venv-flower/installed
+	$(BIN)/python -m benchmarks.compare
+
+.venv-flower/installed:
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install -q flwr==1.42.0
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -30,4 +30,5 @@ class LatePool:
         return update
 
     def state(self) -> Buffer:
-        return (self._pool * (1 - self._share)).astype("<f8", copy=False).data.cast("B")
+        left: Numbers = self._pool * (1 - self._share)
+        return left.data.cast("B")

@@ -1,0 +1,122 @@
+"""A fleet of real processes for a benchmark, and what each of them uses."""
+
+import asyncio
+import contextlib
+import statistics
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from fedbus import logs
+from fedbus.client.client import Client
+from fedbus.client.link import Link
+from fedbus_broker.child import child
+from fedbus_broker.local import local_broker
+from fedbus_core.brief import Brief
+from fedbus_core.job import Job
+from fedbus_core.weights import Manifest
+from tests.end_to_end.harness import Fleet, environment
+
+ROOT = Path(__file__).parent.parent
+NOOP = f"{ROOT}/benchmarks/noop.py:train"
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+logs.configure("error")
+
+
+def cpu_seconds(pid):
+    """Of all its threads, to the nanosecond."""
+    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    alive = sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+    return max(alive, sum(psutil.Process(pid).cpu_times()[:2]) - 0.01)
+
+
+def peak_mib(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM"))
+
+
+def median_round(history):
+    """From the end of one round to the end of the next, so the first is never counted."""
+    return statistics.median(b["time"] - a["time"] for a, b in pairwise(history))
+
+
+def table(rows):
+    print("| " + " | ".join(rows[0]) + " |\n|" + "---|" * len(rows[0]))
+    for row in rows:
+        print("| " + " | ".join(map(str, row.values())) + " |")
+    print(flush=True)
+
+
+class BenchFleet(Fleet):
+    def __init__(self, folder, url, broker_pid=None):
+        super().__init__(folder, url)
+        self.pids = {"broker": broker_pid} if broker_pid else {}
+
+    def daemon(self, role, id, *options):
+        process = super().daemon(role, id, *options)
+        self.pids[id] = process.process.pid
+        return process
+
+    def swarm(self, first, end, *, url=None, state=True, trainer=NOOP):
+        command = [sys.executable, "-m", "benchmarks.swarm", trainer, str(first), str(end)]
+        command += [str(self.folder / "state")] if state else []
+        env = environment(self.folder, FEDBUS_BROKER=url or self.url, **ONE_THREAD)
+        with (self.folder / f"swarm{first}.log").open("ab") as log:
+            process = self.running.enter_context(child(command, cwd=ROOT, env=env, stderr=log))
+        self.pids[f"swarm{first}"] = process.pid
+
+    def cpu(self):
+        return {name: cpu_seconds(pid) for name, pid in self.pids.items()}
+
+    def run_job(self, params, rounds, devices, *, tensors=10, job=None, on_state=None, **round):
+        """Runs no-op rounds and checks them. Returns the history, and CPU seconds for a round."""
+        weights = {f"t{n}": np.zeros(params // tensors, np.float32) for n in range(tensors)}
+        settings = {"rounds": rounds, "model": {"file": "w.npz"}, "round": round} | (job or {})
+        job, manifest = Job.model_validate(settings), Manifest.of(weights)
+        brief, marks = Brief(job=job, manifest=manifest).encode(), {}
+
+        def watch(state):
+            done = state.committed.job.committed if state.committed and state.phase != "idle" else 0
+            if done in (2, rounds - 1) and done not in marks and state.phase == "running":
+                marks[done] = self.cpu()
+            if on_state:
+                on_state(state)
+
+        async def run():
+            async with Client(Link(self.url), patience=None, timeout=120) as client:
+                online = lambda: client.state and client.state.devices_online == devices  # noqa: E731
+                assert await client.until(online, 120), client.waiting
+                id = await client.submit(job, brief, manifest.pack(weights), devices)
+                client.on_state = watch
+                ended = lambda: (s := client.state) and (s.job, s.phase) == (id, "finished")  # noqa: E731
+                assert await client.until(ended, 900), client.waiting
+                return await client.fetch((await client.job()).weights)
+
+        final = np.frombuffer(asyncio.run(run()), np.float32)
+        assert np.allclose(final, rounds, rtol=0.02 if job.compression.upload != "none" else 0)
+        history = self.history()
+        if len(marks) < 2:
+            return history, {}
+        cpu = {name: (marks[rounds - 1][name] - marks[2][name]) / (rounds - 3) for name in marks[2]}
+        return history, cpu
+
+
+@contextlib.contextmanager
+def bench_fleet(servers=1, *, url=None, embedded=False):
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-bench-"))
+        broker = None if url else stack.enter_context(local_broker(embedded=embedded))
+        fleet = stack.enter_context(BenchFleet(folder, url or broker.url, broker and broker.pid))
+        fleet.coordinator("coordinator")
+        for number in range(servers):
+            fleet.server(f"server{number}")
+        try:
+            yield fleet
+        except BaseException:
+            print(fleet.logs()[:6000], file=sys.stderr)
+            raise

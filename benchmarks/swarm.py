@@ -1,0 +1,38 @@
+"""Many agents in one process, each on its own connection.
+
+python -m benchmarks.swarm FILE.py:NAME FIRST END [STATE_FOLDER]
+"""
+
+import asyncio
+import os
+import signal
+import sys
+from pathlib import Path
+
+from fedbus import logs
+from fedbus.client.link import Link
+from fedbus.state_folder import StateFolder
+from fedbus_broker.child import allow_many_files
+from fedbus_broker.shell import prepare_process
+from fedbus_broker.workers import Workers
+from fedbus_edge_client.agent import Agent
+from fedbus_edge_client.own_trainer import OwnTrainer
+
+
+async def main(trainer, first, end, state=None):
+    link, own, workers = Link(os.environ["FEDBUS_BROKER"]), OwnTrainer.load(trainer), Workers(1)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 0)
+    async with asyncio.TaskGroup() as group:
+        for number in range(int(first), int(end)):
+            folder = StateFolder(Path(state, f"d{number}")) if state else None
+            agent = Agent(f"d{number}", link.topics, own, folder=folder)
+            group.create_task(link.shell([agent], workers).run())
+            while number % 50 == 0 and not agent.connected:  # keep within the listen queue
+                await asyncio.sleep(0.002)
+
+
+if __name__ == "__main__":
+    logs.configure("warning")
+    allow_many_files()
+    prepare_process()
+    asyncio.run(main(*sys.argv[1:]))
