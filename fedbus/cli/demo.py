@@ -4,6 +4,7 @@ import shlex
 import shutil
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedbus.cli.output import Output
 from fedbus.cli.progress import Progress
@@ -12,6 +13,9 @@ from fedbus.demo.alone import alone_accuracy
 from fedbus.demo.watches import write_demo
 from fedbus.runner.run import run
 from fedbus_core.errors import FedbusError
+
+if TYPE_CHECKING:
+    from fedbus.dashboard.board import Board
 
 SERVERS = 3
 BAR = 30  # letters, for 100%
@@ -29,12 +33,17 @@ class _Progress(Progress):
 
 
 def show_demo(
-    output: Output, rounds: int, out: Path, embedded: bool, log_level: str | None
+    output: Output,
+    board: "Board | None",
+    rounds: int,
+    out: Path,
+    embedded: bool,
+    log_level: str | None,
 ) -> None:
     output.say(*OPENING)
     with tempfile.TemporaryDirectory(prefix="fedbus-") as scratch:
         job, data = write_demo(Path(scratch, "job"), rounds)
-        with _Progress(output) as progress:
+        with _Progress(output, board) as progress:
             result = run(
                 job,
                 data=data,
@@ -62,7 +71,7 @@ def show_demo(
         "Accuracy on the held-out data of all ten people:",
         *table([(how, f"{a:6.1%}", "#" * round(BAR * a)) for how, a in accuracies.items()]),
         "",
-        f"The trained model is {paths['model']}.",
+        f"The trained model is {paths['model']}, and its charts are in {paths['report']}.",
         "",
         "Next, change the job and run it again:",
         f"  {shlex.join(again)}",

@@ -19,6 +19,10 @@ def submit(
     link: "Link",
     job_file: JobFile,
     wait: Annotated[bool, option("--wait", None, "Show the job's rounds until it ends.")] = False,
+    from_: Annotated[
+        str | None,
+        option("--from", "JOB", "Start from that job's model.", envvar="FEDBUS_FROM"),
+    ] = None,
     timeout: Annotated[
         float, option("--timeout", "SECONDS", "How long to wait for a leader and servers.", min=0)
     ] = 60,
@@ -34,30 +38,39 @@ def submit(
     from fedbus.cli.progress import Progress
     from fedbus.client.client import Client
     from fedbus.client.history import Follower, newest_metrics
+    from fedbus.client.jobs import find_job
+    from fedbus.client.models import fetch_brief, fetch_model
+    from fedbus.inheritance import inherit
     from fedbus.job_file import read_job
-    from fedbus.submission import prepare
+    from fedbus.submission import Submission, prepare
+    from fedbus_core.brief import Brief
     from fedbus_core.record import JobState
 
     output = Output(json)
     job = read_job(job_file)
     submission = prepare(job, job_file.parent)
     progress = Progress(output)
-    progress.note(submission.describe())
 
-    async def send() -> str:
+    async def send(submission: Submission) -> str:
         patience = min(timeout, BROKER_SECONDS)
         async with Client(
             link, patience=patience, timeout=timeout, on_look=progress.waiting
         ) as client:
+            if from_ is not None:
+                earlier = await find_job(client, from_)
+                _, weights = await fetch_model(client, earlier, None)
+                brief = Brief.decode(await fetch_brief(client, earlier))
+                submission = inherit(submission, brief, weights)
+            progress.note(submission.describe())
             return await client.submit(job, submission.brief.encode(), submission.weights)
 
-    id = asyncio.run(send())
+    id = asyncio.run(send(submission))
     known = {"job": id, "name": job.name, "fleet": link.fleet_name}
     submitted = (
         f"Submitted {job.name!r} to fleet {link.fleet_name!r}: {count(job.rounds, 'round')}."
     )
     if not wait:
-        output.result(known, submitted, "Follow it with `fedbus status` and `fedbus history`.")
+        output.result(known, submitted, "Follow it with `fedbus watch` or `fedbus dashboard`.")
         return
 
     async def follow() -> JobState:
@@ -65,14 +78,14 @@ def submit(
             link, patience=None, timeout=math.inf, on_look=progress.waiting
         ) as client:
             follower = Follower(client, id)
-            async for line in follower:
-                progress.line(line)
+            with progress:
+                progress.begin(client, job.rounds)
+                async for line in follower:
+                    progress.line(line)
             return follower.job
 
     progress.note(submitted)
-    with progress:
-        progress.begin(job.name, job.rounds)
-        end = asyncio.run(follow())
+    end = asyncio.run(follow())
     metrics = newest_metrics(end)
     if end.notice:
         progress.note(end.notice)
@@ -100,6 +113,17 @@ def stop(link: "Link", json: Json = False) -> None:
     _steer(link, "stop", json)
 
 
+def extend(
+    link: "Link",
+    rounds: Annotated[
+        int, typer.Argument(metavar="ROUNDS", help="How many to add.", min=1, max=2**31)
+    ],
+    json: Json = False,
+) -> None:
+    """Give the job more rounds, also after it has ended."""
+    _steer(link, "extend", json, rounds=rounds)
+
+
 def recover(link: "Link", json: Json = False) -> None:
     """Go on from what is left, when servers are gone for good.
 
@@ -108,7 +132,7 @@ def recover(link: "Link", json: Json = False) -> None:
     _steer(link, "recover", json)
 
 
-def _steer(link: "Link", verb: "Verb", json: bool) -> None:
+def _steer(link: "Link", verb: "Verb", json: bool, **content: int) -> None:
     import asyncio
 
     from fedbus.cli.progress import Progress
@@ -119,7 +143,7 @@ def _steer(link: "Link", verb: "Verb", json: bool) -> None:
 
     async def give() -> None:
         async with Client(link, on_look=Progress(output).waiting) as client:
-            state = await client.command(verb)
+            state = await client.command(verb, **content)
         job = state.committed.job if state.committed else None
         text = "Nothing was left of the job. Start one with `fedbus submit JOB.toml`."
         if job:

@@ -10,6 +10,7 @@ from fedbus.cli.daemons import limit_threads
 from fedbus.cli.options import Embedded, JobFile, Json, Trainer, option
 from fedbus.cli.output import Output
 from fedbus.cli.text import figures
+from fedbus.cli.views import PORT, Dashboard, Port, page_of_run
 
 if TYPE_CHECKING:
     from fedbus.client.link import Link
@@ -26,6 +27,8 @@ class Template(StrEnum):
 def demo(
     rounds: Annotated[int, option("--rounds", "N", "Rounds to train.", min=1, max=10_000)] = 30,
     out: Out = Path("fedbus-demo"),
+    dashboard: Dashboard = False,
+    port: Port = PORT,
     embedded: Embedded = False,
     json: Json = False,
     log_level: str | None = None,
@@ -34,7 +37,9 @@ def demo(
     limit_threads(1)
     from fedbus.cli.demo import show_demo
 
-    show_demo(Output(json), rounds, out.expanduser(), embedded, log_level)
+    output = Output(json)
+    with page_of_run(output, dashboard, port) as board:
+        show_demo(output, board, rounds, out.expanduser(), embedded, log_level)
 
 
 def init(
@@ -72,6 +77,8 @@ def run(
     servers: Annotated[int, option("--servers", "N", "How many servers.")] = 1,
     trainer: Trainer = None,
     out: Out = Path("fedbus-out"),
+    dashboard: Dashboard = False,
+    port: Port = PORT,
     embedded: Embedded = False,
     json: Json = False,
     log_level: str | None = None,
@@ -84,7 +91,7 @@ def run(
     from fedbus.cli.progress import Progress
     from fedbus.runner.run import run
 
-    with Progress(output) as progress:
+    with page_of_run(output, dashboard, port) as board, Progress(output, board) as progress:
         result = run(
             job_file,
             data=data,
@@ -99,9 +106,9 @@ def run(
             watcher=progress,
             **asdict(link),
         )
-    output.result(
-        {"metrics": result.metrics, "paths": result.paths},
-        "",
-        f"Final model: {figures(result.metrics) or 'no metrics'}",
-        f"Wrote {', '.join(map(str, result.paths.values()))}.",
-    )
+        output.result(
+            {"metrics": result.metrics, "paths": result.paths},
+            "",
+            f"Final model: {figures(result.metrics) or 'no metrics'}",
+            f"Wrote {', '.join(map(str, result.paths.values()))}.",
+        )

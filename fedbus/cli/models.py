@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 Round = Annotated[
     int | None, option("--round", "N", "By default the newest. Round 0 is the submitted model.")
 ]
+Job = Annotated[
+    str | None, option("--job", "JOB", "An id or a name from `fedbus jobs`. By default the newest.")
+]
 
 
 def export(
@@ -22,6 +25,7 @@ def export(
         Path, typer.Argument(metavar="FILE", help="Ends in .onnx, .npz or .safetensors.")
     ],
     round: Round = None,
+    job: Job = None,
     json: Json = False,
 ) -> None:
     """Save the job's model as a file."""
@@ -29,15 +33,16 @@ def export(
 
     from fedbus.cli.progress import Progress
     from fedbus.client.client import Client
+    from fedbus.client.jobs import find_job
     from fedbus.client.models import fetch_brief, fetch_model
     from fedbus.model_files import write_model
     from fedbus_core.brief import Brief
 
     output = Output(json)
 
-    async def save() -> None:
+    async def save(wanted: str | None) -> None:
         async with Client(link, on_look=Progress(output).waiting) as client:
-            job = await client.job()
+            job = await find_job(client, wanted)
             choice, weights = await fetch_model(client, job, round)
             brief = Brief.decode(await fetch_brief(client, job))
         write_model(file, brief, weights, choice.scores)
@@ -46,7 +51,7 @@ def export(
             f"Saved round {choice.round} of {job.name!r} as {file}.",
         )
 
-    asyncio.run(save())
+    asyncio.run(save(job))
 
 
 def release(link: "Link", round: Round = None, json: Json = False) -> None:
@@ -66,7 +71,7 @@ def release(link: "Link", round: Round = None, json: Json = False) -> None:
         async with Client(link, on_look=Progress(output).waiting) as client:
             job = await client.job()
             choice, weights = await fetch_model(client, job, round)
-            await client.command("release", choice, {choice.weights.digest: weights})
+            await client.command("release", choice=choice, blobs={choice.weights.digest: weights})
         output.result(
             {"job": job.id, "round": choice.round, "digest": choice.weights.digest},
             f"Released round {choice.round} of {job.name!r}. "

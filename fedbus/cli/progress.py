@@ -1,26 +1,29 @@
-"""Shows a job as it runs: a line for each round and, on a terminal, a live bar below them."""
+"""Shows a job as it runs: a line for each round and, on a terminal, a live view below them."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Self
 
 from fedbus.cli.output import Output
-from fedbus.cli.text import count, figures, printable
+from fedbus.cli.text import count, figures
+from fedbus.client.client import Client
+from fedbus.client.link import Link
+from fedbus.client.status import status_of
 from fedbus.client.watcher import Watcher
 from fedbus_core.messages.control import Summary
 
 if TYPE_CHECKING:
-    from fedbus.cli.bar import Bar
+    from fedbus.dashboard.board import Board
 
 LASTING_SECONDS = 1.0  # a shorter wait is not worth a line
-LINES_ON_A_TERMINAL = 10  # of ordinary rounds; the bar shows the others
+LINES_ON_A_TERMINAL = 10  # of ordinary rounds; the live view shows the others
 
 
 class Progress(Watcher):
-    def __init__(self, output: Output) -> None:
-        self._output = output
-        self._bar: Bar | None = None
+    def __init__(self, output: Output, board: "Board | None" = None) -> None:
+        self._output, self._board = output, board
+        self._lines: list[Summary] | None = None  # for the live view, where there is one
         self._showing = ExitStack()
         self._rounds = self._committed = 0
         self._named: set[tuple[str, str]] = set()
@@ -32,6 +35,9 @@ class Progress(Watcher):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
         self._showing.close()
 
     def note(self, text: str) -> None:
@@ -41,12 +47,16 @@ class Progress(Watcher):
         fleet = f"{count(devices, 'device')}, {count(servers, 'server')} and a coordinator"
         self.note(f"{tensors}\n{fleet}, on {broker}.\n")
 
-    def begin(self, name: str, rounds: int) -> None:
+    def beside(self, link: Link) -> AbstractAsyncContextManager[None]:
+        return self._board.following(link) if self._board else super().beside(link)
+
+    def begin(self, client: Client, rounds: int) -> None:
         self._rounds = rounds
         if sys.stdout.isatty() and not self._output.as_json:
-            from fedbus.cli.bar import Bar
+            from fedbus.cli.display import job_view, live
 
-            self._bar = self._showing.enter_context(Bar(printable(name), rounds))
+            lines = self._lines = []
+            self._showing.enter_context(live(lambda: job_view(status_of(client), lines)))
 
     def line(self, line: Summary) -> None:
         self._committed += line.outcome == "committed"
@@ -55,13 +65,17 @@ class Progress(Watcher):
         ordinary = line.outcome == "committed" and 1 < self._committed < self._rounds
         if self._output.as_json:
             self._output.record(line.model_dump(exclude_none=True))
-        elif not (self._bar and ordinary and self._committed % step):
+        elif not (self._lines and ordinary and self._committed % step):
             self._output.say(text)
-        if self._bar:
-            self._bar.show(self._committed, figures(line.metrics, most=2))
+        if self._lines is not None:
+            self._lines.append(line)
         for device, fault in sorted(line.faults.items() - self._named):
             self._output.say(f"  device {device}: {fault} in round {line.round}")
         self._named |= line.faults.items()
+
+    def told(self, what: str | None) -> None:
+        """The user already knows of this wait."""
+        self._wait_told = what
 
     def waiting(self, what: str | None) -> None:
         if what is None or self._wait is None:

@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+import typer
+
+from fedbus.cli.models import Job
 from fedbus.cli.options import Json, option
 from fedbus.cli.output import Output
 from fedbus_core.errors import FedbusError
@@ -30,6 +33,7 @@ def status(link: "Link", json: Json = False) -> None:
 
 def history(
     link: "Link",
+    job: Job = None,
     json: Json = False,
     csv: Annotated[bool, option("--csv", None, "Print CSV, for a spreadsheet.")] = False,
 ) -> None:
@@ -40,6 +44,7 @@ def history(
     from fedbus.cli.tables import history_lines, write_csv
     from fedbus.client.client import Client
     from fedbus.client.history import read_history
+    from fedbus.client.jobs import find_job
 
     if json and csv:
         raise FedbusError("--json and --csv are two forms of the same thing. Give one of them.")
@@ -47,7 +52,7 @@ def history(
 
     async def show() -> None:
         async with Client(link) as client:
-            lines = await read_history(client, await client.job())
+            lines = await read_history(client, await find_job(client, job))
         if csv:
             write_csv(lines, sys.stdout)
         elif json:
@@ -55,5 +60,70 @@ def history(
                 output.record(line.model_dump(exclude_none=True))
         else:
             output.say(*history_lines(lines))
+
+    asyncio.run(show())
+
+
+def jobs(link: "Link", json: Json = False) -> None:
+    """List the fleet's jobs, the newest first."""
+    import asyncio
+
+    from fedbus.cli.tables import jobs_lines
+    from fedbus.client.client import Client
+    from fedbus.client.jobs import all_jobs
+    from fedbus.client.status import describe_job
+
+    output, found = Output(json), []
+
+    async def gather() -> None:
+        async with Client(link) as client:
+            async for job in all_jobs(client):
+                found.append(describe_job(job))
+                output.record(found[-1])
+
+    try:
+        asyncio.run(gather())
+    finally:  # the oldest may be out of reach
+        if found and not json:
+            output.say(*jobs_lines(found))
+    if not found:
+        output.say("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
+
+
+def devices(
+    link: "Link",
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WORD]...", help="Part of an id, site, version, tag or error."),
+    ] = None,
+    site: Annotated[str | None, option("--site", "NAME", "Only those at this site.")] = None,
+    tag: Annotated[list[str] | None, option("--tag", "NAME", "Only those with the tag.")] = None,
+    online: Annotated[
+        bool | None, option("--online/--offline", None, "Only those.", show_default=False)
+    ] = None,
+    failing: Annotated[bool, option("--failing", None, "Only those with an error.")] = False,
+    json: Json = False,
+) -> None:
+    """List the devices, online or not."""
+    import asyncio
+
+    from fedbus.cli.tables import device_lines
+    from fedbus.client.census import Sieve, read_devices
+    from fedbus.client.client import Client
+    from fedbus.client.status import status_of
+
+    output = Output(json)
+    tags = frozenset(",".join(tag or ()).replace(",", " ").split())
+    sieve = Sieve(" ".join(words or ()), site, tags, online, failing)
+
+    async def show() -> None:
+        async with Client(link) as client:
+            known = await read_devices(client)
+            job = status_of(client)["job"]
+        if json:
+            for device in sieve.apply(known):
+                output.record(device)
+        else:
+            output.say(*device_lines(known, sieve, job and job["id"]))
 
     asyncio.run(show())

@@ -1,11 +1,13 @@
-"""Status and history as text, and history as CSV."""
+"""Status, history, jobs and devices as text, and history as CSV."""
 
 import csv
 import re
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any, TextIO
 
-from fedbus.cli.text import count, figure, figures, headline, printable, table
+from fedbus.cli.text import ago, count, figure, figures, headline, printable, table
+from fedbus.client.census import Device, Sieve
 from fedbus.client.status import Status
 from fedbus_core.messages.control import Summary
 
@@ -13,6 +15,7 @@ COLUMNS = (
     *("round", "outcome", "closed_by", "requests", "updates", "examples", "scaled", "primary"),
     *("seconds", "time", "bytes_up", "bytes_down", "digest"),
 )
+OPTIONAL = ("late", "first_trigger", "epsilon")
 # Where a spreadsheet could see a formula begin, whichever separator it assumes.
 FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[=+\-@])")
 
@@ -22,7 +25,7 @@ def status_lines(status: Status) -> Iterator[str]:
     if status["leader"] is None:
         rows.append(("Leader", "none answers"))
         if last := status["last_known"]:
-            rows.append(("Last known", f"{_job(last)}; led by {last['leader']}"))
+            rows.append(("Last known", f"{job_line(last)}; led by {last['leader']}"))
     else:
         rows += _fleet(status)
     if status["waiting"]:
@@ -31,7 +34,7 @@ def status_lines(status: Status) -> Iterator[str]:
 
 
 def _fleet(status: Status) -> Iterator[tuple[str, str]]:
-    yield "Job", _job(status)
+    yield "Job", job_line(status)
     if now := status["progress"]:
         limits = now["thresholds"]
         yield (
@@ -54,7 +57,7 @@ def _fleet(status: Status) -> Iterator[tuple[str, str]]:
         yield "Server", f"{id}: {held}, site {view['site']}"
 
 
-def _job(status: Status) -> str:
+def job_line(status: Status) -> str:
     if not (job := status["job"]):
         return "none"
     done = f"{job['committed']} of {count(job['rounds'], 'round')} committed"
@@ -76,6 +79,40 @@ def history_lines(lines: Sequence[Summary]) -> Iterator[str]:
     return table(rows)
 
 
+def jobs_lines(jobs: Sequence[dict[str, Any]]) -> Iterator[str]:
+    rows = [("id", "name", "phase", "rounds", "last round", "metrics")]
+    for job in jobs:
+        ended = f"{datetime.fromtimestamp(job['time']):%Y-%m-%d %H:%M}" if job["time"] else ""
+        done, metrics = f"{job['committed']:,} of {job['rounds']:,}", figures(job["metrics"], 2)
+        rows.append((job["id"], job["name"], job["phase"], done, ended, metrics))
+    return table(rows)
+
+
+def device_lines(known: Sequence[Device], sieve: Sieve, job: str | None) -> Iterator[str]:
+    def round_of(round: dict[str, Any] | None) -> str:
+        if round is None:
+            return "-"
+        return f"round {round['round']}" + (f" of {round['job']}" if round["job"] != job else "")
+
+    if not known:
+        yield "No device has said hello. Start one with `fedbus agent`."
+        return
+    rows = [("device", "state", "heard", "site", "version", "tags", "counted", "holds", "error")]
+    for device in (shown := sieve.apply(known)):
+        state = "online" if device["online"] else "offline"
+        about = device["site"], device["version"] or "-", ",".join(device["tags"]) or "-"
+        work = round_of(device["counted"]), round_of(device["released"]), device["error"] or "-"
+        rows.append((device["id"], state, ago(device["heard"]), *about, *work))
+    if shown:
+        yield from (*table(rows), "")
+    online, failing = (sum(bool(device[key]) for device in known) for key in ("online", "error"))
+    yield (
+        f"{count(len(known), 'device')}: {online:,} online, {len(known) - online:,} offline, "
+        f"{failing:,} with an error."
+        + (f" The filter leaves {len(shown):,}." if sieve != Sieve() else "")
+    )
+
+
 def write_csv(lines: Sequence[Summary], file: TextIO) -> None:
     rows = [_flat(line) for line in lines]
     columns = [*COLUMNS, *sorted({name for row in rows for name in row}.difference(COLUMNS))]
@@ -86,7 +123,7 @@ def write_csv(lines: Sequence[Summary], file: TextIO) -> None:
 
 def _flat(line: Summary) -> dict[str, Any]:
     fields = line.model_dump()
-    row = {name: fields[name] for name in COLUMNS}
+    row = {name: fields[name] for name in (*COLUMNS, *OPTIONAL) if fields[name] is not None}
     for group in ("metrics", "refused", "servers", "thresholds"):
         row |= {f"{group}.{name}": value for name, value in fields[group].items()}
     return row | {"faults": " ".join(f"{id}:{fault}" for id, fault in line.faults.items())}

@@ -3,15 +3,25 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 HEADLINE = ("accuracy", "test_accuracy", "mae", "test_mae", "loss", "test_loss", "train_loss")
+UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def printable(text: str) -> str:
     """Others' text must not move the cursor or forge a line."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def ago(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, size = next((u, s) for u, s in UNITS if seconds >= 2 * s or s == 1)
+    return f"{seconds // size:.0f} {unit} ago"
 
 
 def headline(metrics: Mapping[str, object], most: int = 4) -> list[str]:

@@ -15,6 +15,8 @@ log = structlog.get_logger()
 
 async def read_history(client: Client, job: JobState) -> list[Summary]:
     data = await client.fetch(job.history, job.history_name)
+    if data is None:  # once another job follows, it is in the archive
+        data = await client.fetch(job.history)
     if data is None:
         raise FedbusError(
             f"No server that is online holds the history of {job.name!r}. See `fedbus status`."
@@ -43,12 +45,12 @@ class Follower:
 
     job: JobState
 
-    def __init__(self, client: Client, job_id: str) -> None:
+    def __init__(self, client: Client, job_id: str, after: int = 0) -> None:
         self._client, self._id = client, job_id
         self._newest: JobState | None = None
         self._replaced = False
         self._heard: dict[int, str] = {}  # each state carries the last line
-        self._done = 0
+        self._done = after
         client.on_state = self._on_state
         if client.state:
             self._on_state(client.state)

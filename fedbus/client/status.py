@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from fedbus.client.client import LEADER, Client
+from fedbus.client.client import Client
 from fedbus.client.history import newest_metrics
-from fedbus_core.messages.control import HEARTBEAT, State
+from fedbus_core.messages.control import HEARTBEAT, Opening, State, Summary
+from fedbus_core.record import JobState
 
 LEADER_SECONDS = 2 * HEARTBEAT
 
@@ -15,6 +16,11 @@ async def read_status(client: Client) -> Status:
     state = await client.look(LEADER_SECONDS)
     if state and state.servers:  # a new leader does not yet know which record is the newest
         await client.until(lambda: client.state and client.state.settled, HEARTBEAT)
+    return status_of(client)
+
+
+def status_of(client: Client) -> Status:
+    """As it stands now, with no wait."""
     place = {"fleet": client.link.fleet_name, "broker": str(client.link.endpoint)}
     if state := client.state:
         return place | describe(state)
@@ -24,13 +30,14 @@ async def read_status(client: Client) -> Status:
         "leader": None,
         "devices_online": None,
         "servers": {},
+        "primary": None,
         "coordinators": [],
         "job": None,
         "digest": None,
         "progress": None,
         "released": None,
         "metrics": {},
-        "waiting": LEADER,
+        "waiting": client.waiting,
         "warnings": [],
         "last_known": client.last_known and describe(client.last_known),
     }
@@ -46,14 +53,30 @@ def describe(state: State) -> Status:
         "leader": state.leader,
         "devices_online": state.devices_online,
         "servers": {id: view.model_dump() for id, view in state.servers.items()},
+        "primary": state.step.primary if state.step else None,
         "coordinators": list(state.coordinators),
         "job": job and job.model_dump(include={"id", "name", "rounds", "committed"}),
         "digest": state.digest,
         "progress": opening
-        and opening.model_dump(include={"requests", "updates", "elapsed", "thresholds"}),
+        and opening.model_dump(include={"requests", "updates", "wanted", "elapsed", "thresholds"})
+        | {"stage": _stage(opening)},
         "released": released
         and {"job": released.job, "round": released.round, "digest": released.weights.digest},
         "metrics": newest_metrics(job) if job else {},
         "waiting": state.waiting,
         "warnings": list(state.warnings),
     }
+
+
+def describe_job(job: JobState) -> dict[str, Any]:
+    ended = Summary.model_validate_json(job.line).time if job.line else None
+    known = job.model_dump(include={"id", "name", "phase", "rounds", "committed", "notice"})
+    return known | {"time": ended, "digest": job.weights.digest, "metrics": newest_metrics(job)}
+
+
+def _stage(opening: Opening) -> str:
+    if opening.duty == "score":
+        return "scoring"
+    if opening.trigger is None:
+        return "admitting"
+    return "merging" if opening.trigger.now or opening.updates >= opening.requests else "collecting"

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedbus.client.status import Status
+from fedbus.dashboard.document import report
 from fedbus.model_files import replacing, write_model
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
@@ -21,7 +23,9 @@ class RunResult:
     history: list[dict[str, Any]] = field(repr=False)  # a line for each round
     weights: Weights = field(repr=False)
     metrics: Metrics  # of the final model
-    paths: dict[str, Path]  # with `out`: "history", "weights" and, for an ONNX job, "model"
+    paths: dict[
+        str, Path
+    ]  # with `out`: "history", "report", "weights" and, for an ONNX job, "model"
 
 
 def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[str, Path]:
@@ -29,6 +33,7 @@ def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[s
     paths = {"history": out / "history.jsonl", "weights": out / "weights.npz"}
     if onnx:
         paths["model"] = out / "model.onnx"
+    paths["report"] = out / "report.html"
     sources = {os.path.realpath(source) for source in inputs if source}
     if any(map(Path(os.path.realpath(out)).is_relative_to, sources)):
         raise FedbusError(f"{out} is among the data, and would be read as data. Change --out.")
@@ -46,12 +51,16 @@ def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[s
 
 
 def conclude(
-    brief: Brief, buffer: Buffer, lines: Sequence[Summary], metrics: Metrics, paths: dict[str, Path]
+    brief: Brief, buffer: Buffer, lines: Sequence[Summary], status: Status, paths: dict[str, Path]
 ) -> RunResult:
+    metrics = status["metrics"]
     for name, path in paths.items():
         if name == "history":
             with replacing(path) as file:
                 file.writelines(line.encode() + b"\n" for line in lines)
+        elif name == "report":
+            with replacing(path) as file:
+                file.write(report(status, lines))
         else:
             write_model(path, brief, buffer, metrics)
     frozen = brief.plan.frozen_weights() if brief.plan else {}

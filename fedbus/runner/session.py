@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from fedbus.client.client import Client
 from fedbus.client.history import Follower, newest_metrics
 from fedbus.client.link import Link
+from fedbus.client.status import Status, status_of
 from fedbus.client.watcher import Watcher
 from fedbus.runner.daemons import Daemons
 from fedbus.runner.devices import BROKER_SECONDS, Devices
@@ -31,8 +32,8 @@ class Session:
     watcher: Watcher
     judge: "Judge | None"  # one that cannot be sent to the servers
 
-    async def run(self) -> tuple[Buffer, list[Summary], Metrics]:
-        """The final weights, the history, and the final model's metrics."""
+    async def run(self) -> tuple[Buffer, list[Summary], Status]:
+        """The final weights, the history, and the fleet's status with those weights' metrics."""
         brief, weights = self.submission.brief, self.submission.weights
         watchdog = Watchdog(brief.job.round, self.daemons, self.devices.trainers)
 
@@ -48,12 +49,12 @@ class Session:
             return bool(client.state and client.state.servers.keys() >= {*self.daemons.servers})
 
         client = Client(self.link, patience=BROKER_SECONDS, timeout=math.inf, on_look=on_look)
-        async with client, self.devices:
+        async with client, self.devices, self.watcher.beside(self.link):
             await client.until(servers_are_up)  # so that they hear each hello, with no roll call
             await self.devices.connect(brief.job.round.tags)
             id = await client.submit(brief.job, brief.encode(), weights, len(self.devices.trainers))
             watchdog.started = True
-            self.watcher.begin(brief.job.name, brief.job.rounds)
+            self.watcher.begin(client, brief.job.rounds)
             follower, lines = Follower(client, id), []
             explained: set[str] = set()
             async for line in follower:
@@ -68,12 +69,14 @@ class Session:
                 if line.outcome == "committed":
                     self._explain_faults(line, explained)
             job = follower.job
+            self.watcher.end()
             if job.phase != "finished":
                 raise FedbusError("The job was ended with `fedbus stop`.")
             if job.notice:
                 self.watcher.note(job.notice)
             model = await self._fetch(client, job.weights)
-            return model, lines, newest_metrics(job) | await self._test(model)
+            metrics = newest_metrics(job) | await self._test(model)
+            return model, lines, status_of(client) | {"metrics": metrics}
 
     async def _test(self, model: Buffer) -> Metrics:
         if self.judge is None:

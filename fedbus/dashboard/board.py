@@ -1,0 +1,102 @@
+"""What the page shows. One thread follows the fleet, and the web server's thread reads."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from typing import Any, NoReturn
+
+from fedbus.client.census import Device, Sieve, read_devices
+from fedbus.client.chronicle import Chronicle, Volume
+from fedbus.client.client import Client
+from fedbus.client.link import Link
+from fedbus.client.status import Status, status_of
+from fedbus.dashboard.document import rows
+from fedbus_core.errors import FedbusError
+
+DEVICES_SHOWN = 100
+ROUNDS_AT_ONCE = 2000  # in one answer, so that a long history holds up no other thread
+CENSUS_SECONDS = 2.0  # at least, from one to the next
+CENSUS_SHARE = 0.05  # of the time, at most, so that a large fleet's servers hardly notice
+LAST_LOOK_SECONDS = 5.0
+
+
+class Board:
+    def __init__(self, *, of_run: bool = False) -> None:
+        self._of_run = of_run
+        self._client: Client | None = None
+        self._chronicle: Chronicle | None = None
+        self._last: Status | None = None  # once the fleet is no longer followed
+        self._devices: list[Device] | None = None
+        self._census_error: str | None = None
+        self._wanted = False  # someone has looked at the devices since the last census
+
+    @asynccontextmanager
+    async def following(self, link: Link) -> AsyncIterator[None]:
+        """Afterwards the board keeps the last that it saw."""
+        async with Client(link, patience=None, timeout=math.inf) as client:
+            self._client, self._chronicle = client, (chronicle := Chronicle(client))
+            history = asyncio.create_task(chronicle.follow())
+            census = asyncio.create_task(self._keep_counting(client))
+            try:
+                yield
+                census.cancel()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LAST_LOOK_SECONDS):
+                        await self._count(client)
+                        await client.until(chronicle.is_current)
+                self._last = status_of(client)
+            finally:
+                history.cancel()
+                census.cancel()
+
+    def live(self, key: str | None, held: int) -> dict[str, Any]:
+        """For a page that holds that many lines of the history with that key."""
+        client = self._client
+        volume = self._chronicle.volume if self._chronicle else Volume(None, [])
+        start = held if key == volume.key and 0 <= held <= len(volume.lines) else 0
+        lines = volume.lines[start : start + ROUNDS_AT_ONCE]
+        source = "live" if client is None or client.connected else "no broker"
+        status = self._last or (status_of(client) if client else None)
+        if status and self._of_run:  # nobody starts a standby for a run
+            warnings = [text for text in status["warnings"] if "One more failure" not in text]
+            status = status | {"warnings": warnings}
+        return {
+            "source": "ended" if self._last else source,
+            "status": status,
+            "key": volume.key,
+            "start": start,
+            "rounds": rows(lines),
+            "more": start + len(lines) < len(volume.lines),
+        }
+
+    def devices(self, text: str) -> dict[str, Any]:
+        """The first that match: those with an error, then the missing, then the others."""
+        self._wanted, devices = True, self._devices
+        if devices is None:
+            return {"known": None, "error": self._census_error}
+        matching = Sieve(text).apply(devices)
+        matching.sort(key=lambda device: (not device["error"], device["online"]))
+        return {
+            "known": len(devices),
+            "offline": sum(not device["online"] for device in devices),
+            "failing": sum(bool(device["error"]) for device in devices),
+            "matching": len(matching),
+            "devices": matching[:DEVICES_SHOWN],
+            "error": self._census_error,
+        }
+
+    async def _keep_counting(self, client: Client) -> NoReturn:
+        while True:
+            await client.until(lambda: self._wanted and client.state and client.state.servers)
+            self._wanted, began = False, monotonic()
+            await self._count(client)
+            # An outage in the middle of a census is not its cost.
+            await asyncio.sleep(min(max(CENSUS_SECONDS, (monotonic() - began) / CENSUS_SHARE), 60))
+
+    async def _count(self, client: Client) -> None:
+        try:
+            self._devices, self._census_error = await read_devices(client), None
+        except FedbusError as error:
+            self._census_error = str(error)

@@ -1,0 +1,35 @@
+"""The page's three paths."""
+
+from contextlib import AbstractContextManager
+
+from aiohttp import web
+from pydantic_core import to_json
+
+from fedbus.dashboard.board import Board
+from fedbus.dashboard.document import document
+from fedbus.web import serving
+
+
+def serving_board(board: Board, host: str, port: int) -> AbstractContextManager[str]:
+    """Yields the URL."""
+    html = document()
+
+    def page(_: web.Request) -> web.Response:
+        return _answer(html, "text/html")
+
+    def live(request: web.Request) -> web.Response:
+        try:
+            held = int(request.query.get("held", 0))
+        except ValueError:
+            raise web.HTTPBadRequest(text="held must be a number.\n") from None
+        return _answer(to_json(board.live(request.query.get("key"), held)))
+
+    def devices(request: web.Request) -> web.Response:
+        return _answer(to_json(board.devices(request.query.get("match", "")[:100])))
+
+    return serving({"/": page, "/live": live, "/devices": devices}, host, port)
+
+
+def _answer(body: bytes, kind: str = "application/json") -> web.Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return web.Response(body=body, content_type=kind, charset="utf-8", headers=headers)

@@ -1,0 +1,42 @@
+from itertools import permutations
+
+import pytest
+
+from fedbus.client.census import Sieve, merge
+from fedbus_core.messages.operator import DeviceView
+
+
+def test_the_newest_that_any_server_knows_wins_in_any_order():
+    sightings = [
+        ("north", DeviceView(id="d", online=True, heard=50, counted=("old", 90))),
+        ("north", DeviceView(id="d", online=True, heard=1, counted=("new", 2), version="2")),
+        ("north", DeviceView(id="d", online=True, heard=9, counted=("new", 3), error="no_data")),
+        ("south", DeviceView(id="d", online=False, heard=0.5, error="from_before_it_moved")),
+    ]
+    for order in permutations(sightings):
+        (device,) = merge(order, "new")
+        assert device == {
+            **{"id": "d", "site": "north", "online": True, "heard": 1, "version": "2", "tags": ()},
+            **{"counted": {"job": "new", "round": 3}, "released": None, "error": "no_data"},
+        }
+
+
+@pytest.mark.parametrize(
+    ("sieve", "ids"),
+    [
+        (Sieve(), "abc"),
+        (Sieve("EU  north"), "a"),
+        (Sieve("finite"), "b"),
+        (Sieve(site="north"), "ab"),
+        (Sieve(tags=frozenset(["eu", "pump"])), "c"),
+        (Sieve(online=False), "c"),
+        (Sieve(failing=True), "b"),
+    ],
+)
+def test_filters(sieve, ids):
+    sightings = [
+        ("south", DeviceView(id="c", online=False, tags=("pump", "eu"))),
+        ("north", DeviceView(id="a", online=True, tags=("eu",))),
+        ("north", DeviceView(id="b", online=True, error="not_finite")),
+    ]
+    assert [device["id"] for device in sieve.apply(merge(sightings, None))] == list(ids)
