@@ -216,6 +216,8 @@ class Round:
         tally.servers = {self._role.me.id: len(self.intake.counted)}
         tally.requests = len(self.admission.admitted)
         tally.timed_out = trigger.closed_by == "timer"
+        if self.intake.method.private:  # how well an update compresses depends on the data
+            tally.bytes_up = len(self.intake.counted) * self.intake.codec.largest
         tally.claims = pack_claims(self.intake.claims.values())
         tally.devices = b"".join(self.intake.counted)
         for id in sorted(self.admission.admitted - self.intake.outcomes.keys()):

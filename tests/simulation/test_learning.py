@@ -183,6 +183,14 @@ def test_a_device_whose_budget_is_spent_is_not_invited_and_history_shows_epsilon
     assert history[-1]["epsilon"] == 4
 
 
+def test_under_privacy_history_does_not_show_how_well_updates_compress():
+    def bytes_up(train):
+        job = private() | {"compression": {"upload": "int8"}}
+        return Fleet(train=train).run(1, {"w": np.zeros_like(TARGET)}, job=job)[0]["bytes_up"]
+
+    assert bytes_up(toward_the_target) == bytes_up(lambda weights, task: Result(weights, 1))
+
+
 def test_an_uncommitted_model_is_not_served_to_an_operator():
     fleet = Fleet(servers=2)
     fleet.start().submit(2, job=private(), min_seconds=30)
