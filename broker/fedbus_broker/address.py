@@ -1,5 +1,6 @@
 """Where the broker is, and how to connect to it."""
 
+import ipaddress
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -58,6 +59,14 @@ class Address:
     @property
     def secure(self) -> bool:
         return self.scheme in ("mqtts", "wss")
+
+    @property
+    def loopback(self) -> bool:
+        """Judged by the text alone: what a name resolves to can change."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
     @property
     def websocket(self) -> bool:

@@ -16,6 +16,7 @@ from paho.mqtt.matcher import MQTTMatcher
 from fedbus_broker.address import Broker
 from fedbus_broker.connection import Connection
 from fedbus_broker.dialer import Dialer
+from fedbus_broker.throttle import Throttle
 from fedbus_broker.workers import Lane, Workers
 from fedbus_core.machine import Machine, Publish, Subscribe, Work
 
@@ -36,6 +37,7 @@ class Shell:
         client_id: str,
         workers: Workers | None = None,
         patience: float | None = None,
+        throttle: Throttle | None = None,
     ) -> None:
         """With `patience`, `run` gives up after that many seconds without a connection."""
         self._machines = list(machines)  # those that have not stopped
@@ -44,6 +46,7 @@ class Shell:
         self._lanes = {machine: Lane(partial(self.call, machine)) for machine in machines}
         self._dialer = Dialer(broker, client_id, self, self._will, patience)
         self._connection: Connection | None = None
+        self._throttle = throttle
         self._routes = _Routes() if len(machines) > 1 else None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -99,6 +102,8 @@ class Shell:
 
     def connected(self, connection: Connection) -> None:
         self._connection = connection
+        if self._throttle:
+            self._throttle.use(connection)
         if not self._machines:  # the broker's answer crossed the end of `run`
             connection.abort()
         for machine in self._machines:
@@ -106,6 +111,8 @@ class Shell:
 
     def received(self, topic: str, payload: bytes, retained: bool) -> None:
         machines = self._machines
+        if self._throttle:
+            self._throttle.received(topic, len(payload))
         if self._routes:
             wanting = self._routes.match(topic)
             machines = [machine for machine in machines if machine in wanting]
@@ -114,6 +121,8 @@ class Shell:
 
     def disconnected(self) -> None:
         self._connection = None
+        if self._throttle:
+            self._throttle.use(None)
         if self._routes:
             self._routes = _Routes()
         for machine in self._machines:
@@ -148,7 +157,7 @@ class Shell:
             elif connection is None:
                 continue
             elif isinstance(effect, Publish):
-                connection.publish(effect.topic, effect.payload, effect.retain)
+                (self._throttle or connection).publish(effect.topic, effect.payload, effect.retain)
             elif isinstance(effect, Subscribe):
                 # Even if another machine holds the filter: this one needs the retained messages.
                 connection.subscribe(effect.filter)

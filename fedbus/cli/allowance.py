@@ -1,12 +1,10 @@
 """The agent's options on when it may train, and how much it may send."""
 
-import re
 import subprocess
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from fedbus.cli.options import option
-from fedbus_core.errors import FedbusError
+from fedbus.cli.options import option, size
 
 if TYPE_CHECKING:
     from fedbus_core.folder import Folder
@@ -27,21 +25,10 @@ CONDITION_SECONDS = 3.0  # an invitation lapses after five
 def allowance(only_if: str | None, daily_bytes: str | None, folder: "Folder") -> "Allowance | None":
     if only_if is None and daily_bytes is None:
         return None
-    from pydantic import ByteSize, TypeAdapter
-
     from fedbus_edge_client.allowance import Allowance
 
-    size = None
-    if daily_bytes is not None:
-        try:
-            if not re.fullmatch(r"\s*[\d.]+\s*[A-Za-z]*\s*", daily_bytes):
-                raise ValueError  # pydantic would read "1,5MB" as one byte
-            size = int(TypeAdapter(ByteSize).validate_python(daily_bytes.strip()))
-        except ValueError:
-            raise FedbusError(
-                f"--daily-bytes {daily_bytes!r} is no size. Write it as 20MB."
-            ) from None
-    return Allowance(partial(_holds, only_if) if only_if else None, size, folder)
+    most = None if daily_bytes is None else size("--daily-bytes", daily_bytes)
+    return Allowance(partial(_holds, only_if) if only_if else None, most, folder)
 
 
 def _holds(command: str) -> bool:

@@ -8,7 +8,8 @@ from typer.core import TyperGroup, TyperOption
 
 from fedbus_core.errors import FedbusError
 
-PATHS = ("data", "out", "state", "test", "trainer")  # relative to the file's folder
+# Relative to the file's folder.
+PATHS = ("ca", "cert", "data", "key", "kit", "out", "password_file", "state", "test", "trainer")
 
 
 def read_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -19,8 +20,12 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
 
     group = context.find_root().command
     assert isinstance(group, TyperGroup)
-    options = [option for command in group.commands.values() for option in command.params]
-    known = {o.name for o in options if isinstance(o, TyperOption) and o.name} - {"config"}
+    commands = [*group.commands.values()]
+    commands += [c for g in commands if isinstance(g, TyperGroup) for c in g.commands.values()]
+    options = [option for command in commands for option in command.params]
+    # A parameter whose name is a Python keyword ends in "_".
+    known = {o.name.rstrip("_"): o.name for o in options if isinstance(o, TyperOption) and o.name}
+    del known["config"]
     path, defaults = path.expanduser(), {}
     for key, value in read_toml(path).items():
         name = key.replace("-", "_")
@@ -29,12 +34,12 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
         if name not in known:
             nearest = get_close_matches(name.lower().strip("_")[:100], sorted(known), 1, 0)[0]
             raise FedbusError(f"{path}: unknown key {key!r}. Did you mean {nearest}?")
-        if name in defaults:
+        if known[name] in defaults:
             raise FedbusError(f"{path}: {name} is given twice. Keep one.")
         if isinstance(value, list) and name not in ("broker", "tag"):
             raise FedbusError(f"{path}: {key} is a list. Give one value.")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         text = str(path.parent / Path(text).expanduser()) if name in PATHS else text
-        defaults[name] = [text] if name == "tag" else text
+        defaults[known[name]] = [text] if name == "tag" else text
     context.default_map = defaults
     return path

@@ -1,18 +1,15 @@
 """The commands that run until they are stopped."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from fedbus.cli.allowance import DailyBytes, OnlyIf, allowance
-from fedbus.cli.options import Embedded, Trainer, option
+from fedbus.cli.options import Embedded, Trainer, option, size
 from fedbus_core.errors import FedbusError
 
 if TYPE_CHECKING:
     from fedbus.client.link import Link
-    from fedbus.state_folder import StateFolder
-    from fedbus_core.role import Role
 
 Id = Annotated[
     str | None, option("--id", "ID", "By default one is made at first start, and then kept.")
@@ -50,8 +47,9 @@ def coordinator(link: "Link", id: Id = None, state: State = None, log_level: str
     from fedbus.cli.identity import identity
     from fedbus_coordinator.coordinator import Coordinator
 
-    with identity("coordinator", link.fleet_name, id, state) as (id, folder):
-        _serve(link, [Coordinator(id, link.topics, folder=folder)], folder)
+    link.require("coordinator")
+    with identity("coordinator", link, id, state) as me:
+        me.serve([Coordinator(me.id, link.topics, folder=me.folder)])
 
 
 def server(
@@ -59,8 +57,8 @@ def server(
     id: Id = None,
     state: State = None,
     site: Annotated[
-        str, option("--site", "NAME", "The same for all servers on one broker.")
-    ] = "default",
+        str | None, option("--site", "NAME", "The same for all servers on one broker.")
+    ] = None,
     coordinator: Annotated[bool, option("--coordinator", None, "Run a coordinator too.")] = False,
     keep: Annotated[int, option("--keep", "N", "How many models to keep.", min=1)] = 10,
     test: Annotated[
@@ -69,25 +67,50 @@ def server(
     trainer: Annotated[
         str | None, option("--trainer", "FILE.py:NAME", "Its `evaluate` scores --test.")
     ] = None,
+    chunk_size: Annotated[
+        str | None, option("--chunk-size", "SIZE", "The most data in a message, such as 120KiB.")
+    ] = None,
+    max_rate: Annotated[
+        str | None,
+        option(
+            "--max-rate", "SIZE", "Bytes a second for this server and its devices, such as 2MB."
+        ),
+    ] = None,
     log_level: str = "info",
 ) -> None:
     """Sum the devices' updates and store the model."""
     limit_threads(1)
     from fedbus.cli.identity import identity
+    from fedbus_broker.throttle import Throttle
     from fedbus_coordinator.coordinator import Coordinator
+    from fedbus_core import limits
     from fedbus_fl_server.server import Server
 
+    link.require("server")
+    if coordinator and link.member and not link.member.coordinates:
+        raise FedbusError(
+            f"The kit {link.member.folder} does not let its server coordinate. Leave out "
+            "--coordinator, or make a kit with `fedbus fleet add DIR server NAME --coordinator`."
+        )
+    site = link.settle("site", site, "default")
+    chunk, throttle = limits.CHUNK_BYTES, None
+    if chunk_size is not None:
+        chunk = min(chunk, size("--chunk-size", chunk_size, least=limits.KIB))
+    if max_rate is not None:
+        throttle = Throttle(size("--max-rate", max_rate, least=50_000), link.topics)
+        chunk = min(chunk, throttle.chunk)
     judge = None
     if test:
         from fedbus.runner.judge import Judge
         from fedbus_edge_client.own_trainer import OwnTrainer
 
         judge = Judge(test, OwnTrainer.load(trainer) if trainer else None).or_nothing
-    with identity("server", link.fleet_name, id, state) as (id, folder):
-        roles: list[Role] = [Server(id, link.topics, folder, site=site, keep=keep, judge=judge)]
-        if coordinator:
-            roles.append(Coordinator(id, link.topics, host=id))
-        _serve(link, roles, folder)
+    with identity("server", link, id, state) as me:
+        role = Server(
+            me.id, link.topics, me.folder, site=site, keep=keep, largest_chunk=chunk, judge=judge
+        )
+        hosted = [Coordinator(me.id, link.topics, host=me.id)] if coordinator else []
+        me.serve([role, *hosted], throttle)
 
 
 def agent(
@@ -112,6 +135,7 @@ def agent(
 
     The released model is kept in the state folder, as model.onnx or model.npz.
     """
+    link.require("device", "enrolment")
     if data is None and trainer is None:
         raise FedbusError("An agent needs something to train on. Give --data PATH or --trainer.")
     if data and not os.path.exists(data := data.expanduser().absolute()):
@@ -125,24 +149,15 @@ def agent(
 
     tags = [name.strip() for names in tag or () for name in names.split(",") if name.strip()]
     learner = OwnTrainer.load(trainer) if trainer else OnnxTrainer(threads or 1)
-    with identity("agent", link.fleet_name, id, state) as (id, folder):
-        allowed = allowance(only_if, daily_bytes, folder)
+    with identity("agent", link, id, state) as me:
+        allowed = allowance(only_if, daily_bytes, me.folder)
         role = Agent(
-            id, link.topics, learner, data=data, folder=folder, tags=tags, allowance=allowed
+            me.id, link.topics, learner, data=data, folder=me.folder, tags=tags, allowance=allowed
         )
-        _serve(link, [role], folder)
+        me.serve([role])
 
 
 def limit_threads(count: int) -> None:
     """Call it before numpy loads. Its BLAS would keep a spinning thread on each core."""
     for library in ("OPENBLAS_NUM", "OMP_NUM", "MKL_NUM", "VECLIB_MAXIMUM"):
         os.environ.setdefault(f"{library}_THREADS", str(count))
-
-
-def _serve(link: "Link", roles: Sequence["Role"], folder: "StateFolder") -> None:
-    from fedbus_broker.shell import run_daemon
-
-    log = roles[0].log
-    log.info("started", fleet=link.fleet_name, state=str(folder.path))
-    run_daemon(link.shell(roles))
-    log.info("stopped")

@@ -1,27 +1,49 @@
-"""A daemon's state folder, and the id that it keeps there."""
+"""A daemon's state folder, and the id and the certificate that it keeps there."""
 
 import os
 import re
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedbus.client.link import Link
+from fedbus.fleet.credentials import Credentials
 from fedbus.state_folder import StateFolder
+from fedbus_broker.shell import run_daemon
+from fedbus_broker.throttle import Throttle
 from fedbus_core.errors import FedbusError
+from fedbus_core.role import Role
 from fedbus_core.topics import check_id
 
 ID_FILE = "id"
 
 
+class Identity:
+    def __init__(self, link: Link, id: str, folder: StateFolder) -> None:
+        self.id, self.folder = id, folder
+        self.credentials = Credentials(link, link.member, id, folder) if link.member else None
+        self._link = link
+
+    def serve(self, roles: Sequence[Role], throttle: Throttle | None = None) -> None:
+        """Run the roles until the process is told to stop."""
+        link, log, renewers = self._link, roles[0].log, []
+        log.info("started", fleet=link.fleet_name, state=str(self.folder.path))
+        if self.credentials:
+            self.credentials.obtain()
+            link, renewers = self.credentials.link(), [self.credentials.renewer()]
+        run_daemon(link.shell(roles, beside=renewers, throttle=throttle))
+        log.info("stopped")
+
+
 @contextmanager
-def identity(
-    role: str, fleet: str, id: str | None, state: Path | None
-) -> Iterator[tuple[str, StateFolder]]:
+def identity(role: str, link: Link, id: str | None, state: Path | None) -> Iterator[Identity]:
+    if link.member and link.member.role != "enrolment":
+        id = link.settle("id", id, "")
     if id is not None:
         check_id(id, "an --id")
-    with StateFolder(state or default_state(role, fleet, id)) as folder:
+    with StateFolder(state or default_state(role, link.fleet_name, id)) as folder:
         try:
             kept = _kept_id(folder)
             if id and kept and id != kept and role != "agent":  # its votes are in that name
@@ -36,7 +58,7 @@ def identity(
             raise FedbusError(
                 f"Cannot keep the id in {folder.path}: {error.strerror}. Check --state."
             ) from None
-        yield id, folder
+        yield Identity(link, id, folder)
 
 
 def default_state(role: str, fleet: str, id: str | None) -> Path:

@@ -1,6 +1,7 @@
 """The options that commands share, and where any option may come from."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,13 +10,31 @@ from typing import Annotated, Any
 import typer
 
 from fedbus.cli.config import read_config
+from fedbus_core.errors import FedbusError
 
 
 def option(flag: str, metavar: str | None, help: str, **settings: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, show_envvar=False, **settings)
 
 
-def _shared(name: str, kind: Any, default: Any, metavar: str, help: str, **settings: Any) -> Any:
+def size(flag: str, text: str, least: int = 0) -> int:
+    """Bytes, from text such as 20MB or 120KiB."""
+    from pydantic import ByteSize, TypeAdapter
+
+    try:
+        if not re.fullmatch(r"\s*[\d.]+\s*[A-Za-z]*\s*", text):
+            raise ValueError  # pydantic would read "1,5MB" as one byte
+        count = int(TypeAdapter(ByteSize).validate_python(text.strip()))
+    except ValueError:
+        raise FedbusError(f"{flag} {text!r} is no size. Write it as 20MB or 120KiB.") from None
+    if count < least:
+        raise FedbusError(f"{flag} is {count:,} bytes. Give at least {least:,}.")
+    return count
+
+
+def _shared(
+    name: str, kind: Any, default: Any, metavar: str | None, help: str, **settings: Any
+) -> Any:
     flag = "--" + name.replace("_", "-")
     annotation = Annotated[kind, option(flag, metavar, help, **settings)]
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -31,6 +50,7 @@ Embedded = Annotated[
 
 # These become the fields of `Link`, for each command that has a parameter `link`.
 LINK = (
+    _shared("kit", Path | None, None, "PATH", "A kit from `fedbus fleet`: broker, id and keys."),
     _shared(
         "broker",
         str | None,
@@ -40,9 +60,16 @@ LINK = (
         "By default mqtt://127.0.0.1:1883; `run` starts its own.",
     ),
     _shared("fleet", str | None, None, "NAME", 'By default "default"; `run` makes one up.'),
-    _shared("topic_prefix", str, "fedbus", "PREFIX", "The first levels of every topic."),
+    _shared("topic_prefix", str | None, None, "PREFIX", 'Begins each topic. By default "fedbus".'),
     _shared("keepalive", int, 30, "SECONDS", "MQTT's keepalive."),
     _shared("mqtt_version", str | None, None, "5|3.1.1", "By default 5, if the broker speaks it."),
+    _shared("user", str | None, None, "NAME", "The user name at the broker."),
+    _shared("password", str | None, None, "TEXT", "For FEDBUS_PASSWORD.", hidden=True),
+    _shared("password_file", Path | None, None, "FILE", "Or set FEDBUS_PASSWORD."),
+    _shared("ca", Path | None, None, "FILE", "The broker's authority. By default the system's."),
+    _shared("cert", Path | None, None, "FILE", "A client certificate."),
+    _shared("key", Path | None, None, "FILE", "The key of --cert."),
+    _shared("insecure", bool, False, None, "Allow mqtt:// and ws:// beyond this machine."),
 )
 EVERYWHERE = (
     _shared("log_level", str | None, None, "LEVEL", "debug, info, warning or error."),
@@ -82,7 +109,8 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     settings = {"auto_envvar_prefix": "FEDBUS"}
-    app.command(function.__name__, help=function.__doc__, context_settings=settings)(command)
+    name = function.__name__.rstrip("_")
+    app.command(name, help=function.__doc__, context_settings=settings)(command)
 
 
 def _import_structlog_without_rich() -> None:

@@ -1,0 +1,155 @@
+"""Keys and certificates, as PEM text. This alone imports `cryptography`."""
+
+import ipaddress
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple, Self
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+DAY = 86400.0
+AUTHORITY_SECONDS = 30 * 365 * DAY
+SKEW_SECONDS = 2 * DAY  # a certificate is valid this long before it is made, for slow clocks
+
+PEM = serialization.Encoding.PEM
+
+
+class Issued(NamedTuple):
+    pem: str
+    serial: str  # hexadecimal
+    expires: float
+
+
+def new_key() -> str:
+    key = ec.generate_private_key(ec.SECP256R1())
+    plain = serialization.NoEncryption()
+    return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, plain).decode()
+
+
+def public_key(key: str) -> str:
+    return _public_text(_private(key).public_key())
+
+
+def signing_request(key: str) -> str:
+    builder = x509.CertificateSigningRequestBuilder().subject_name(_name("device"))
+    return builder.sign(_private(key), hashes.SHA256()).public_bytes(PEM).decode()
+
+
+def requested_key(request: str) -> str | None:
+    """The public key, if the sender proves that it holds the private one. All else is ignored."""
+    try:
+        parsed = x509.load_pem_x509_csr(request.encode())
+        key, proven = parsed.public_key(), parsed.is_signature_valid
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        return None
+    if proven and isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1":
+        return _public_text(key)
+    return None
+
+
+class Authority:
+    """Times are Unix seconds."""
+
+    def __init__(self, key: str, certificate: str) -> None:
+        self.key, self.certificate = key, certificate
+        self._key = _private(key)
+        own = x509.load_pem_x509_certificate(certificate.encode())
+        self._name = own.subject
+        self._begins = own.not_valid_before_utc
+        self.expires = own.not_valid_after_utc.timestamp()
+
+    @classmethod
+    def create(cls, title: str, now: float) -> Self:
+        key = new_key()
+        private, name = _private(key), _name(title[:64])
+        certificate = (
+            _builder(name, name, private.public_key(), now - SKEW_SECONDS, now + AUTHORITY_SECONDS)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(_usage(authority=True), critical=True)
+            .sign(private, hashes.SHA256())
+        )
+        return cls(key, certificate.public_bytes(PEM).decode())
+
+    def issue(
+        self, user: str, public: str, now: float, seconds: float, hosts: Sequence[str] = ()
+    ) -> Issued:
+        """With `hosts` it is a broker's. No other can pass for a broker, and it for no client."""
+        key = serialization.load_pem_public_key(public.encode())
+        assert isinstance(key, ec.EllipticCurvePublicKey)
+        expires = int(min(now + seconds, self.expires))
+        purpose = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        builder = (
+            _builder(_name(user), self._name, key, now - SKEW_SECONDS, expires)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(_usage(authority=False), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
+            .add_extension(issuer, critical=False)
+        )
+        if hosts:
+            names = x509.SubjectAlternativeName(map(_host, dict.fromkeys(hosts)))
+            builder = builder.add_extension(names, critical=False)
+        signed = builder.sign(self._key, hashes.SHA256())
+        return Issued(signed.public_bytes(PEM).decode(), f"{signed.serial_number:x}", expires)
+
+    def revocation_list(self, serials: Iterable[str]) -> str:
+        """It never lapses: a broker with a lapsed list would refuse everyone."""
+        entry = x509.RevokedCertificateBuilder().revocation_date(self._begins)
+        builder = x509.CertificateRevocationListBuilder(
+            issuer_name=self._name,
+            last_update=self._begins,
+            next_update=_time(self.expires),
+            revoked_certificates=[entry.serial_number(int(s, 16)).build() for s in serials],
+        )
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(PEM).decode()
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, start: float, end: float
+) -> x509.CertificateBuilder:
+    serial = x509.random_serial_number()
+    builder = x509.CertificateBuilder(issuer, subject, key, serial, _time(start), _time(end))
+    return builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+
+
+def _usage(authority: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=not authority,
+        key_cert_sign=authority,
+        crl_sign=authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+
+
+def _private(key: str) -> ec.EllipticCurvePrivateKey:
+    private = serialization.load_pem_private_key(key.encode(), None)
+    assert isinstance(private, ec.EllipticCurvePrivateKey)
+    return private
+
+
+def _public_text(key: ec.EllipticCurvePublicKey) -> str:
+    return key.public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def _name(common: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
+
+
+def _host(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _time(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)

@@ -1,0 +1,76 @@
+"""A cap on the bytes that a server, and the peers that it pulls from, put through the broker.
+
+Nobody uploads much without a pull, so holding back pulls caps what comes in as well as what goes
+out. Heartbeats and triggers are counted, but never wait.
+"""
+
+import asyncio
+from time import monotonic
+
+from fedbus_broker.connection import Connection
+from fedbus_core import limits, wire
+from fedbus_core.messages.transfer import Pull
+from fedbus_core.topics import Topics
+
+BURST_SECONDS = 0.1
+PULL_BYTES = 256  # no pull is longer
+
+
+class Throttle:
+    def __init__(self, rate: float, topics: Topics) -> None:
+        """`rate` is bytes a second."""
+        self.chunk = int(min(limits.CHUNK_BYTES, max(limits.KIB, rate * BURST_SECONDS)))
+        self._rate = rate
+        self._root = topics.root
+        self._connection: Connection | None = None
+        self._queue: dict[tuple[str, bytes], None] = {}  # a repeat of one that waits adds nothing
+        self._free_at = 0.0  # when all that has been let through is paid for
+        self._prepaid = 0  # bytes that were pulled, and have yet to come
+        self._timer: asyncio.TimerHandle | None = None
+
+    def use(self, connection: Connection | None) -> None:
+        self._connection, self._prepaid = connection, 0
+        self._queue.clear()
+
+    def publish(self, topic: str, payload: bytes, retain: bool = False) -> None:
+        levels = topic.removeprefix(self._root).split("/")
+        if levels[0] in ("to", "echo") or levels[::2] == ["round", "model"]:
+            self._queue[topic, payload] = None
+            if self._timer is None:
+                self._release()
+        elif self._connection:
+            self._pay(len(payload))
+            self._connection.publish(topic, payload, retain)
+
+    def received(self, topic: str, size: int) -> None:
+        if not topic.startswith(f"{self._root}echo/"):  # paid for on its way out
+            covered = min(size, self._prepaid)
+            self._prepaid -= covered
+            self._pay(size - covered)
+
+    def _pay(self, size: int) -> None:
+        self._free_at = max(self._free_at, monotonic() - BURST_SECONDS) + size / self._rate
+
+    def _release(self) -> None:
+        self._timer = None
+        while self._queue and self._connection:
+            if (wait := self._free_at - monotonic()) > 0:
+                self._timer = asyncio.get_running_loop().call_later(wait, self._release)
+                return
+            topic, payload = message = next(iter(self._queue))
+            del self._queue[message]
+            pulled = _pulled(payload)
+            self._prepaid += pulled
+            self._pay(len(payload) + pulled)
+            self._connection.publish(topic, payload)
+
+
+def _pulled(payload: bytes) -> int:
+    if len(payload) > PULL_BYTES:
+        return 0
+    try:
+        pull = wire.decode(payload, {Pull.type: Pull})
+    except wire.Dropped:
+        return 0
+    assert isinstance(pull, Pull)
+    return pull.end - pull.start

@@ -1,0 +1,99 @@
+"""A daemon's own certificate. It lives in the state folder, since a kit may be read-only."""
+
+import asyncio
+import signal
+import sys
+from dataclasses import replace
+from random import SystemRandom
+from typing import TYPE_CHECKING
+
+import structlog
+
+from fedbus.fleet.enrolment import Answer, Applicant, Renewer, fingerprint
+from fedbus.fleet.kit import Kit
+from fedbus.state_folder import StateFolder
+from fedbus_broker.access import seat_id, user_name
+from fedbus_broker.shell import Shell
+from fedbus_core.errors import FedbusError
+
+if TYPE_CHECKING:
+    from fedbus.client.link import Link
+
+log = structlog.get_logger()
+
+LONGEST_PAUSE = 120.0  # seconds, when very many devices enrol at once
+
+
+class Credentials:
+    def __init__(self, link: "Link", kit: Kit, id: str, folder: StateFolder) -> None:
+        self._link, self._kit, self._id, self._folder = link, kit, id, folder
+        self._enrols = kit.role == "enrolment"
+        self.user = user_name("device" if self._enrols else kit.role, id)
+        # Named for their source: an enrolled device outlasts its kit, but not its fleet or its id.
+        source = kit.ca.read_text() + id if self._enrols else kit.certificate().read_text()
+        tag = fingerprint(source)[:12]
+        self._certificate = folder.path / f"cert-{tag}.pem"
+        self._key = folder.path / f"key-{tag}.pem" if self._enrols else kit.key
+
+    @property
+    def held(self) -> bool:
+        return self._certificate.exists()
+
+    def obtain(self) -> None:
+        """From the kit, or else by enrolling, for which it waits as long as it takes."""
+        try:
+            if not self.held:
+                self._store(self._enrol() if self._enrols else self._kit.certificate().read_text())
+        except OSError as error:
+            raise FedbusError(
+                f"Cannot keep a certificate in {self._folder.path}: {error.strerror}. "
+                "Check --state."
+            ) from None
+
+    def link(self) -> "Link":
+        return replace(self._link, cert=self._certificate, key=self._key)
+
+    def renewer(self) -> Renewer:
+        return Renewer(self._link.topics, self.user, self._certificate.read_text(), self._store)
+
+    def _store(self, certificate: str) -> None:
+        """Only one that fits the key takes the place of the old."""
+        trial = self._certificate.with_suffix(".new")
+        self._folder.write(trial.name, certificate.encode())
+        try:
+            replace(self._link.endpoint, cert=trial, key=self._key)
+        finally:
+            self._folder.delete(trial.name)
+        self._folder.write(self._certificate.name, certificate.encode())
+
+    def _enrol(self) -> str:
+        from fedbus_broker.authority import new_key, signing_request
+
+        # The key is on disk first, so that asking again after a power cut uses up nothing.
+        if not self._key.exists():
+            self._folder.write(self._key.name, new_key().encode())
+        log.info("enrolling", device=self._id)
+        try:
+            answer = asyncio.run(self._apply(signing_request(self._key.read_text())))
+        except asyncio.CancelledError:
+            sys.exit(0)
+        if answer.certificate is None:
+            raise FedbusError(f"The fleet refused to enrol {self._id}. {answer.refused}")
+        log.info("enrolled", device=self._id)
+        return answer.certificate
+
+    async def _apply(self, request: str) -> Answer:
+        task, random, pause = asyncio.current_task(), SystemRandom(), 0.25
+        assert task
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        while True:
+            seat = random.randint(1, self._kit.seats)
+            user = user_name("enrolment", seat_id(self._kit.id, seat))
+            applicant = Applicant(self._link.topics, user, self._id, request)
+            broker = replace(self._link.endpoint, cert=self._kit.certificate(seat))
+            await Shell([applicant], broker, client_id=user).run()
+            if applicant.answer:
+                return applicant.answer
+            await asyncio.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, LONGEST_PAUSE)

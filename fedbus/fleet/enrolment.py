@@ -1,0 +1,151 @@
+"""Asking the registrar for a certificate: the messages, and the member's side as a state machine.
+
+The topic says who asks. The registrar's clock says when a certificate is due, since a device has
+none to trust.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import structlog
+from pydantic import Field
+
+from fedbus_broker.access import certified, certify
+from fedbus_core import wire
+from fedbus_core.blob import digest
+from fedbus_core.machine import Machine, Publish, Subscribe, Work
+from fedbus_core.topics import Topics
+from fedbus_core.values import Amount, Id
+from fedbus_core.wire import Message
+
+log = structlog.get_logger()
+
+FIRST_PAUSE = 1.0
+ENROL_PAUSE, RENEW_PAUSE = 8.0, 6 * 3600.0  # the longest, between repeats
+
+Pem = Annotated[str, Field(max_length=4096)]
+
+
+class Application(Message):
+    """From the holder of an enrolment kit, for a device's certificate."""
+
+    type = "application"
+
+    ticket: Id  # repeated in the answer, since devices share an enrolment kit's names
+    id: Id
+    request: Pem
+
+
+class Renewal(Message):
+    """Asks whether there is a newer certificate for the sender's key."""
+
+    type = "renewal"
+
+    ticket: Id  # the fingerprint of the one that it holds
+
+
+class Answer(Message):
+    type = "answer"
+
+    ticket: Id
+    certificate: Pem | None = None
+    refused: Annotated[str, Field(max_length=500)] | None = None
+    seconds: Amount = RENEW_PAUSE  # until it is worth asking again
+
+
+def fingerprint(text: str) -> str:
+    """The same whatever a copy has done to the ends of lines."""
+    return digest("".join(text.split()).encode())
+
+
+class _Asker(Machine):
+    """Repeats a question, ever more rarely, until it is answered."""
+
+    def __init__(
+        self, topics: Topics, user: str, question: Application | Renewal, longest: float
+    ) -> None:
+        super().__init__()
+        self._ask_on, self._hear_on = certify(topics, user), certified(topics, user)
+        self._question = question
+        self._pause, self._longest = FIRST_PAUSE, longest
+        self._ask_at = 0.0
+
+    def on_start(self) -> None:
+        pass
+
+    def will(self) -> None:
+        return None
+
+    def on_connect(self) -> None:
+        self.effects.append(Subscribe(self._hear_on))
+        self.deadline = self._ask_at
+
+    def on_disconnect(self) -> None:
+        self.deadline = math.inf
+
+    def on_timer(self) -> None:
+        self.effects.append(Publish(self._ask_on, self._question.encode()))
+        self.deadline = self._ask_at = self.now + self._pause
+        self._pause = min(2 * self._pause, self._longest)
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        try:
+            answer = wire.decode(payload, {Answer.type: Answer})
+        except wire.Dropped:
+            return
+        if isinstance(answer, Answer) and answer.ticket == self._question.ticket and not retained:
+            self._on_answer(answer)
+
+    def on_stop(self) -> None:
+        self.stopped = True
+
+    def _on_answer(self, answer: Answer) -> None:
+        raise NotImplementedError
+
+
+class Applicant(_Asker):
+    """Stops with the `answer`, or with none when another device takes its connection."""
+
+    def __init__(self, topics: Topics, user: str, id: str, request: str) -> None:
+        question = Application(ticket=fingerprint(request), id=id, request=request)
+        super().__init__(topics, user, question, ENROL_PAUSE)
+        self.answer: Answer | None = None
+
+    def on_timer(self) -> None:
+        if self._pause == 4 * FIRST_PAUSE:
+            log.warning("waiting", what="a certificate. Check that `fedbus fleet serve` runs")
+        super().on_timer()
+
+    def on_disconnect(self) -> None:
+        self.stopped = True
+
+    def _on_answer(self, answer: Answer) -> None:
+        self.answer, self.stopped = answer, True
+
+
+class Renewer(_Asker):
+    """Runs beside a daemon's role, on its connection. `store` keeps a new certificate."""
+
+    def __init__(
+        self, topics: Topics, user: str, certificate: str, store: Callable[[str], None]
+    ) -> None:
+        super().__init__(topics, user, Renewal(ticket=fingerprint(certificate)), RENEW_PAUSE)
+        self._store = store
+
+    def _on_answer(self, answer: Answer) -> None:
+        if pem := answer.certificate:
+            store = Work(lambda: self._store(pem), lambda _: self._on_stored(pem), _cannot_store)
+            self.effects.append(store)
+        else:
+            self._pause = FIRST_PAUSE
+            self.deadline = self._ask_at = self.now + min(answer.seconds, RENEW_PAUSE)
+
+    def _on_stored(self, certificate: str) -> None:
+        log.info("renewed the certificate")
+        self._question, self._pause = Renewal(ticket=fingerprint(certificate)), FIRST_PAUSE
+        self.deadline = self._ask_at = self.now
+
+
+def _cannot_store(error: Exception) -> None:
+    log.warning("cannot keep the renewed certificate", cause=str(error))

@@ -1,0 +1,254 @@
+"""A fleet folder: the authority, the register, the broker's files and the kits.
+
+Each site has a folder, and an authority, of its own. So a kit opens one broker only, and a site's
+machine holds no key that the hub would accept but its bridge's.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from fedbus.fleet import settings as settings_file
+from fedbus.fleet.kit import Kit
+from fedbus.fleet.register import Entry, Register
+from fedbus.fleet.settings import HUB, Settings
+from fedbus_broker import access, configuration
+from fedbus_broker.access import Kind
+from fedbus_broker.address import Broker
+from fedbus_broker.authority import AUTHORITY_SECONDS, DAY, Authority, new_key, public_key
+from fedbus_broker.configuration import CA, CERT, CONFIGURATION, KEY, REVOKED, RULES
+from fedbus_core.errors import FedbusError
+from fedbus_core.topics import check_id
+
+REGISTER = "register.sqlite"
+REGISTRAR, REVOKER = "fleet-registrar", "fleet-operator"  # the folder's own members
+NAME_LENGTH = 48  # a certificate's name has room for 64 letters, with the seat and the role
+ENROLMENT_DEVICES, ENROLMENT_DAYS = 100, 30.0
+
+
+class FleetFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        if not str(self.path).isprintable():
+            raise FedbusError(f"Mosquitto cannot take the path {str(self.path)!r}. Rename it.")
+        with self._disk():
+            self.settings = Settings.read(self.path)
+        self.broker = self.path / "broker"
+
+    @classmethod
+    @contextmanager
+    def create(cls, path: Path, settings: Settings) -> Iterator[Self]:
+        """Yields the folder to add members to. It is at `path` only when the block has ended."""
+        path = path.expanduser().absolute()
+        try:
+            if path.exists() and any(path.iterdir()):
+                raise FedbusError(
+                    f"{path} is not empty, and a fleet's keys are never replaced. Name a new "
+                    "folder, or add to a fleet with `fedbus fleet add`."
+                )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".fleet-", dir=path.parent) as scratch:
+                folder = cls._found(Path(scratch, "new"), settings)
+                yield folder
+                path.mkdir(exist_ok=True)
+                path.chmod(0o700)
+                # Entry by entry, since the folder may be a shell's working folder, or a mount.
+                for entry in sorted(folder.path.iterdir(), key=lambda e: e.suffix == ".toml"):
+                    shutil.move(entry, path)
+        except OSError as error:
+            raise FedbusError(f"Cannot make a fleet in {path}: {error.strerror}.") from None
+        cls(path).configure()
+
+    @classmethod
+    def _found(cls, path: Path, settings: Settings) -> Self:
+        now, key = time.time(), new_key()
+        authority = Authority.create(f"Fedbus {settings.site} {settings.fleet}", now)
+        hosts = (*settings.hosts, settings.local.host)
+        own = authority.issue("broker", public_key(key), now, AUTHORITY_SECONDS, hosts)
+        _write(path, {settings_file.FILE: settings.text()})
+        _write(path / "authority", {KEY: authority.key, CERT: authority.certificate})
+        _write(path / "broker", {CA: authority.certificate, CERT: own.pem, KEY: key})
+        _write(path / "broker" / "conf.d", {})
+        Register.create(path / REGISTER)
+        folder = cls(path)
+        folder.add("registrar", REGISTRAR)
+        if settings.site == HUB:
+            folder.add("operator", REVOKER)
+        return folder
+
+    @cached_property
+    def authority(self) -> Authority:
+        place = self.path / "authority"
+        with self._disk():
+            try:
+                return Authority((place / KEY).read_text(), (place / CERT).read_text())
+            except ValueError:
+                raise FedbusError(f"The files in {place} are damaged. Restore them.") from None
+
+    def register(self, *, write: bool = False) -> AbstractContextManager[Register]:
+        return Register.open(self.path / REGISTER, write=write)
+
+    def kit(self, id: str) -> Path:
+        return self.path / ("authority" if id in (REGISTRAR, REVOKER) else "kits") / id
+
+    def site(self, name: str) -> Path:
+        return self.path / "sites" / name
+
+    def add(
+        self,
+        role: Kind,
+        id: str,
+        *,
+        coordinates: bool = False,
+        places: int = ENROLMENT_DEVICES,
+        days: float = ENROLMENT_DAYS,
+    ) -> Path:
+        """Returns the kit. `places` and `days` are for an enrolment kit."""
+        entry = Entry(id, role, coordinates=coordinates)
+        seconds = self.settings.days * DAY if role in access.RENEWING else AUTHORITY_SECONDS
+        if role == "enrolment":
+            entry.places, seconds = places, days * DAY
+        with self._disk(), self.register(write=True) as register:
+            self._admit(register, entry, seconds, self.kit(id))
+        return self.kit(id)
+
+    def add_site(self, name: str, hosts: tuple[str, ...], port: int) -> Path:
+        """Returns the site's own fleet folder."""
+        entry, path = Entry(name, "site"), self.site(name)
+        with self._disk(), self.register(write=True) as register:
+            self._check(register, entry)
+            settings = self.settings.model_copy(update={"site": name, "hosts": hosts, "port": port})
+            with FleetFolder.create(path, settings) as site:
+                self._admit(register, entry, AUTHORITY_SECONDS, site.path / "bridge")
+                site.add("server", access.site_servers(name)[0])
+                site.add("enrolment", "enrolment")
+        return path
+
+    def issue(self, register: Register, entry: Entry, now: float, seconds: float) -> list[str]:
+        """A certificate for each seat. The entry takes the first."""
+        users = [access.user_name(entry.role, id) for id in access.seat_ids(entry.member)]
+        issued = [self.authority.issue(user, entry.public_key, now, seconds) for user in users]
+        for certificate in issued:
+            register.note_serial(certificate.serial, entry.id)
+        entry.certificate, entry.issued, entry.expires = issued[0].pem, now, issued[0].expires
+        return [certificate.pem for certificate in issued]
+
+    def revoke(self, ids: list[str], site: str | None = None) -> list[Entry]:
+        """With `site`, the ids are of that site's devices, which the hub does not know."""
+        entries = []
+        with self._disk(), self.register(write=True) as register:
+            if site is not None and not ((found := register.find(site)) and found.role == "site"):
+                raise FedbusError(f"{self.path} has no site {site!r}. See `fedbus fleet list`.")
+            for id in ids:
+                entry = register.find(check_id(id, "a member's id"))
+                if entry is None and site is not None:
+                    register.add(entry := Entry(id, "device", via=site))
+                if entry is None or entry.id in (REGISTRAR, REVOKER):
+                    raise FedbusError(
+                        f"{self.path} has no member {id!r}, so nothing was revoked. See `fedbus "
+                        "fleet list`. For a device of a site, add --site NAME."
+                    )
+                if site is not None and entry.via != site:
+                    raise FedbusError(f"{id!r} is a member of the hub. Leave out --site.")
+                entry.revoked = True
+                register.update(entry)
+                entries.append(entry)
+            self._write_rules(register)
+        return entries
+
+    def configure(self) -> Path:
+        """Writes the broker's files for where the folder is now. Returns the configuration."""
+        settings = self.settings
+        lines = [*configuration.listener(self.broker, settings.port, settings.interface)]
+        if settings.site != HUB:
+            kit = Kit.read(self.path / "bridge")
+            hub = Broker.parse(kit.broker).addresses
+            lines += configuration.bridge(settings.topics, settings.site, hub, kit.folder)
+        with self._disk(), self.register(write=True) as register:
+            _write(self.broker / "conf.d", {})
+            _write(self.broker, {CONFIGURATION: "\n".join([*lines, ""])})
+            self._write_rules(register)
+        return self.broker / CONFIGURATION
+
+    def rules(self, register: Register) -> str:
+        return "\n".join([*access.fleet_rules(self.settings.topics, register.ruled()), ""])
+
+    def _admit(self, register: Register, entry: Entry, seconds: float, place: Path) -> None:
+        self._check(register, entry)
+        settings, key = self.settings, new_key()
+        entry.public_key = public_key(key)
+        certificates = self.issue(register, entry, time.time(), seconds)
+        register.add(entry)
+        if entry.role != "device":
+            self._write_rules(register)
+        kit = Kit(
+            folder=place,
+            role=entry.role,
+            id=entry.id,
+            fleet=settings.fleet,
+            topic_prefix=settings.topic_prefix,
+            site=settings.site,
+            broker=settings.url,
+            coordinates=entry.coordinates,
+            seats=len(certificates),
+        )
+        _write(place, kit.files(self.authority.certificate, key, certificates))
+
+    def _check(self, register: Register, entry: Entry) -> None:
+        id, role, site = check_id(entry.id, "a member's name"), entry.role, self.settings.site
+        if role != "device" and len(id) > NAME_LENGTH:
+            raise FedbusError(f"The name {id!r} is over {NAME_LENGTH} letters. Shorten it.")
+        if role in access.SEATS and "." in id:
+            raise FedbusError(f"The name of this kit, {id!r}, cannot have a dot. Use '-'.")
+        if site != HUB and (
+            role in ("coordinator", "operator", "viewer", "site") or entry.coordinates
+        ):
+            raise FedbusError(
+                f"{site!r} is a site, and this role belongs at the hub. Add it there."
+            )
+        if site != HUB and role == "server" and id not in (names := access.site_servers(site)):
+            raise FedbusError(f"This site's servers are named {names[0]} to {names[-1]}. Use one.")
+        owner = register.find(id.rpartition("-")[0])
+        if owner and owner.role == "site" and id in access.site_servers(owner.id):
+            raise FedbusError(f"{id!r} is kept for a server of the site {owner.id}. Use another.")
+        for name in (id, *(access.site_servers(id) if role == "site" else ())):
+            if register.find(name) or name == HUB:
+                raise FedbusError(
+                    f"The name {name!r} is taken, and not even a revoked one is given out again. "
+                    "Use another."
+                )
+
+    def _write_rules(self, register: Register) -> None:
+        revoked = self.authority.revocation_list(register.revoked_serials())
+        _write(self.broker, {RULES: self.rules(register), REVOKED: revoked})
+        register.note_written()
+
+    @contextmanager
+    def _disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FedbusError(
+                f"Cannot use {error.filename or self.path}: {error.strerror}. "
+                "Run this as the owner of the fleet folder."
+            ) from None
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    """Only the owner can read them, and each is replaced whole."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for name, text in files.items():
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".", delete=False) as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if os.geteuid() == 0:  # or a command under sudo would lock the broker's user out
+            owner = folder.stat()
+            os.chown(file.name, owner.st_uid, owner.st_gid)
+        os.replace(file.name, folder / name)

@@ -1,0 +1,105 @@
+"""A kit: a folder with all that one member needs to reach its fleet."""
+
+import fcntl
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from random import SystemRandom
+from typing import Annotated, BinaryIO, Self
+
+from pydantic import Field, ValidationError
+
+from fedbus_broker.access import Kind
+from fedbus_broker.configuration import CA, CERT, KEY
+from fedbus_core.errors import FedbusError
+from fedbus_core.values import Id, Value
+
+FORMAT = 1
+SETTINGS = "kit.toml"
+
+
+class Kit(Value):
+    folder: Path = Field(exclude=True)
+    role: Kind
+    id: Id
+    fleet: Id
+    topic_prefix: str
+    site: Id
+    broker: str
+    coordinates: bool = False
+    seats: Annotated[int, Field(ge=1, le=1000)] = 1
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        """From the kit's folder, or its kit.toml."""
+        from fedbus.job_file import read_toml
+
+        path = Path(path).expanduser().absolute()
+        file = path if path.suffix == ".toml" and not os.path.isdir(path) else path / SETTINGS
+        try:
+            file.stat()
+        except OSError as error:
+            raise FedbusError(
+                f"Cannot read the kit {path}: {error.strerror}. Give --kit a folder that "
+                f"`fedbus fleet` has written under kits/. It holds a {SETTINGS}."
+            ) from None
+        fields = read_toml(file)
+        if fields.get("format") != FORMAT:
+            raise FedbusError(
+                f"{file} has format {fields.get('format', 'none')}, and this release reads kits of "
+                f"format {FORMAT}. Give a kit from `fedbus fleet`, or install a newer Fedbus."
+            )
+        try:
+            return cls.model_validate(fields | {"folder": file.parent})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise FedbusError(
+                f"{file}: {fault['loc'][0]}: {fault['msg'].lower()}. Copy the kit again."
+            ) from None
+
+    def files(self, ca: str, key: str, certificates: Sequence[str]) -> dict[str, str]:
+        """The text of each file."""
+        fields = {"format": FORMAT, **self.model_dump(exclude_defaults=True)}
+        settings = "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+        seats = {self.certificate(n).name: pem for n, pem in enumerate(certificates, 1)}
+        return {CA: ca, KEY: key, **seats, SETTINGS: settings}
+
+    @property
+    def ca(self) -> Path:
+        return self.folder / CA
+
+    @property
+    def key(self) -> Path:
+        return self.folder / KEY
+
+    def certificate(self, seat: int = 1) -> Path:
+        return self.folder / (CERT if seat == 1 else f"cert-{seat}.pem")
+
+    def require(self, *roles: Kind) -> None:
+        if self.role not in roles:
+            raise FedbusError(
+                f"This needs a kit for the role {' or '.join(roles)}, and {self.folder} is for "
+                f"the role {self.role}. Give another --kit."
+            )
+
+    def take_seat(self) -> tuple[int, BinaryIO]:
+        """A seat that no other program on this machine has, until the file is closed."""
+        # The first is left for last, since MQTT tools use it and take no lock.
+        for seat in [*SystemRandom().sample(range(2, self.seats + 1), self.seats - 1), 1]:
+            try:
+                file = self.certificate(seat).open("rb")
+            except OSError as error:
+                raise FedbusError(
+                    f"Cannot read {error.filename}: {error.strerror}. Copy the whole kit."
+                ) from None
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.close()
+            else:
+                return seat, file
+        raise FedbusError(
+            f"{self.seats} commands are already using the kit {self.folder}. "
+            "End one, or make another kit with `fedbus fleet add`."
+        )

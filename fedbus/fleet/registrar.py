@@ -1,0 +1,130 @@
+"""The registrar: a state machine that answers applications and renewals from the register."""
+
+import time
+from collections.abc import Callable
+
+import structlog
+
+from fedbus.fleet.enrolment import Answer, Application, Renewal, fingerprint
+from fedbus.fleet.folder import FleetFolder
+from fedbus.fleet.register import Entry, Register
+from fedbus_broker.access import RENEWING, certified, certify, member_id, user_name
+from fedbus_broker.authority import DAY, requested_key
+from fedbus_core import wire
+from fedbus_core.machine import Machine, Publish, Subscribe, Work
+from fedbus_core.topics import Topics
+
+log = structlog.get_logger()
+
+QUESTIONS = {kind.type: kind for kind in (Application, Renewal)}
+QUESTION_BYTES = 8192
+
+Decide = Callable[[str, Application | Renewal], Answer | None]
+
+
+class Registrar(Machine):
+    def __init__(self, topics: Topics, decide: Decide) -> None:
+        """`decide` is work. It gets the sender's user name and the question."""
+        super().__init__()
+        self._topics, self._decide = topics, decide
+        self._busy: set[str] = set()  # one question at a time from each, so a flood queues nothing
+
+    def on_start(self) -> None:
+        pass
+
+    def will(self) -> None:
+        return None
+
+    def on_connect(self) -> None:
+        self.effects.append(Subscribe(certify(self._topics, "+")))
+
+    def on_disconnect(self) -> None:
+        pass
+
+    def on_timer(self) -> None:
+        pass
+
+    def on_stop(self) -> None:
+        self.stopped = True
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        user = topic.rpartition("/")[2]
+        if retained or user in self._busy or len(payload) > QUESTION_BYTES:
+            return
+        try:
+            question = wire.decode(payload, QUESTIONS)
+        except wire.Dropped:
+            return
+        assert isinstance(question, Application | Renewal)
+
+        def done(answer: Answer | None) -> None:
+            self._busy.discard(user)
+            if answer:
+                self.effects.append(Publish(certified(self._topics, user), answer.encode()))
+
+        def failed(error: Exception) -> None:
+            log.error("cannot answer", user=user, cause=str(error))
+            done(None)
+
+        self._busy.add(user)
+        self.effects.append(Work(lambda: self._decide(user, question), done, failed))
+
+
+class Desk:
+    """The decisions. Each is on disk before it is answered, and a repeat gets the same answer."""
+
+    def __init__(self, folder: FleetFolder, clock: Callable[[], float] = time.time) -> None:
+        self._folder, self._clock = folder, clock
+        self._lifetime = folder.settings.days * DAY
+
+    def __call__(self, user: str, question: Application | Renewal) -> Answer | None:
+        with self._folder.register(write=True) as register:
+            asker = register.find(member_id(user))
+            if asker is None or asker.revoked:
+                return None
+            if isinstance(question, Application):
+                entitled = asker.role == "enrolment" and user.endswith("@enrolment")
+                return self._enrol(register, asker, question) if entitled else None
+            entitled = asker.role in RENEWING and user == user_name(asker.role, asker.id)
+            return self._renew(register, asker, question) if entitled else None
+
+    def _enrol(self, register: Register, kit: Entry, application: Application) -> Answer:
+        id, now = application.id, self._clock()
+        key, known = requested_key(application.request), register.find(id)
+        new_kit = "Make another with `fedbus fleet add DIR enrolment NAME`."
+        if key is None:
+            reason = "Its request is no signed request for a P-256 key."
+        elif known and (known.id, known.public_key, known.via, known.revoked) == (
+            id,
+            key,
+            kit.id,
+            0,
+        ):
+            return Answer(ticket=application.ticket, certificate=known.certificate)
+        elif known:
+            reason = "That name is taken. Give the agent another --id, or an empty state folder."
+        elif now >= kit.expires:
+            reason = f"The enrolment kit has expired. {new_kit}"
+        elif not kit.places:
+            reason = f"The enrolment kit has let in all the devices that it may. {new_kit}"
+        else:
+            device = Entry(id, "device", key, via=kit.id)
+            self._folder.issue(register, device, now, self._lifetime)
+            register.add(device)
+            kit.places -= 1
+            register.update(kit)
+            log.info("enrolled", device=id, kit=kit.id, places_left=kit.places)
+            return Answer(ticket=application.ticket, certificate=device.certificate)
+        log.warning("refused", device=id, kit=kit.id, reason=reason)
+        return Answer(ticket=application.ticket, refused=reason)
+
+    def _renew(self, register: Register, member: Entry, renewal: Renewal) -> Answer:
+        now = self._clock()
+        if now >= (member.issued + member.expires) / 2:
+            self._folder.issue(register, member, now, self._lifetime)
+            register.update(member)
+            log.info("renewed", member=member.id)
+        if renewal.ticket != fingerprint(member.certificate):
+            return Answer(ticket=renewal.ticket, certificate=member.certificate)
+        wait = (member.issued + member.expires) / 2 - now
+        return Answer(ticket=renewal.ticket, seconds=max(wait, 0) + 0.1)

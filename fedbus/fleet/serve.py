@@ -1,0 +1,144 @@
+"""`fleet serve`: the fleet's Mosquitto, kept in step with the register, and the registrar."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from fedbus.client.link import Link
+from fedbus.fleet.folder import REGISTRAR, FleetFolder
+from fedbus.fleet.registrar import Desk, Registrar
+from fedbus_broker.child import child
+from fedbus_broker.local import MALLOC, START_SECONDS, find_mosquitto
+from fedbus_broker.shell import Shell
+from fedbus_core.errors import FedbusError
+
+log = structlog.get_logger()
+
+LOOK_SECONDS = 0.1  # between looks at the register
+RELOAD_SECONDS = 5.0
+
+
+def serve(folder: FleetFolder) -> None:
+    """Until SIGTERM or SIGINT."""
+    program = find_mosquitto()
+    if program is None:
+        raise FedbusError(
+            "Mosquitto is not installed. Install it, as with `apt install mosquitto`."
+        )
+    with _lock(folder, fcntl.LOCK_EX) as alone:
+        if not alone:
+            raise FedbusError(f"Another `fedbus fleet serve` is running on {folder.path}.")
+        command = [program, "-c", str(folder.configure())]
+        with child(command, stderr=subprocess.PIPE, env=MALLOC | os.environ) as process:
+            asyncio.run(_attend(folder, _Mosquitto(process)))
+
+
+def await_reload(folder: FleetFolder) -> bool:
+    """Whether a `fleet serve` has had its broker load the files as they are now."""
+    with _lock(folder, fcntl.LOCK_SH) as unserved:
+        if unserved:
+            return False
+    deadline = time.monotonic() + RELOAD_SECONDS
+    wanted = _editions(folder)[0]
+    while (behind := _editions(folder)[1] < wanted) and time.monotonic() < deadline:
+        time.sleep(LOOK_SECONDS / 4)
+    return not behind
+
+
+class _Mosquitto:
+    """Passes on what it logs, and learns from that when it has started and reloaded."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._process = process
+        self._ready = threading.Event()
+        self._error = "it gave no cause"
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    async def ready(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self._ready.is_set():
+            self.check()
+            if time.monotonic() > deadline:
+                raise FedbusError("Mosquitto does not answer. Check its files in broker/conf.d.")
+            await asyncio.sleep(0.005)
+
+    async def reload(self) -> None:
+        self._ready.clear()
+        self._process.send_signal(signal.SIGHUP)
+        await self.ready()  # it has one thread, so it passes no message until it is done
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            self._reader.join(0.2)
+            raise FedbusError(f"Mosquitto has ended: {self._error}")
+
+    def _read(self) -> None:
+        assert self._process.stderr
+        # A pipe of its own, since closing a file waits for a thread that reads it.
+        with open(os.dup(self._process.stderr.fileno()), errors="replace") as lines:
+            for line in lines:
+                text = line.strip().lstrip("0123456789").removeprefix(": ")
+                if text.endswith(" running") or text.startswith("Reloading config"):
+                    self._ready.set()
+                elif "error" in text.lower():
+                    self._error = text
+                    log.warning("mosquitto", said=text)
+                else:
+                    log.debug("mosquitto", said=text)
+
+
+async def _attend(folder: FleetFolder, broker: _Mosquitto) -> None:
+    settings = folder.settings
+    link = Link(settings.local.origin, kit=folder.kit(REGISTRAR))
+    shell = Shell([Registrar(link.topics, Desk(folder))], link.endpoint, client_id=REGISTRAR)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, shell.stop)
+    await broker.ready()
+    running = asyncio.create_task(shell.run())
+    log.info("serving", fleet=settings.fleet, site=settings.site, broker=settings.url)
+    try:
+        while not running.done():
+            broker.check()
+            written, loaded = await asyncio.to_thread(_editions, folder)
+            if written != loaded:
+                await broker.reload()
+                await asyncio.to_thread(_note_loaded, folder, written)
+            await asyncio.wait([running], timeout=LOOK_SECONDS)
+        running.result()
+    finally:
+        running.cancel()
+    log.info("stopped")
+
+
+def _editions(folder: FleetFolder) -> tuple[int, int]:
+    with folder.register() as register:
+        return register.editions()
+
+
+def _note_loaded(folder: FleetFolder, edition: int) -> None:
+    with folder.register(write=True) as register:
+        register.note_loaded(edition)
+
+
+@contextmanager
+def _lock(folder: FleetFolder, kind: int) -> Iterator[bool]:
+    """Whether the lock was free."""
+    file = os.open(folder.broker, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            free = True
+        except BlockingIOError:
+            free = False
+        yield free
+    finally:
+        os.close(file)

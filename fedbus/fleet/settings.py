@@ -1,0 +1,87 @@
+"""fleet.toml: what `fleet init` was told."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, ValidationError
+
+from fedbus.job_file import read_toml
+from fedbus_broker.address import Address, Broker
+from fedbus_broker.local import HOST
+from fedbus_core.errors import FedbusError
+from fedbus_core.topics import Topics
+from fedbus_core.values import Id, Value
+
+FORMAT = 1
+FILE = "fleet.toml"
+HUB = "hub"
+
+
+class Settings(Value):
+    fleet: Id
+    topic_prefix: str
+    site: Id = HUB
+    hosts: Annotated[tuple[str, ...], Field(min_length=1)]
+    port: Annotated[int, Field(ge=1, le=65535)]
+    days: Annotated[float, Field(gt=0)]  # of a daemon's certificate
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (file := folder / FILE).is_file():
+            raise FedbusError(
+                f"{folder} is no fleet folder: it has no {FILE}. "
+                "Make one with `fedbus fleet init DIR --host NAME`."
+            )
+        fields = read_toml(file)
+        if fields.get("format") != FORMAT:
+            raise FedbusError(
+                f"{file} has format {fields.get('format', 'none')}, and this release reads format "
+                f"{FORMAT}. Install the Fedbus that wrote it."
+            )
+        try:
+            settings = cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise FedbusError(f"{file}: {fault['loc'][0]}: {fault['msg'].lower()}.") from None
+        return settings.model_copy(update={"hosts": check_hosts(settings.hosts)})
+
+    def text(self) -> str:
+        fields = {"format": FORMAT, **self.model_dump()}
+        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+
+    @property
+    def topics(self) -> Topics:
+        return Topics(self.fleet, self.topic_prefix)
+
+    @property
+    def url(self) -> str:
+        return ",".join(Address("mqtts", host, self.port).origin for host in self.hosts)
+
+    @property
+    def interface(self) -> str | None:
+        """A fleet whose only name is loopback is not opened to the network."""
+        if not all(address.loopback for address in Broker.parse(self.url).addresses):
+            return None
+        return HOST if self.hosts[0] == "localhost" else self.hosts[0]
+
+    @property
+    def local(self) -> Address:
+        """The broker, from its own machine."""
+        return Address("mqtts", self.interface or HOST, self.port)
+
+
+def check_hosts(given: tuple[str, ...]) -> tuple[str, ...]:
+    hosts = []
+    for text in (name.strip() for names in given for name in names.split(",")):
+        try:
+            host = text.strip("[]").rstrip(".").encode("idna").decode().lower()
+            if Address.parse(Address("mqtts", host, 1).origin).host != host or host == "0.0.0.0":
+                raise ValueError
+        except ValueError:
+            raise FedbusError(
+                f"--host {text!r} is no host. Give the name or the IP address at which devices "
+                "reach the broker, with no scheme and no port."
+            ) from None
+        hosts.append(host)
+    return tuple(dict.fromkeys(hosts))
