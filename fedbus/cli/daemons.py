@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from fedbus.cli.allowance import DailyBytes, OnlyIf, allowance
+from fedbus.cli.metrics import MetricsHost, MetricsPort, monitoring
 from fedbus.cli.options import Embedded, Trainer, option, size
 from fedbus_core.errors import FedbusError
 
@@ -38,7 +39,14 @@ def broker(
         sys.exit(f"The broker ({running.kind}) has ended. Start it again.")
 
 
-def coordinator(link: "Link", id: Id = None, state: State = None, log_level: str = "info") -> None:
+def coordinator(
+    link: "Link",
+    id: Id = None,
+    state: State = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
+    log_level: str = "info",
+) -> None:
     """Count requests, keep time and send the triggers.
 
     One coordinator leads. Any others stand by.
@@ -49,7 +57,9 @@ def coordinator(link: "Link", id: Id = None, state: State = None, log_level: str
 
     link.require("coordinator")
     with identity("coordinator", link, id, state) as me:
-        me.serve([Coordinator(me.id, link.topics, folder=me.folder)])
+        roles = [Coordinator(me.id, link.topics, folder=me.folder)]
+        with monitoring(roles, link.fleet_name, metrics_host, metrics_port):
+            me.serve(roles)
 
 
 def server(
@@ -76,6 +86,8 @@ def server(
             "--max-rate", "SIZE", "Bytes a second for this server and its devices, such as 2MB."
         ),
     ] = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
     log_level: str = "info",
 ) -> None:
     """Sum the devices' updates and store the model."""
@@ -110,7 +122,8 @@ def server(
             me.id, link.topics, me.folder, site=site, keep=keep, largest_chunk=chunk, judge=judge
         )
         hosted = [Coordinator(me.id, link.topics, host=me.id)] if coordinator else []
-        me.serve([role, *hosted], throttle)
+        with monitoring([role, *hosted], link.fleet_name, metrics_host, metrics_port):
+            me.serve([role, *hosted], throttle)
 
 
 def agent(
