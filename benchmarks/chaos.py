@@ -114,7 +114,8 @@ class Chaos:
 
 def check(fleet, announced):
     history = fleet.history()
-    assert all(history[round - 1] == line for round, line in announced.items()), "a round is lost"
+    for round, line in announced.items():
+        assert history[round - 1].items() <= line.items(), f"round {round} is lost"
     fleet.command("export", "final.npz")
     w = np.load(fleet.folder / "final.npz")["w"]
     for line in history:

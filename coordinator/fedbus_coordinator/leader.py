@@ -1,29 +1,21 @@
 """One term of leadership: attempts, and in them steps from one committed record to the next."""
 
-from dataclasses import dataclass
+import math
 
 from fedbus_coordinator import advice, commands, quorum
 from fedbus_coordinator.membership import Membership
 from fedbus_coordinator.muster import Muster
+from fedbus_coordinator.orders import Orders
 from fedbus_coordinator.round import Round, broadcast_second_trigger
 from fedbus_coordinator.witness import Witness
-from fedbus_core.errors import FedbusError
 from fedbus_core.messages.control import Report, Step
-from fedbus_core.messages.operator import Command, Refusal
+from fedbus_core.messages.operator import Command
 from fedbus_core.record import Record
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
 from fedbus_core.vote import Ballot, Vote
 
 GATHER_SECONDS = 2.0  # after connecting, for all servers to be heard and not only a quorum
-OPERATOR_SILENCE = 10.0
-
-
-@dataclass(slots=True)
-class Order:
-    command: Command
-    operator: Peer
-    heard: float
 
 
 class Leader:
@@ -45,9 +37,8 @@ class Leader:
         self.news = True  # the state must go out now
         self.muster = Muster(role)
         self._role, self._members, self._witness, self._host = role, members, witness, host
-        self._order: Order | None = None
-        self._ordered = False  # the step carries out the order
-        self._opened = self._ended = role.now
+        self._orders = Orders(role, members)
+        self._opened = self._ended = -math.inf  # the last round of this term
 
     def learn(self, record: Record | None) -> None:
         """Someone holds this record as committed."""
@@ -59,22 +50,17 @@ class Leader:
     def on_command(self, operator: Peer, command: Command) -> None:
         if self.committed and self.committed.command == command.id:
             self.news = True
-        elif self._order and self._order.command.id == command.id:
-            self._order.heard = self._members.clock
         elif command.verb == "recover":
             self._recover(operator, command)
-        elif self._order is None and (not self.settled or self._propose_for(operator, command)):
-            self._order = Order(command, operator, self._members.clock)
-            if self.round:
+        elif self._orders.take(operator, command) and self.round:
+            if self._orders.proposal(self.committed, ()):
                 self._new_attempt(f"the operator's {command.verb}")
 
     def advance(self) -> None:
         servers = self._fit_servers()
         self.muster.count(servers.values())
-        if self._order and self._members.clock - self._order.heard > OPERATOR_SILENCE:
-            self._order = None
-            if self._ordered:
-                self._new_attempt("the operator left")
+        if self._orders.abandoned() and self.step and self.step.operator:
+            self._new_attempt("the operator left")
         if self.step:
             for id, member in self.step.servers.items():
                 if id not in servers or servers[id].member != member:
@@ -102,7 +88,7 @@ class Leader:
 
     def _new_attempt(self, reason: str) -> None:
         self.ballot = self.ballot._replace(attempt=self.ballot.attempt + 1)
-        self.settled, self.step, self.round, self._ordered = False, None, None, False
+        self.settled, self.step, self.round = False, None, None
         self.news = True
         self._role.log.info("new attempt", attempt=self.ballot.attempt, reason=reason)
 
@@ -147,12 +133,9 @@ class Leader:
             return "the servers to answer"
         committed, voters = self.committed, self._voters(servers)
         job = committed.job if committed else None
-        if order := self._order:
-            if proposal := self._propose_for(order.operator, order.command, voters):
-                self._open(servers, proposal=proposal, operator=order.operator.id)
-                self._ordered = True
-                return None
-            self._order = None
+        if (order := self._orders.next) and (proposal := self._orders.proposal(committed, voters)):
+            self._open(servers, proposal=proposal, operator=order.operator.id)
+            return None
         waiting = advice.no_round(job)
         if committed is None:
             return waiting
@@ -226,27 +209,10 @@ class Leader:
 
     def _commit(self, record: Record) -> None:
         broadcast_second_trigger(self._role, self.ballot, self.committed, record)
-        if self._order and self._order.command.id == record.command:
-            self._order = None
-        self.committed, self.step, self.round, self._ordered = record, None, None, False
+        if self.round:
+            self._ended = self._role.now
+        self.committed, self.step, self.round = record, None, None
         self.settled = self.news = True
-        self._ended = self._role.now
-
-    def _propose_for(
-        self, operator: Peer, command: Command, voters: tuple[str, ...] = ()
-    ) -> Record | None:
-        """The record that carries out a command. If there is none, the operator is told why."""
-        committed = self.committed
-        if committed and committed.command == command.id:
-            return None
-        try:
-            record = commands.carry_out(command, committed, self._role.nonce(), voters)
-            if command.after != (committed.command if committed else None):
-                raise FedbusError("Another command came first. See `fedbus status`, and try again.")
-        except FedbusError as error:
-            self._role.tell(operator, Refusal(command=command.id, reason=str(error)))
-            return None
-        return record
 
     def _recover(self, operator: Peer, command: Command) -> None:
         servers = {
@@ -258,13 +224,12 @@ class Leader:
         foreign = len(servers) > len(self._fit_servers())
         if not servers or not (stuck or foreign):
             reason = f"There is nothing to recover from. Waiting for: {self.waiting or 'nothing'}."
-            self._role.tell(operator, Refusal(command=command.id, reason=reason))
+            self._orders.refuse(operator, command, reason)
             return
         known = [self.committed] if self.committed else []
         intact = [record for r in servers.values() for record in self._whole(r)]
         id, voters = self._role.nonce(), self._voters(servers)
         self.committed = commands.recovered(command, intact, known, id, voters)
-        self._order = None
         self._new_attempt("recovery")
 
     def _whole(self, server: Report) -> list[Record]:

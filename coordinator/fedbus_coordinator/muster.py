@@ -58,7 +58,9 @@ class Muster:
             if job.fleet_size or self._role.due(self._changed + SETTLE_SECONDS):
                 return None
             return f"the number of devices to settle: {connected} online"
-        if self.online < previous.connected and max(s.age for s in servers) < RETURN_SECONDS:
+        age = max(server.age for server in servers)
+        after_outage = age < RETURN_SECONDS and ended < self._role.now - age
+        if after_outage and self.online < previous.connected:
             return f"devices to come back: {self.online} of {previous.connected} online"
         back_off = min(0.1 * 2 ** min(previous.skips, 10), LONGEST_BACK_OFF)
         if previous.skips and not self._role.due(ended + back_off):
