@@ -33,8 +33,9 @@ def select(network: Network, output: Wire, patterns: Sequence[str]) -> Selection
     norms = [node for node in nodes if node.op == "BatchNormalization"]
     running = {wire for node in norms for wire in node.inputs[3:] if wire.is_stored}
     stored = [w for w in stored_behind(network.outputs) if w.dtype.startswith("float") and w.name]
+    fixed = running | (_variances(nodes) if network.parameters is None else set())
     weights = [
-        w for w in stored if w in uses and w not in running and _is_weight(w, uses[w], network)
+        w for w in stored if w in uses and w not in fixed and _is_weight(w, uses[w], network)
     ]
     if wide := next((wire for wire in weights if wire.dtype != "float32"), None):
         raise FedbusError(f"Tensor {wide.name!r} is {wide.dtype}. Export the model as float32.")
@@ -59,6 +60,21 @@ def select(network: Network, output: Wire, patterns: Sequence[str]) -> Selection
         [wire for wire in stored if wire in frozen],
         [wire for wire in stored if wire not in placed and wire.rank],
     )
+
+
+def _variances(nodes: Sequence[Node]) -> set[Wire]:
+    """Of a BatchNorm that is spelled out in arithmetic. A gradient step could make one negative."""
+    sums: dict[Wire, set[Wire]] = {}  # each is a sum of these stored tensors, in some shape
+    variances: set[Wire] = set()
+    for node in nodes:
+        terms = node.inputs if node.op == "Add" else node.inputs[:1]
+        if all(wire.is_stored or wire in sums for wire in terms):
+            sources = {source for wire in terms for source in sums.get(wire, {wire})}
+            if node.op == "Sqrt":
+                variances |= sources
+            elif node.op in ("Add", "Cast", "Expand", "Identity", "Reshape", "Unsqueeze"):
+                sums[node.outputs[0]] = sources
+    return variances
 
 
 def _matches(pattern: str, stored: list[Wire]) -> list[Wire]:

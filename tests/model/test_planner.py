@@ -134,6 +134,18 @@ def test_batch_norm_never_sees_a_last_batch_of_one():
     assert_close(device.weights["ones#2"], X.var(0, ddof=1))
 
 
+def test_variance_of_a_batchnorm_spelled_out_in_arithmetic_does_not_train():
+    nodes = [
+        node("Reshape", ["variance", "row"], ["shaped"]),
+        node("Add", ["shaped", "epsilon"], ["safe"]),
+        node("Sqrt", ["safe"], ["deviation"]),
+        node("Div", ["z", "deviation"], ["y"]),
+    ]
+    norm = {"variance": np.float32([1, 2, 3]), "epsilon": np.float32(1e-3), "row": [1, 3]}
+    device = Device(dense(*nodes, tensors=DENSE | norm, producer="jax2onnx"))
+    assert device.gradients(X, LABELS).keys() == {"w", "b"}
+
+
 def test_keras_graph_gets_its_zero_biases_back():
     nodes = [
         node("Transpose", ["x"], ["first"], perm=[0, 2, 1]),
