@@ -1,6 +1,7 @@
 """The one way into onnxruntime, which is imported on first use."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 from fedbus_core.errors import DeviceError
@@ -9,17 +10,21 @@ from fedbus_core.onnx_bytes import check_self_contained
 Session = Any  # onnxruntime.InferenceSession, which has no types
 
 
-def open_session(model: bytes, threads: int = 1, *, optimise: bool = True) -> Session:
-    check_self_contained(model)
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
-    try:
-        import onnxruntime
-    except ImportError as error:
+def require_onnxruntime() -> None:
+    if find_spec("onnxruntime") is None:
         raise DeviceError(
             "no_onnxruntime",
             "The built-in trainer needs onnxruntime: pip install onnxruntime. It has no wheel for "
             "32-bit ARM; there, use a 64-bit system or your own --trainer.",
-        ) from error
+        )
+
+
+def open_session(model: bytes, threads: int = 1, *, optimise: bool = True) -> Session:
+    check_self_contained(model)
+    require_onnxruntime()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures are raised, so logging them would say it twice

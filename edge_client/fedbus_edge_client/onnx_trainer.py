@@ -2,6 +2,7 @@
 
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
+from fedbus_core.runtime import require_onnxruntime
 from fedbus_core.task import Result, Scores, Task
 from fedbus_core.weights import Weights
 from fedbus_edge_client.data_source import DataSource
@@ -13,6 +14,7 @@ __all__ = ["OnnxTrainer", "score_examples"]
 
 class OnnxTrainer:
     def __init__(self, threads: int = 1) -> None:
+        require_onnxruntime()  # now, and not in the first round of a job weeks later
         self._threads = threads
         self._source: tuple[object, DataSource] | None = None  # after what it was opened with
 

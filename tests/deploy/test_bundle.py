@@ -1,0 +1,82 @@
+"""The bundle's packages, linked from this environment, as all that an agent can import."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from deploy import bundle
+from fedbus_broker.child import child
+from tests.deploy.trial import DEPLOY, REPOSITORY, secure_fleet, train_alarm
+from tests.end_to_end import toy
+from tests.end_to_end.harness import wait_for
+
+
+def bundled():
+    """The distributions that pip would fetch, less those that the bundle drops."""
+    found, pending = set(), bundle.requirements()
+    while pending:
+        requirement = Requirement(pending.pop())
+        name = canonicalize_name(requirement.name)
+        if name not in found and (not requirement.marker or requirement.marker.evaluate()):
+            found.add(name)
+            pending += metadata.requires(name) or []
+    return found - bundle.UNUSED
+
+
+def device_command(folder, distributions):
+    packages = folder / "opt" / f"{sys.version_info.major}.{sys.version_info.minor}"
+    packages.mkdir(parents=True)
+    build = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    paths = {REPOSITORY / path for path in build["targets"]["wheel"]["packages"]}
+    for own in map(metadata.distribution, distributions):
+        tops = {file.parts[0] for file in own.files} - {"..", "__pycache__"}
+        paths |= {own.locate_file(top) for top in tops}
+    for path in paths:
+        (packages / path.name).symlink_to(path)
+    return [sys.executable, "-IS", shutil.copy(DEPLOY / "device/fedbus", packages.parent)]
+
+
+def test_agent_needs_all_of_the_bundle_and_nothing_else(tmp_path):
+    python, *command = device_command(tmp_path, bundled())
+    (boot := tmp_path / "boot").mkdir()
+    (data := boot / "logs").mkdir()
+    settings = (DEPLOY / "device/settings.toml").read_text().replace("/srv/fedbus", "logs")
+    (boot / "settings.toml").write_text(settings, "utf-8-sig", newline="\r\n")  # as by Notepad
+    agent = "agent", "--config", boot / "settings.toml", "--state", tmp_path / "device"
+
+    with secure_fleet(tmp_path) as fleet:
+        shutil.copytree(tmp_path / "fleet/kits/enrolment", boot / "kit")
+        timed = [python, "-Ximporttime", *command, *agent]
+        log = train_alarm(fleet, timed, data, tmp_path / "device")
+
+    owners = metadata.packages_distributions()
+    modules = set(re.findall(r"^import time:.*\| +(\w+)", log, re.MULTILINE))
+    imported = {canonicalize_name(name) for module in modules for name in owners.get(module, ())}
+    assert bundled() - imported == {"websockets"}  # which is for ws:// and wss://
+
+
+def test_without_onnxruntime_an_agent_says_so_and_runs_an_own_trainer(tmp_path, fleet):
+    agent = [*device_command(tmp_path, bundled() - {"onnxruntime"}), "agent", "--id", "device-1"]
+    agent += ["--broker", fleet.url, "--state", tmp_path / "device"]
+    refused = subprocess.run([*agent, "--data", tmp_path], capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert "32-bit ARM" in refused.stderr and "--trainer" in refused.stderr
+
+    fleet.server("server", "--coordinator")
+    fleet.running.enter_context(child([*agent, "--trainer", toy.TRAINER]))
+    fleet.command("submit", toy.write_job(tmp_path, rounds=2, min_devices=1))
+    wait_for((tmp_path / "device/model.npz").exists)
+    toy.check_model(tmp_path / "device/model.npz", ["device-1"], [1, 2])
+
+
+def test_command_that_needs_more_than_the_bundle_says_so(tmp_path):
+    command = [*device_command(tmp_path, bundled()), "init", tmp_path / "job"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "needs onnx, which a device bundle leaves out" in done.stderr
