@@ -10,13 +10,13 @@ from rich.text import Text
 
 from fedbus.cli.tables import history_lines
 from fedbus.cli.text import count, figure, headline, printable, table
-from fedbus.client.status import Status
+from fedbus.client.status import Status, gauges
 from fedbus_core.messages.control import Summary
 
 WIDTH = 24  # of a bar and of a trend
 BLOCKS = "▁▂▃▄▅▆▇█"
 RECENT = 5  # rounds
-PHASES = {"running": "green", "scoring": "green", "finished": "blue", "unknown": "red"}
+PHASES = {"running": "green", "scoring": "green", "finished": "blue", "last known": "red"}
 STAGES = {
     "admitting": "admitting devices",
     "collecting": "first trigger sent, collecting updates",
@@ -37,14 +37,14 @@ def live(draw: Callable[[], RenderableType], *, screen: bool = False) -> Live:
 
 def job_view(status: Status, lines: Sequence[Summary]) -> RenderableType:
     if status["job"] is None:
-        return Text()
+        return Group()
     title = Text(printable(status["job"]["name"]), "bold", no_wrap=True, overflow="ellipsis")
     title.append(f"  {status['phase']}", f"not bold {PHASES.get(status['phase'], 'yellow')}")
     if now := status["progress"]:
         title.append(f"  round {status['round']:,}: {STAGES[now['stage']]}", "not bold dim")
     columns = Column(style="dim", no_wrap=True), Column(width=WIDTH), Column(no_wrap=True, ratio=1)
     grid = Table.grid(*columns, padding=(0, 2), expand=True)
-    for row in (*_meters(status), *_trends(status, lines)):
+    for row in (*_meters(status, lines), *_trends(status, lines)):
         grid.add_row(*row)
     return Group(Text(), title, grid)
 
@@ -59,24 +59,21 @@ def fleet_view(status: Status, lines: Sequence[Summary]) -> RenderableType:
     if status["leader"]:
         parts += [job_view(status, lines), *_table(_members(status))]
     elif last := status["last_known"]:
-        parts.append(job_view(last | {"phase": "unknown", "progress": None}, lines))
+        parts.append(job_view(last | {"phase": "last known", "progress": None}, lines))
     if lines:
         parts += _table(history_lines(lines[: -RECENT - 1 : -1]))
     return Group(*parts)
 
 
-def _meters(status: Status) -> Iterator[Row]:
+def _meters(status: Status, lines: Sequence[Summary]) -> Iterator[Row]:
     done, rounds = status["job"]["committed"], status["job"]["rounds"]
     yield "Rounds", _bar(done, rounds, "green"), f"{done:,} of {rounds:,} committed"
-    if now := status["progress"]:
+    if now := gauges(status, lines):
         requests, first = now["requests"], now["thresholds"]["devices"]
         counted = f"{requests:,} of {count(first, 'request')}, {count(now['updates'], 'update')}"
-        yield "Counter", _bar(requests, first, "blue"), counted
+        yield "Counter", _bar(requests, first, "blue"), f"{counted} in round {now['round']:,}"
         elapsed, second = now["elapsed"], now["thresholds"]["seconds"]
         yield "Timer", _bar(elapsed, second, "magenta"), f"{elapsed:.1f} of {second:.1f} s"
-    elif status["phase"] == "running":  # so that the rows below hold still between rounds
-        yield "Counter", _bar(0, 1, "blue"), "no round is open"
-        yield "Timer", _bar(0, 1, "magenta"), ""
 
 
 def _trends(status: Status, lines: Sequence[Summary]) -> Iterator[Row]:

@@ -36,7 +36,10 @@ class Chronicle:
                 continue
             if key != self.volume.key:
                 self.volume = Volume(key, [])
-            follower = Follower(self._client, job.id, self.volume.last_round)
+            after, kit = self.volume.last_round, self._client.link.member
+            if kit and kit.role == "viewer":  # it may fetch nothing, but a state has the last line
+                after = max(after, job.round - 1)
+            follower = Follower(self._client, job.id, after)
             try:
                 async for line in follower:
                     if self._present()[0] not in (None, key):

@@ -1,5 +1,7 @@
 """A fleet's state, cut down to what an operator asks about."""
 
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from fedbus.client.client import Client
@@ -66,6 +68,20 @@ def describe(state: State) -> Status:
         "waiting": state.waiting,
         "warnings": list(state.warnings),
     }
+
+
+def gauges(status: Status, lines: Sequence[Summary]) -> dict[str, Any] | None:
+    """The counter and the timer to show: the open round's, or else the last one's.
+
+    A quick round is over before the leader reports any of its counts, and would always show zeros.
+    """
+    now, last = status["progress"], lines[-1] if lines else None
+    if now and (now["requests"] or not last or abs(time.time() - last.time) > HEARTBEAT):
+        return {"round": status["round"], **now}
+    if last is None:
+        return None
+    fields = last.model_dump(include={"round", "requests", "updates", "thresholds"})
+    return fields | {"elapsed": last.seconds}
 
 
 def describe_job(job: JobState) -> dict[str, Any]:

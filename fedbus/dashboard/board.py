@@ -11,7 +11,7 @@ from fedbus.client.census import Device, Sieve, read_devices
 from fedbus.client.chronicle import Chronicle, Volume
 from fedbus.client.client import Client
 from fedbus.client.link import Link
-from fedbus.client.status import Status, status_of
+from fedbus.client.status import Status, gauges, status_of
 from fedbus.dashboard.document import rows
 from fedbus_core.errors import FedbusError
 
@@ -65,6 +65,7 @@ class Board:
         return {
             "source": "ended" if self._last else source,
             "status": status,
+            "gauges": status and gauges(status, volume.lines),
             "key": volume.key,
             "start": start,
             "rounds": rows(lines),

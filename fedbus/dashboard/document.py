@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from fedbus.client.status import Status
+from fedbus.client.status import Status, gauges
 from fedbus_core.messages.control import Summary
 
 SCRIPTS = ("format.js", "chart.js", "history.js", "fleet.js", "main.js")
@@ -21,7 +21,8 @@ def rows(lines: Sequence[Summary]) -> list[dict[str, Any]]:
 
 
 def report(status: Status, lines: Sequence[Summary]) -> bytes:
-    return document({"source": "report", "status": status, "start": 0, "rounds": rows(lines)})
+    present = {"source": "report", "status": status, "gauges": gauges(status, lines)}
+    return document(present | {"start": 0, "rounds": rows(lines)})
 
 
 def document(data: object = None) -> bytes:

@@ -81,8 +81,8 @@ def test_a_flag_outranks_a_variable_which_outranks_the_config_file(fleet):
     ("command", "unwanted"),
     [
         ("--help", {"numpy", "rich", "structlog", "paho"}),
-        ("status", {"numpy", "rich"}),
-        ("agent --data . --state /dev/null", {"onnx", "rich", "torch", "amqtt"}),
+        ("status", {"numpy", "rich", "aiohttp", "prometheus_client"}),
+        ("agent --data . --state /dev/null", {"onnx", "rich", "torch", "amqtt", "aiohttp"}),
     ],
 )
 def test_a_command_imports_only_what_it_needs(tmp_path, command, unwanted):

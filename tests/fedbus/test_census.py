@@ -16,8 +16,15 @@ def test_the_newest_that_any_server_knows_wins_in_any_order():
     for order in permutations(sightings):
         (device,) = merge(order, "new")
         assert device == {
-            **{"id": "d", "site": "north", "online": True, "heard": 1, "version": "2", "tags": ()},
-            **{"counted": {"job": "new", "round": 3}, "released": None, "error": "no_data"},
+            "id": "d",
+            "site": "north",
+            "online": True,
+            "heard": 1,
+            "version": "2",
+            "tags": (),
+            "counted": {"job": "new", "round": 3},
+            "released": None,
+            "error": "no_data",
         }
 
 

@@ -12,7 +12,7 @@ function ticks(low, high, wanted, smallest = 0) {
   const rough = Math.max((high - low) / wanted, Math.abs(high) * 1e-3, smallest) || 1;
   const power = 10 ** Math.floor(Math.log10(Math.max(rough, 1e-300)));
   const step = power * [1, 2, 5, 10].find((times) => times * power >= 0.999 * rough);
-  const first = Math.floor(low / step), last = Math.max(Math.ceil(high / step), first + 1);
+  const last = Math.ceil(high / step) || +(low === 0), first = Math.min(Math.floor(low / step), last - 1);
   return Array.from({ length: last - first + 1 }, (_, at) => (first + at) * step);
 }
 

@@ -8,9 +8,9 @@ const SOURCES = {
   report: ["Report", "info"],
 };
 const PHASES = { running: "good", scoring: "good", finished: "info", paused: "warn", waiting: "warn", stopped: "bad" };
-const STAGES = { admitting: "admitting devices", collecting: "collecting updates", merging: "merging", scoring: "scoring the final model" };
+const STAGES = { admitting: " · admitting", collecting: " · collecting", merging: " · merging" };
 
-function showFleet(source, status, rounds) {
+function showFleet({ source, status, gauges }, rounds) {
   const fresh = Boolean(status?.leader) && source !== "no dashboard";
   const known = status?.leader ? status : status?.last_known;
   const [label, tone] = source === "live" && status && !fresh ? ["No leader", "bad"] : SOURCES[source];
@@ -19,8 +19,8 @@ function showFleet(source, status, rounds) {
   fill(find("#place"), where);
   document.body.classList.toggle("stale", !fresh);
   document.title = known?.job ? `${known.job.name} · Fedbus` : "Fedbus";
-  fill(find("#notices"), ...notices(source, status));
-  showJob(known, fresh, rounds);
+  fill(find("#notices"), ...notices(source, status, rounds.rows[0]?.round));
+  showJob(known, fresh, gauges);
   fill(find("#tiles"), ...tiles(known, rounds));
   showMembers(known, rounds);
 }
@@ -28,34 +28,33 @@ function showFleet(source, status, rounds) {
 // A pause that the job asks for is no cause for alarm.
 const lasting = (waiting) => waiting && !/min_seconds|a moment/.test(waiting);
 
-function notices(source, status) {
+function notices(source, status, firstRound) {
   const notice = (tone, lead, rest = "") => element("p", `notice ${tone}`, element("b", "", ...withCode(lead)), " ", ...withCode(rest));
   const sentences = (tone, text) => notice(tone, ...text.split(/(?<=\.) (.*)/s));
   if (source === "no dashboard") return [notice("bad", "The dashboard has stopped.", "This is the last that it showed. Start it again with `fedbus dashboard`.")];
   if (source === "no broker") return [notice("bad", `The broker at ${status.broker} is out of reach.`, "The page goes on by itself when the broker is back.")];
   if (!status) return [];
   const tone = !status.leader ? "bad" : status.phase === "idle" ? "info" : "warn";
-
   return [
     lasting(status.waiting) && sentences(tone, `Waiting for ${status.waiting}.`),
     ...status.warnings.map((text) => sentences(status.phase === "finished" ? "info" : "warn", text)),
+    firstRound > 1 && notice("info", `The charts begin at round ${whole(firstRound)}.`, "Earlier rounds need an operator's kit."),
   ];
 }
 
-function showJob(status, fresh, rounds) {
-  const job = status?.job, now = fresh && status.progress, last = rounds.rows.at(-1);
+function showJob(status, fresh, round) {
+  const job = status?.job, now = fresh && status.progress;
   const phase = !job ? "" : !fresh ? "last known" : status.phase === "running" && lasting(status.waiting) ? "waiting" : status.phase;
   fill(find("#name"), job?.name ?? "No job yet");
   Object.assign(find("#phase"), { textContent: phase, className: `pill ${PHASES[phase] ?? ""}` });
   if (!job) return fill(find("#meters"), element("p", "quiet", "Its rounds, curves and traffic appear here as soon as one is submitted."));
-  const round = now || (last && { ...last, elapsed: last.seconds });
-  const which = now ? `round ${whole(status.round)}` : last && `round ${whole(last.round)}`;
-  const stage = now ? ` · ${STAGES[now.stage]}` : "";
+  const which = round && `round ${whole(round.round)}`;
+  const stage = now && now.stage === "scoring" ? " · scoring the final model" : "";
   fill(
     find("#meters"),
     meter("Rounds", job.committed, job.rounds, "green", `${whole(job.committed)} of ${whole(job.rounds)} committed${stage}`),
     round && meter(`Counter, ${which}`, round.requests, round.thresholds.devices, "blue",
-      `${whole(round.requests)} of ${count(round.thresholds.devices, "request")} · ${count(round.updates, "update")}`),
+      `${whole(round.requests)} of ${count(round.thresholds.devices, "request")} · ${count(round.updates, "update")}${STAGES[round.stage] ?? ""}`),
     round && meter(`Timer, ${which}`, round.elapsed, round.thresholds.seconds, "violet",
       `${duration(round.elapsed)} of ${duration(round.thresholds.seconds)}`),
   );

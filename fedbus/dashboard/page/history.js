@@ -91,7 +91,8 @@ function timelineRow(row, longest) {
   const span = element("div", "span", stretch(first), element("i", "mark first"), stretch(row.seconds - first), element("i", "mark second"));
   const skipped = row.outcome === "skipped", timed = row.closed_by === "timer";
   const notes = [skipped ? "skipped" : count(row.updates, "update"), refused && `${whole(refused)} refused`, timed && "by timer"];
-  const cells = [whole(row.round), span, duration(row.seconds), notes.filter(Boolean).join(", ")];
+  const unbroken = notes.filter(Boolean).map((note) => note.replace(" ", "\u00a0"));
+  const cells = [whole(row.round), span, duration(row.seconds), unbroken.join(", ")];
   const node = element("div", `round ${skipped ? "bad" : timed || refused ? "warn" : ""}`, ...cells.map((cell) => element("div", "", cell)));
   node.title = [
     `Round ${whole(row.round)}, ${row.outcome} at ${new Date(1000 * row.time).toLocaleString()}`,

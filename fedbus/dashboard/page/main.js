@@ -2,14 +2,14 @@
 
 const LIVE_MS = 500, DEVICES_MS = 1000, PATIENCE_MS = 5000;
 
-let rounds = new Rounds(), key = null, fleet = null;
+let rounds = new Rounds(), last = { key: null };
 
 function show(news) {
-  const anew = news.key !== key || news.start !== rounds.rows.length;
+  const anew = news.key !== last.key || news.start !== rounds.rows.length;
   if (anew) rounds = new Rounds();
   news.rounds.forEach((row) => rounds.add(row));
-  [key, fleet] = [news.key, news.status];
-  showFleet(news.source, fleet, rounds);
+  last = news;
+  showFleet(news, rounds);
   if (anew || news.rounds.length) showHistory(rounds);
 }
 
@@ -24,16 +24,16 @@ async function ask(path, query) {
 }
 
 async function follow() {
-  const news = await ask("live", { key, held: rounds.rows.length });
+  const news = await ask("live", { key: last.key, held: rounds.rows.length });
   setTimeout(follow, news?.more ? 0 : LIVE_MS);
   if (news) show(news);
-  else showFleet("no dashboard", fleet, rounds);
+  else showFleet({ ...last, source: "no dashboard" }, rounds);
 }
 
 async function lookAtDevices() {
   const match = find("#match").value;
   const census = !document.hidden && (await ask("devices", { match }));
-  if (census && match === find("#match").value) showDevices(census, (fleet?.job ?? fleet?.last_known?.job)?.id);
+  if (census && match === find("#match").value) showDevices(census, (last.status?.job ?? last.status?.last_known?.job)?.id);
 }
 
 find("#earlier").oninput = () => showTimeline(rounds.rows);
