@@ -22,6 +22,26 @@ def no_round(job: JobState | None) -> str | None:
     return "`fedbus resume`" if job.phase == "paused" else None
 
 
+def few_devices(job: JobState, online: int, eligible: int, needed: int) -> str:
+    settings = job.settings
+    if job.budget:
+        cure = "end the job with `fedbus stop`, and `fedbus release` its model"
+    elif job.measures and settings.devices == settings.min_updates == "auto":
+        cure = "go on with those that are there: `fedbus resume`"
+    else:
+        cure = (
+            "`fedbus stop` the job, and submit it with a lower round.min_devices or "
+            "round.min_updates"
+        )
+    if eligible == online:
+        return f"devices: {online} online, {needed} needed. Start more agents, or {cure}"
+    lacking = "privacy budget left" if job.budget else "the job's tags (`fedbus agent --tag`)"
+    return (
+        f"devices: {eligible} of the {online} online have {lacking}, {needed} needed. "
+        f"Start more agents, or {cure}"
+    )
+
+
 def no_quorum(voters: Collection[str], present: Collection[str]) -> str:
     here = {voter_name(voter) for voter in present}
     missing = [

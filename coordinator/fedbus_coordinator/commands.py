@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.messages.operator import Command
-from fedbus_core.record import JobState, Phase, Record, Release
+from fedbus_core.record import JobState, Record, Release
 
 
 def carry_out(command: Command, record: Record | None, id: str, voters: tuple[str, ...]) -> Record:
@@ -23,12 +23,13 @@ def carry_out(command: Command, record: Record | None, id: str, voters: tuple[st
     elif record is None or job is None:
         raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
     elif command.verb == "release" and command.choice:
-        edition, choice = record.next_edition, dict(command.choice)
-        changes = {"released": Release(edition=edition, job=job.id, brief=job.brief, **choice)}
+        origin = {"job": job.id, "brief": job.brief, "tags": job.settings.tags}
+        content = origin | dict(command.choice) | {"edition": record.next_edition(id)}
+        changes = {"released": Release.model_validate(content)}
     elif command.verb == "extend":
         changes = {"job": _extended(job, command.rounds)}
     else:
-        changes = {"job": job.model_copy(update={"phase": _next_phase(command, job)})}
+        changes = {"job": job.model_copy(update=_steer(command, job))}
     if record is None:
         first = Record(id=id, lineages=(id,), voters=voters, command=command.id)
         return first.model_copy(update=changes)
@@ -48,22 +49,27 @@ def _extended(job: JobState, rounds: int) -> JobState:
         "rounds": total,
         "phase": "paused" if job.phase == "paused" else "running",
         "best": job.best and job.best.model_copy(update={"unbeaten": 0}),
+        "resumes": "running",
+        "past_target": job.past_target or bool(job.notice and job.best),
         "notice": None,
         "scores": {},
     }
     return job.model_copy(update=changes)
 
 
-def _next_phase(command: Command, job: JobState) -> Phase:
+def _steer(command: Command, job: JobState) -> dict[str, object]:
     if job.over:
         raise FedbusError(f"The job {job.name!r} is {job.phase}. Submit a new one.")
     match command.verb:
         case "pause":
-            return "paused"
+            return {"phase": "paused", "resumes": job.phase} if job.active else {}
         case "stop":
-            return "stopped"
-        case "resume":
-            return "running" if job.committed < job.rounds else "scoring"
+            return {"phase": "stopped"}
+        case "resume" if job.phase == "paused":
+            return {"phase": job.resumes}
+        case "resume":  # a job that waits for devices goes on with those that are there
+            forgotten = {"connected": 0, "most_wanted": 0}
+            return {"measures": job.measures and job.measures.model_copy(update=forgotten)}
     raise FedbusError(f"The command {command.verb!r} lacks its content.")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fedbus_coordinator import thresholds
+from fedbus_coordinator import advice, thresholds
 from fedbus_core.messages.control import Report, ServerView
 from fedbus_core.record import JobState
 from fedbus_core.role import Role
@@ -41,16 +41,8 @@ class Muster:
             needed = thresholds.min_updates(settings, previous, wanted)
             if previous is None:
                 needed = max(needed, job.fleet_size or settings.min_devices)
-            if connected < needed <= self.online:
-                return (
-                    f"devices: {connected} of the {self.online} online have the job's tags and "
-                    f"privacy budget left, {needed} needed. Start more agents with `--tag`"
-                )
             if connected < needed:
-                return (
-                    f"devices: {connected} online, {needed} needed. Start more agents, or submit "
-                    "the job with a lower round.min_devices or round.min_updates"
-                )
+                return advice.few_devices(job, self.online, connected, needed)
         sites, young = by_site(servers), [s.view for s in servers if s.age < ROLLCALL_SECONDS]
         if any(view.devices < sites[view.site].devices for view in young):
             return "a new server to hear from the devices"

@@ -18,7 +18,7 @@ def updates_wanted(settings: RoundSettings, previous: Measures | None, connected
     if settings.devices != "auto":
         return settings.devices
     # A share of the devices that were admitted, not connected, would shrink to nothing.
-    fleet = previous.connected if previous else connected
+    fleet = (previous.connected if previous else 0) or connected
     share = max(FEWEST_WANTED, math.ceil(round(settings.fraction * fleet, 6)))
     return max(1, min(fleet, share, limits.DEVICES_IN_ROUND))
 

@@ -59,6 +59,8 @@ class JobState(Value):
     previous: Blob | None = None  # the last `JobState` of the job before this one, as JSON
     fleet_size: Count | None = None  # where the submitter knows it, nothing needs to settle
     phase: Phase = "running"
+    resumes: Phase = "running"  # the phase that was paused
+    past_target: bool = False  # it was given more rounds after it had met its [stop] target
     round: Count = 0  # the last number used up
     committed: Count = 0  # rounds that count toward `rounds`
     history: Blob = NO_HISTORY
@@ -75,6 +77,11 @@ class JobState(Value):
     @property
     def history_name(self) -> str:
         return f"history-{self.id}.jsonl"
+
+    @property
+    def skips(self) -> int:
+        """Rounds since the model last changed. An update from one of them is as good as new."""
+        return self.measures.skips if self.measures else 0
 
     @property
     def active(self) -> bool:
@@ -96,6 +103,7 @@ class Edition(NamedTuple):
     lineage: Id
     era: Count
     serial: Count
+    record: Id
 
     def follows(self, other: "Edition | None") -> bool:
         return other is None or self.lineage != other.lineage or self > other
@@ -108,6 +116,7 @@ class Release(Value):
     brief: Blob
     weights: Blob
     scores: Metrics = Field(default_factory=dict)
+    tags: tuple[Id, ...] = ()  # it is for devices with all of these
 
 
 class Record(Value):
@@ -127,9 +136,8 @@ class Record(Value):
     def position(self) -> tuple[tuple[int, str], int]:
         return self.era, self.serial
 
-    @property
-    def next_edition(self) -> Edition:
-        return Edition(self.lineages[0], self.era[0], self.serial + 1)
+    def next_edition(self, id: str) -> Edition:
+        return Edition(self.lineages[0], self.era[0], self.serial + 1, id)
 
     def related(self, other: "Record | None") -> bool:
         return other is None or not set(self.lineages).isdisjoint(other.lineages)

@@ -17,11 +17,15 @@ from fedbus_core.values import Amount, Value
 SCALE_PAST = 4.0  # times the typical norm
 REFUSE_PAST = 8.0
 MOST_EXAMPLES = 1000.0  # times the typical count
-# How each kind's norm may grow with a device's examples. Steps of SGD add up like a random walk,
-# and a counter adds up like the steps.
-GROWTH = (0.5, 0.5, 1.0)
+# How each kind's norm may grow with a device's examples. Large steps of SGD add up like a random
+# walk (0.5), small ones like a straight line (1), and a counter like the steps.
+GROWTH = (0.75, 0.75, 1.0)
+# Updates shrink as a model settles, but a device with new data still has far to go. So the typical
+# norm never falls below this share of the largest that the job has had.
+FLOOR = 0.5
 
 Norm = Annotated[float, Field(ge=0, le=1e30)]
+Norms = tuple[Amount, Amount, Amount]
 Scales = tuple[float, ...]
 _PACKED = struct.Struct("<4f")
 
@@ -33,22 +37,30 @@ class Claim(NamedTuple):
 
 class Typical(Value):
     examples: Annotated[float, Field(gt=0)]
-    norms: tuple[Amount, Amount, Amount]
+    norms: Norms
+    floor: Norms = (0, 0, 0)
 
     @classmethod
     def of(cls, claims: Sequence[Claim]) -> "Typical":
         examples = _median(claim.examples for claim in claims) or 1.0
-        a, b, c = (
-            _median(claim.norms[kind] / _growth(claim, examples, kind) for claim in claims)
-            for kind in range(len(GROWTH))
+        a, b, c = (_typical_norm(claims, examples, kind) for kind in range(len(GROWTH)))
+        return cls(examples=examples, norms=(a, b, c), floor=(FLOOR * a, FLOOR * b, FLOOR * c))
+
+    def after(self, before: "Typical | None") -> "Typical":
+        """The limits for the next round."""
+        if before is None:
+            return self
+        return Typical(
+            examples=self.examples,
+            norms=_larger(self.norms, before.floor),
+            floor=_larger(self.floor, before.floor),
         )
-        return cls(examples=examples, norms=(a, b, c))
 
     def widened(self, other: "Typical | None") -> "Typical":
         if other is None:
             return self
-        a, b, c = map(max, self.norms, other.norms)
-        return Typical(examples=max(self.examples, other.examples), norms=(a, b, c))
+        examples = max(self.examples, other.examples)
+        return Typical(examples=examples, norms=_larger(self.norms, other.norms))
 
     def judge(self, claim: Claim) -> Scales | str:
         """What to multiply each kind's part by, or the reason to refuse the update."""
@@ -57,7 +69,7 @@ class Typical(Value):
         scales = []
         for kind, norm in enumerate(claim.norms):
             typical = self.norms[kind] * _growth(claim, self.examples, kind)
-            if norm > REFUSE_PAST * typical:
+            if norm > REFUSE_PAST * typical and (typical or not kind):
                 return "too_large"
             scales.append(SCALE_PAST * typical / norm if norm > SCALE_PAST * typical else 1.0)
         return tuple(scales)
@@ -70,6 +82,18 @@ def pack_claims(claims: Iterable[Claim]) -> bytes:
 def unpack_claims(data: bytes) -> list[Claim]:
     whole = data[: len(data) - len(data) % _PACKED.size]
     return [Claim(row[0], row[1:]) for row in _PACKED.iter_unpack(whole)]
+
+
+def _larger(these: Norms, those: Norms) -> Norms:
+    a, b, c = map(max, these, those)
+    return a, b, c
+
+
+def _typical_norm(claims: Sequence[Claim], examples: float, kind: int) -> float:
+    norms = [claim.norms[kind] / _growth(claim, examples, kind) for claim in claims]
+    if kind and 2 * norms.count(0) > len(norms):  # most devices leave these tensors alone
+        return 0.0
+    return _median(norms)
 
 
 def _growth(claim: Claim, typical_examples: float, kind: int) -> float:

@@ -19,6 +19,7 @@ class Assignment:
         self.invite, self.server, self.supplies = invite, server, supplies
         self.outcome: Outcome | None = None
         self.allowed: bool | None = None  # by the device's allowance; False while that is asked
+        self.began = role.now
         self.requested = False
         self.answered = False  # the server wants nothing more, unless it invites again
         self._role = role
@@ -44,6 +45,8 @@ class Assignment:
 
     def request(self, shared: bool) -> None:
         pulls = [] if self.outcome else self.supplies.begin(self.server)
+        if not self.requested:
+            self.began = self._role.now
         invite, self.requested, self.answered = self.invite, True, False
         request = Request(job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared)
         self._role.publish(self.topic("request"), request)

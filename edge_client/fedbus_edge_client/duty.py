@@ -26,7 +26,7 @@ class Outcome:
     def carried_to(self, invite: Invite) -> "Outcome | None":
         """This update as the answer to a later round's invitation, if that still wants it."""
         old = self.announcement
-        trained = old.round - old.staleness
+        trained = old.trained
         if invite.oldest is None or invite.duty != "train" or invite.job != old.job:
             return None
         if old.update is None or not invite.oldest <= trained <= invite.round:

@@ -7,7 +7,10 @@ from fedbus_core.messages.device import Delivery
 from fedbus_core.record import Release
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
+from fedbus_edge_client.insistence import Insistence
 from fedbus_edge_client.supplies import Stock, Supplies
+
+INSIST_SECONDS = 30.0
 
 
 class Installer:
@@ -16,13 +19,17 @@ class Installer:
         self.supplies: Supplies | None = None
         self._role, self._stock, self._installed = role, stock, installed
         self._memory, self._allowance = stock.memory, stock.allowance
+        self._older = Insistence(role, INSIST_SECONDS)
         self._coming: Release | None = None
 
     def on_delivery(self, server: Peer, delivery: Delivery) -> None:
         release = delivery.release
-        if not release.edition.follows(self.release.edition if self.release else None):
-            self._installed()  # the server has missed the news
+        own = self.release.edition if self.release else None
+        if not (release.edition.follows(own) or self._older.insists(release.edition, own)):
+            if release.edition == own:
+                self._installed()  # the server has missed the news
             return
+        self._older.reset()
         if release.edition.follows(self._coming.edition if self._coming else None):
             blobs = release.brief, release.weights
             supplies = Supplies(self._role, self._stock, blobs, self._install, self._give_up)
@@ -68,6 +75,8 @@ class Installer:
 
     def _done(self, release: Release) -> None:
         self.release = release
+        if self._coming == release:
+            self._coming = None
         self._role.log.info("model released", job=release.job, round=release.round)
         self._installed()
 

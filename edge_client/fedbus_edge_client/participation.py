@@ -12,10 +12,12 @@ from fedbus_core.role import Role
 from fedbus_core.topics import Peer
 from fedbus_edge_client.assignment import Assignment
 from fedbus_edge_client.duty import Learner, Outcome
+from fedbus_edge_client.insistence import Insistence
 from fedbus_edge_client.keeper import Keeper
 from fedbus_edge_client.supplies import Stock, Supplies
 
 ROUND_BYTES = 4 * limits.KIB  # of the small messages
+INSIST_SECONDS = 3.5  # an invitation is repeated after two and four
 
 
 class Participation:
@@ -29,8 +31,9 @@ class Participation:
         self.listening: str | None = None  # the filter of a server's model broadcast
         self._role, self._learner, self._stock = role, learner, stock
         self._error_changed = error_changed
+        self._lower = Insistence(role, INSIST_SECONDS)
         self._training: Assignment | None = None
-        self._latest: Outcome | None = None  # where the job takes late updates
+        self._latest: Outcome | None = None  # a later round may still want it
 
     def recall(self, invite: Invite, outcome: Outcome) -> None:
         server = Peer("server", "unknown")
@@ -42,11 +45,12 @@ class Participation:
         last = self.assignment
         if last and last.invite.job == invite.job:
             order, seen = (invite.ballot, invite.round), (last.invite.ballot, last.invite.round)
-            if order < seen:
+            if order < seen and not self._lower.insists(invite.ballot, last.invite.ballot):
                 return
             if order == seen and last.requested and server != last.server:
                 self._decline(server, invite, "has_a_server")
                 return
+        self._lower.reset()
         if last and last.is_for(invite):
             last.invite, last.server, last.answered = invite, server, False
         else:
@@ -99,9 +103,11 @@ class Participation:
             if carried := self._latest and self._latest.carried_to(invite):
                 assignment.outcome = carried
                 self.keeper.keep(invite, carried, math.inf)
-            elif assignment.supplies.form != self._learner.compression.form(invite):
-                assignment.supplies.close()
-                assignment.supplies = self._supplies(invite)
+            else:
+                self._latest = None
+                if assignment.supplies.form != self._learner.compression.form(invite):
+                    assignment.supplies.close()
+                    assignment.supplies = self._supplies(invite)
         if self._allowed(assignment):
             shared = assignment.can_share()
             self._listen(assignment.server if shared else None)
@@ -158,12 +164,13 @@ class Participation:
         self._role.work(perform, partial(self._on_trained, assignment, self._role.now))
 
     def _on_trained(self, assignment: Assignment, began: float, outcome: Outcome) -> None:
-        self._training, assignment.outcome = None, outcome
-        failure, brief = outcome.announcement.failure, assignment.supplies.brief
+        seconds = {"seconds": min(round(self._role.now - assignment.began, 3), 1e7)}
+        outcome = Outcome(outcome.announcement.model_copy(update=seconds), outcome.update)
+        self._training, assignment.outcome, self._latest = None, outcome, outcome
+        failure = outcome.announcement.failure
         if failure != self.error and (failure or assignment.invite.duty == "train"):
             self.error = failure
             self._error_changed()
-        self._latest = outcome if brief and brief.job.round.max_staleness else None
         if assignment is not self.assignment:
             assignment.announce(with_data=False)  # too late, but the next timer should know
             self._request()

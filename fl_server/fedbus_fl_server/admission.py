@@ -1,6 +1,7 @@
 """Which of this server's devices take part in a round, and how far each has come."""
 
 import bisect
+import math
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ from fedbus_core.record import JobState
 from fedbus_fl_server.roster import Roster
 
 REPEAT_SECONDS = 2.0
+ASK_AGAIN_SECONDS = 30.0
 GRACE_SECONDS = 5.0  # for an invited device to answer, and for one that dropped off to return
 
 
@@ -32,6 +34,7 @@ class Admission:
         self._staleness = job.settings.max_staleness
         self._servers: Sequence[str] = ()
         self._queue: list[tuple[int, str]] = []  # the uninvited, by minus their rank
+        self._ask_at = math.inf
         self._queued: set[str] = set()
 
     @property
@@ -45,9 +48,9 @@ class Admission:
         keys = np.fromiter(map(sampling.key, self.admitted), np.uint64)
         return bool(sampling.at_home(keys, self._server, servers).all())
 
-    def reopen(self, servers: Sequence[str]) -> None:
+    def reopen(self, servers: Sequence[str], now: float) -> None:
         """Begin an attempt with these servers on this broker. Those admitted stay so."""
-        self._servers, self.closed = servers, False
+        self._servers, self.closed, self._ask_at = servers, False, now + ASK_AGAIN_SECONDS
         self.pending.clear()
         self.passed.clear()
         ids, keys = self._roster.candidates()
@@ -121,6 +124,13 @@ class Admission:
                 self.pending[id] = first, now
                 again.append(id)
         return again
+
+    def ask_again(self, now: float) -> None:
+        """A round that is still open after this long needs those who declined."""
+        if self.passed and not self.closed and now >= self._ask_at:
+            for id in sorted(self.passed):
+                self.arrive(id)
+            self._ask_at = now + ASK_AGAIN_SECONDS
 
     def gone(self, now: float) -> list[str]:
         """Those who dropped off and have not come back in time."""

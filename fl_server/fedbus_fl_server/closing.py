@@ -67,7 +67,7 @@ class Closing:
         # A round that few devices reached says too little of what is typical.
         typical = before.typical if before else None
         if claims and len(claims) >= self.opening.min_updates:
-            typical = Typical.of(claims)
+            typical = Typical.of(claims).after(typical)
         return Measures(
             connected=self.opening.connected,
             requests=tally.requests,

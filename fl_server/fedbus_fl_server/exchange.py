@@ -91,13 +91,13 @@ class Exchange:
 
     def _propose(self, own: Tally, merging: Merging) -> None:
         role, round = self._role, self._round
-        assert round.opening and round.trigger
+        assert round.opening and round.trigger and self._base.job
         tally = Tally()
         for part in (own, *(merging.tallies[server] for server in sorted(merging.tallies))):
             tally.add(part)
         closing = Closing(
             base=self._base,
-            job=round.job,
+            job=self._base.job,
             brief=self._brief,
             blobs=dict(self._replica.blobs),
             opening=round.opening,

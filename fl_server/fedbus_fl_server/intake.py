@@ -28,6 +28,7 @@ class Entry:
     """An announced update with no outcome yet."""
 
     announcement: Announcement
+    trained: int  # the round
     window: Window
     scales: Scales = UNSCALED
 
@@ -64,7 +65,7 @@ class Intake:
                 self._judge(device, None)
 
     def announce(
-        self, device: str, announcement: Announcement, window: Window, oldest: int
+        self, device: str, announcement: Announcement, window: Window, oldest: int, skips: int
     ) -> None:
         """`oldest` is the first round whose update may still count for this device."""
         if device in self.adding or device in self.outcomes:
@@ -74,14 +75,16 @@ class Intake:
                 return
             self.withdraw(device)  # it lost its update, and has trained again
         data, update = announcement.data, announcement.update
-        self.open[device] = Entry(announcement.model_copy(update={"data": None}), window)
+        trained, staleness = announcement.trained, max(0, announcement.staleness - skips)
+        bare = announcement.model_copy(update={"data": None, "staleness": staleness})
+        self.open[device] = Entry(bare, trained, window)
         if announcement.failure or self._duty == "score":
             self._decide(device, announcement.failure)
         elif update is None or update.size > self.codec.largest:
             self._decide(device, "wrong_shape")
         elif announcement.examples == 0:
             self._decide(device, "no_examples")
-        elif announcement.round - announcement.staleness < oldest:
+        elif trained < oldest:
             self._decide(device, "stale")
         elif self.method.private:
             self._fetch(device, data)
@@ -148,16 +151,15 @@ class Intake:
             self.tally.name(device, refused)
             self._role.log.warning("update refused", device=device, reason=refused)
         else:
-            self._count(device, entry.announcement)
+            self._count(device, entry.announcement, entry.trained)
             if entry.scales != UNSCALED:
                 self.tally.scaled += 1
                 self.tally.name(device, "scaled")
                 self._role.log.warning("update scaled down", device=device, by=min(entry.scales))
         self._decided(device)
 
-    def _count(self, device: str, announcement: Announcement) -> None:
+    def _count(self, device: str, announcement: Announcement, trained: int) -> None:
         tally, method = self.tally, self.method
-        trained = max(0, announcement.round - announcement.staleness)
         self.counted.append(LEDGER_ENTRY.pack(sampling.key(device), trained, 1))
         method.count(tally.weights, device, announcement)
         tally.late += announcement.staleness > 0

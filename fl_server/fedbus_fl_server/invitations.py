@@ -28,10 +28,10 @@ class Invitations:
     def oldest(self, device: Device) -> int:
         """The first round whose update may still count for this device."""
         staleness = self._job.settings.max_staleness
+        oldest = self._number - self._job.skips - staleness
         if not staleness:
-            return self._number
-        counted = self._station.roster.eligibility.ledger.last_round(device.key)
-        return max(self._number - staleness, counted + 1)
+            return oldest
+        return max(oldest, self._station.roster.eligibility.ledger.last_round(device.key) + 1)
 
     def invite(self, id: str, device: Device, opening: Opening) -> None:
         job, size, chunk = self._job, self._intake.codec.largest, self._station.uplink.chunk

@@ -50,6 +50,8 @@ class Primary:
         budget = job.budget
         if settings.privacy and budget is None:
             budget = privacy.plan_budget(settings.privacy, job.rounds, closing.opening)
+        if budget and closing.opening.wanted > budget.divisor:  # known before anyone reports
+            budget = budget.model_copy(update={"divisor": closing.opening.wanted})
         new = self._move_model(closing, sums, budget, draft)
         ledger = Ledger(closing.read(job.ledger) or b"")
         if new and (settings.privacy or settings.round.max_staleness):
@@ -116,7 +118,7 @@ class Primary:
         if new and (stop := settings.stop):
             round, weights, _ = judged if stop.metric in judged[2] else scored
             best = draft.changes["best"] = stopping.best_of(stop, job.best, round, weights, metrics)
-            if reason := stopping.reason_to_stop(stop, best):
+            if reason := stopping.reason_to_stop(stop, best, job.past_target):
                 draft.end(reason)
             elif "notice" not in draft.changes:
                 known = ", ".join(list(metrics)[:8]) or "none"
@@ -135,12 +137,13 @@ class Primary:
         if stop:
             final = stopping.best_of(stop, job.best, job.round, job.weights, scores) or final
         release = Release(
-            edition=closing.base.next_edition,
+            edition=closing.base.next_edition(closing.record_id),
             job=job.id,
             round=final.round,
             brief=job.brief,
             weights=final.weights,
             scores=final.scores,
+            tags=job.settings.tags,
         )
         changes = {"phase": "finished", "weights": final.weights, "scores": final.scores}
         return closing.record(changes, released=release)

@@ -66,17 +66,20 @@ class Reception:
         if device is None:
             return
         if announcement.update:
-            device.waiting = announcement.round - announcement.staleness
+            device.waiting = announcement.trained
         if round:
+            round.note_seconds(announcement.seconds)  # before it can seal
             round.on_announcement(sender.id, device, announcement)
         else:
             self._turn_away(sender, announcement, "late")
-        if not round or round.sealed:  # its time still counts toward the next timer
-            seconds = device.report(announcement.round, self._role.now)
-            if self.round and not self.round.sealed:
-                self.round.note_seconds(seconds)
-            else:
-                self._late_seconds = max(self._late_seconds, seconds)
+        # Its time counts toward the next timer, also if it is late or was made for another server.
+        seconds = announcement.seconds
+        if not round or round.sealed:
+            seconds = max(seconds, device.report(announcement.round, self._role.now))
+        if self.round and not self.round.sealed:
+            self.round.note_seconds(seconds)
+        else:
+            self._late_seconds = max(self._late_seconds, seconds)
 
     def on_pull(self, sender: Peer, pull: Pull) -> None:
         if self.round:

@@ -9,7 +9,7 @@ from fedbus_core.messages.device import Delivery
 from fedbus_core.record import Release
 from fedbus_core.role import Role
 from fedbus_core.topics import Peer
-from fedbus_fl_server.roster import Roster
+from fedbus_fl_server.roster import Device, Roster
 
 REPEAT_SECONDS = 10.0
 OFFERS_PER_TICK = 500
@@ -39,8 +39,7 @@ class Releases:
             self.tick()
 
     def on_hello(self, id: str, fresh: bool) -> None:
-        device, release = self._roster.online.get(id), self._release
-        if device and release and release.edition.follows(device.released):
+        if device := self._lacking(id):
             keys = np.array([device.key], np.uint64)
             due = fresh or self._role.now - device.offered > REPEAT_SECONDS
             if due and sampling.at_home(keys, self._role.me.id, self._servers)[0]:
@@ -53,7 +52,12 @@ class Releases:
             self._role.wake(self._role.now + 0.1)
 
     def _offer(self, id: str) -> None:
-        device, release = self._roster.online.get(id), self._release
-        if device and release and release.edition.follows(device.released):
+        if self._release and (device := self._lacking(id)):
             device.offered = self._role.now
-            self._role.tell(Peer("device", id), Delivery(release=release))
+            self._role.tell(Peer("device", id), Delivery(release=self._release))
+
+    def _lacking(self, id: str) -> Device | None:
+        device, release = self._roster.online.get(id), self._release
+        if device and release and release.edition != device.released:
+            return device if set(release.tags) <= set(device.tags) else None
+        return None

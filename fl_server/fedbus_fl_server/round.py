@@ -1,5 +1,6 @@
 """A round on one server, from the invitations to the sealed aggregate. It is dropped whole."""
 
+import math
 from itertools import islice
 
 from fedbus_core.blob import Buffer
@@ -45,8 +46,9 @@ class Round:
         self._moving: dict[str, float] = {}  # when each device last pulled
 
     def is_for(self, job: JobState | None) -> bool:
-        same = job is not None and (job.id, job.round) == (self.job.id, self.job.round)
-        return same and job is not None and job.active and job.weights == self.job.weights
+        own = self.job
+        same = job and (job.id, job.round, job.phase) == (own.id, own.round, own.phase)
+        return bool(job and same and job.weights == own.weights)
 
     def site_servers(self, step: Step) -> list[str]:
         site = step.servers[self._role.me.id].site
@@ -77,7 +79,7 @@ class Round:
     def _begin_attempt(self, ballot: Ballot, step: Step) -> None:
         self.ballot, self.trigger, self.sealed = ballot, None, None
         self._invitations.begin_attempt(ballot)
-        self.admission.reopen(self.site_servers(step))
+        self.admission.reopen(self.site_servers(step), self._role.now)
         for id in sorted(self.admission.admitted - self.intake.outcomes.keys()):
             self.admission.owing.add(id)
             self.on_reconnect(id)
@@ -110,8 +112,8 @@ class Round:
         self.admission.pass_over(id)
         if id in self.admission.owing:
             self.admission.away.add(id)
-            if clean:
-                self._give_up(id)
+            if clean and (device := self._station.roster.devices.get(id)):
+                device.left = -math.inf  # it will not be back in a moment
 
     def on_request(self, id: str, device: Device) -> bool:
         """Whether the device is admitted."""
@@ -145,7 +147,8 @@ class Round:
             if announcement.data and id not in invitations.credited:
                 announcement = announcement.model_copy(update={"data": None})
             self.intake.uploads.chunk = self._station.uplink.chunk
-            self.intake.announce(id, announcement, device.window, invitations.oldest(device))
+            oldest = invitations.oldest(device)
+            self.intake.announce(id, announcement, device.window, oldest, self.job.skips)
 
     def on_first_trigger(self, trigger: FirstTrigger) -> None:
         if (trigger.ballot, trigger.round) != (self.ballot, self.number) or not self.opening:
@@ -160,8 +163,13 @@ class Round:
         now = self._role.now
         for id in self.admission.overdue(now):
             self._invite(id)
-        for id in self.admission.gone(now):
-            self._give_up(id)
+        # While the round could be lost without them, devices that dropped off have the timer.
+        if self.opening and self.opening.updates >= self.opening.min_updates:
+            for id in self.admission.gone(now):
+                if id not in self.intake.adding:
+                    self.admission.settle(id)
+        self.admission.ask_again(now)
+        self._invite_next()
         self.intake.uploads.tick()
         self.convoy.tick()
 
@@ -178,10 +186,6 @@ class Round:
 
     def _sealing(self) -> bool:
         return self.trigger is not None and self.trigger.now
-
-    def _give_up(self, id: str) -> None:
-        if id not in self.intake.adding:
-            self.admission.settle(id)
 
     def _on_outcome(self, id: str) -> None:
         if self._closed:

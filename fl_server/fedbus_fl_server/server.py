@@ -153,6 +153,7 @@ class Server(Role):
                     part.tick()
             leaderless = self.now - self._state_at > SILENCE
             if leaderless and not self._leaderless:
+                self._releases.follow(None, [])
                 self.log.warning("waiting", what="a leader. Start one with `fedbus coordinator`")
             self._leaderless = leaderless
         self._advance()
@@ -173,7 +174,9 @@ class Server(Role):
             self.round.suspend()
             self._close_exchange()
         working = [id for id, s in state.servers.items() if s.site == self.site and not s.trouble]
-        settled = state.committed if ready and state.settled else None
+        # A step that waits may have lost its quorum, and then the record may be stale.
+        stuck = state.step and not state.step.round and state.waiting
+        settled = state.committed if ready and state.settled and not stuck else None
         self._releases.follow(settled.released if settled else None, working)
         self._advance()
 

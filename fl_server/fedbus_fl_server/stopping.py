@@ -23,11 +23,12 @@ def best_of(
     return best.model_copy(update={"unbeaten": best.unbeaten + 1})
 
 
-def reason_to_stop(settings: StopSettings, best: Best | None) -> str | None:
+def reason_to_stop(settings: StopSettings, best: Best | None, past_target: bool) -> str | None:
     if best is None:
         return None
     value = best.scores[settings.metric]
-    if settings.target is not None and not settings.better(settings.target, value):
+    target = None if past_target else settings.target
+    if target is not None and not settings.better(target, value):
         return f"The job ended early: {settings.metric} reached {value:.4g} in round {best.round}."
     if settings.patience and best.unbeaten >= settings.patience:
         return f"The job ended early: no better {settings.metric} since round {best.round}."

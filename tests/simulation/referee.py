@@ -91,12 +91,12 @@ class Referee:
         for serial, record in self.records.items():
             parent = self.records.get(serial - 1)
             require(not parent or record["parent"] == parent["id"], f"a fork at serial {serial}")
-        before = self.initial
+        before, skips = self.initial, 0
         for line in history:
             after = self.models.get(line["digest"])
             if before is not None and after is not None and not self.noisy:
-                self._check_round(line, before, after)
-            before = after
+                self._check_round(line, before, after, skips)
+            before, skips = after, skips + 1 if line["outcome"] == "skipped" else 0
         self._check_ledger([line for line in history if line["outcome"] == "committed"])
         return history
 
@@ -107,7 +107,7 @@ class Referee:
             require(counts.sum() == sum(line["updates"] for line in lines), "the ledger is wrong")
             require(not job.budget or counts.max() <= job.budget.participations, "overspent")
 
-    def _check_round(self, line, before, after):
+    def _check_round(self, line, before, after, skips):
         if line["outcome"] == "skipped":
             require((before == after).all(), "a skipped round changed the model")
             return
@@ -122,7 +122,8 @@ class Referee:
         require(len(updates) == line["updates"], "the model and the history disagree")
         total = sum(examples(device) for device, _ in updates)
         for device, round in updates:
-            share = examples(device) / total / (1 + (line["round"] - round) % ROUNDS) ** 0.5
+            staleness = max(0, (line["round"] - round) % ROUNDS - skips)
+            share = examples(device) / total / (1 + staleness) ** 0.5
             require(math.isclose(moved[device, round], share, rel_tol=1e-6), "a wrong average")
         require(line["late"] or after[-1] == before[-1] / 2, "updates of another model")
 

@@ -307,3 +307,65 @@ def test_release_takes_devices_back_to_an_earlier_model():
     )
     fleet.world.run(1)
     assert [fleet.released(device.name)["w"][0] for device in fleet.devices] == [1] * 4
+
+
+def test_a_fleet_restored_from_a_backup_wins_its_devices_back():
+    fleet = running(6, servers=1)
+    backup = copy.deepcopy(fleet["s0"].disk)
+    for _ in range(3):  # so that the devices have seen later terms, and a later release
+        fleet["c0"].kill(), fleet["c0"].start()
+        fleet.world.run(1.5)
+    fleet.finish()
+    kill_daemons(fleet), fleet.operator.kill()
+    fleet["s0"].disk, fleet["c0"].disk.files = backup, {}
+    fleet.start().wait(lambda: fleet.state)
+    assert fleet.command("stop") is None
+    assert fleet.submit(1, INITIAL) is None
+    fleet.finish()
+    fleet.world.run(150)
+    np.testing.assert_allclose(fleet.released("d0")["w"], fedavg(6, 1), atol=1e-6)
+
+
+def test_devices_follow_a_restored_fleets_lower_ballot():
+    fleet = running(30, servers=1)
+    backup = copy.deepcopy(fleet["s0"].disk)
+    for _ in range(3):
+        fleet["c0"].kill(), fleet["c0"].start()
+        fleet.world.run(1.5)
+    kill_daemons(fleet), fleet.operator.kill()
+    fleet["s0"].disk, fleet["c0"].disk.files = backup, {}
+    fleet.start().wait(lambda: fleet.state)
+    assert [line["updates"] for line in fleet.finish()] == [6] * 30
+
+
+def test_a_restart_does_not_shrink_the_timer_below_what_training_takes():
+    fleet = Fleet(servers=2)
+    fleet.seconds = lambda device, round: 50
+    fleet.start().submit(4)
+    fleet.reach(2)
+    fleet.world.run(49)
+    kill_daemons(fleet)
+    fleet.world.run(5)
+    assert [line["updates"] for line in fleet.start().finish()] == [4] * 4
+
+
+def test_a_short_outage_of_all_devices_does_not_cost_the_round():
+    fleet = Fleet()
+    fleet.seconds = lambda device, round: 30
+    fleet.start().submit(1)
+    fleet.reach(1)
+    fleet.world.run(5)
+    for plugged in (False, True):
+        for device in fleet.devices:
+            device.plugged = plugged
+            device.cut()
+        fleet.world.run(8)
+    assert [line["updates"] for line in fleet.finish()] == [4]
+
+
+def test_training_that_outlasts_the_first_timers_is_not_done_again():
+    fleet = Fleet(devices=2)
+    fleet.seconds = lambda device, round: 600
+    last = fleet.run(1)[-1]
+    assert (last["updates"], last["late"], len(fleet.trainings)) == (2, 0, 2)
+    assert fleet.weights()["w"].tolist() == [1] * 4

@@ -202,3 +202,38 @@ def test_two_site_names_on_one_broker_count_no_device_twice():
     fleet.servers.append(fleet.add_server("s1", site="other"))
     history = fleet.run(2, devices=6)
     assert [line["updates"] for line in history] == [6, 6]
+
+
+def test_a_hundred_times_the_data_counts_in_full_when_steps_add_up_in_a_line():
+    def train(weights, task):
+        examples = 1000 if task.device == "d0" else 10
+        return Result({"w": weights["w"] + examples}, examples)
+
+    assert [line["faults"] for line in Fleet(devices=10, train=train).run(2)] == [{}, {}]
+
+
+def test_a_newcomer_with_far_to_go_counts_after_the_others_have_settled():
+    def train(weights, task):
+        goal = 0 if task.device == "d4" else 1
+        return Result({"w": weights["w"] + 0.5 * (goal - weights["w"])}, 10)
+
+    fleet = Fleet(devices=5, train=train)
+    fleet["d4"].plugged = False
+    fleet.start().submit(20, min_seconds=1)
+    fleet.reach(12)
+    fleet["d4"].plugged = True
+    history = fleet.finish()
+    assert history[-1]["updates"] == 5
+    assert not any(line["faults"] for line in history)
+
+
+@pytest.mark.parametrize("name", ["bn.running_var", "buffer"])
+def test_one_device_cannot_move_a_tensor_that_the_others_leave_alone(name):
+    def train(weights, task):
+        weights[name] -= 2_000_000 * (task.device == "d0")
+        return Result(weights | {"w": weights["w"] + 1}, 10)
+
+    fleet, dtype = Fleet(train=train), np.int64 if name == "buffer" else np.float32
+    history = fleet.run(2, {"w": np.zeros(2, np.float32), name: np.ones(2, dtype)})
+    assert [line["faults"] for line in history] == [{"d0": "scaled"}] * 2
+    assert fleet.weights()[name].tolist() == [1, 1]

@@ -59,13 +59,13 @@ def test_the_learning_rate_decays_from_round_to_round():
     assert fleet.weights()["w"].tolist() == [8 + 4 + 2] * 4
 
 
-def test_only_devices_with_the_jobs_tags_train_and_all_get_the_model():
+def test_only_devices_with_the_jobs_tags_train_and_get_its_model():
     tags = {"d0": ("pump", "eu"), "d1": ("pump",), "d2": ("eu", "pump", "v2"), "d4": ("eu",)}
     fleet = Fleet(servers=2, devices=5, tags=tags)
     assert [line["requests"] for line in fleet.run(2, tags=["pump", "eu"])] == [2, 2]
     assert trained_in(fleet, 1) == {"d0", "d2"}
     fleet.world.run(1)
-    assert fleet.released("d3")["w"].tolist() == [2] * 4
+    assert {d.name for d in fleet.devices if "model.npz" in d.disk.files} == {"d0", "d2"}
 
 
 def distance_from_three(weights, task):
@@ -245,3 +245,17 @@ def test_compression_saves_bytes_and_still_learns_through_a_failover(upload, dow
     assert exact / sum(line["bytes_down"] for line in history) > down
     fleet.world.run(1)
     assert (fleet.released("d0")["w"] == fleet.weights()["w"]).all()
+
+
+def test_under_privacy_a_fleet_that_grows_does_not_lengthen_the_step():
+    fleet = Fleet(devices=20, train=lambda weights, task: Result({"w": weights["w"] + 1}, 1))
+    for device in fleet.devices[2:]:
+        device.plugged = False
+    fleet.start().submit(
+        6, {"w": np.zeros(10_000, np.float32)}, job=private(epsilon=1000.0), min_seconds=3
+    )
+    fleet.reach(1)
+    for device in fleet.devices:
+        device.plugged = True
+    assert fleet.finish()[-1]["updates"] == 20
+    assert fleet.weights()["w"].mean() == pytest.approx(6 * 0.5 / 100, rel=0.25)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from fedbus import Result
 from fedbus_core.record import JobState
@@ -133,3 +134,40 @@ def test_the_census_lists_every_device_in_pages():
     )
     assert (devices["d3"].online, devices["d7"].counted) == (False, None)
     assert devices["d7"].error == "wrong_result"
+
+
+@pytest.mark.parametrize("moment", ["running", "scoring"])
+def test_more_rounds_given_in_an_open_round_all_run(moment):
+    fleet = Fleet(servers=2)
+    fleet.start().submit(3)
+    fleet.reach(2 if moment == "running" else 4)
+    assert fleet.command("extend", rounds=5) is None
+    assert [line["outcome"] for line in fleet.finish()] == ["committed"] * 8
+
+
+def test_a_job_that_met_its_target_stays_ended_through_a_pause_but_takes_more_rounds():
+    fleet = Fleet(evaluate=lambda weights, task: {"score": weights["w"][0]})
+    fleet.start().submit(20, job={"stop": {"metric": "score", "target": 2}})
+    fleet.wait(lambda: fleet.state.phase == "scoring")
+    assert fleet.command("pause") is fleet.command("resume") is None
+    assert len(fleet.finish()) == 3
+    assert fleet.command("extend", rounds=5) is None
+    assert len(fleet.finish()) == 8
+
+
+def test_resume_goes_on_with_a_fleet_that_has_shrunk():
+    fleet = Fleet(devices=10)
+    fleet.start().submit(4, min_seconds=1)
+    fleet.wait(lambda: fleet.job.round == 1)
+    for device in fleet.devices[3:]:
+        device.kill()
+    fleet.world.run(200)
+    assert "fedbus resume" in fleet.state.waiting
+    assert fleet.command("resume") is None
+    assert fleet.finish()[-1]["updates"] == 3
+
+
+def test_devices_that_declined_are_asked_again():
+    fleet = Fleet()
+    fleet.allowance = lambda device, disk: Allowance(lambda: fleet.world.now > 1000)
+    assert fleet.run(1)[-1]["time"] < 1035

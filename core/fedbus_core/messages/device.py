@@ -108,6 +108,7 @@ class Announcement(RoundMessage):
 
     failure: Reason | None = None
     update: Blob | None = None
+    seconds: Annotated[float, Field(ge=0, le=1e7)] = 0  # from its request until it had trained
     staleness: Count = 0  # rounds since the one that it was trained in
     examples: Count = 0
     norms: tuple[Norm, Norm, Norm] = (0, 0, 0)
@@ -115,6 +116,11 @@ class Announcement(RoundMessage):
         default_factory=dict
     )
     data: bytes | None = None
+
+    @property
+    def trained(self) -> int:
+        """The round that it was trained in."""
+        return max(0, self.round - self.staleness)
 
     @property
     def claim(self) -> Claim:
