@@ -24,7 +24,7 @@ class CompressionSettings(Section):
 class AggregateSettings(Section):
     method: Literal["mean", "median"] = "mean"
     """`"median"` withstands hostile devices: all weigh the same, updates are clipped, and the
-    model moves by the median of nine groups' means."""
+    model moves by the geometric median of nine groups' means."""
     clip: Literal["auto"] | Positive | None = None
     """Scales down an update past this norm. `"auto"`, the default for `"median"`, is the median
     norm of the previous round."""

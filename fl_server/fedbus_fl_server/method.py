@@ -10,12 +10,13 @@ from fedbus_core.job import Job
 from fedbus_core.messages.device import Announcement
 from fedbus_core.record import Budget
 from fedbus_core.screening import Scales, Typical
-from fedbus_core.weights import Kind
+from fedbus_core.weights import Kind, Manifest
 from fedbus_fl_server.late_pool import FRESH, LATE, RATE
 from fedbus_fl_server.optimisers import Numbers
 from fedbus_fl_server.privacy import Entropy, gaussian
 
 GROUPS = 9  # for the median. Their number is fixed, so memory does not grow with the updates.
+MEDIAN_STEPS = 8
 
 
 class Method:
@@ -66,7 +67,12 @@ class Method:
         return tuple(factors)
 
     def combine(
-        self, sums: Numbers, weights: Sequence[float], budget: Budget | None, entropy: Entropy
+        self,
+        manifest: Manifest,
+        sums: Numbers,
+        weights: Sequence[float],
+        budget: Budget | None,
+        entropy: Entropy,
     ) -> Callable[[slice], Numbers]:
         """The fleet's update, a slice at a time. `sums` and `weights` have a row for each group."""
         if self._privacy and budget:
@@ -75,7 +81,29 @@ class Method:
                 (sums[0, at] + spread * gaussian(at.stop - at.start, entropy)) / divisor
             )
         if self._robust:
-            filled = np.flatnonzero(weights)
-            divisors = np.array(weights)[filled, None]
-            return lambda at: np.median(sums[filled, at] / divisors, axis=0)
+            shares = _geometric_median(manifest, sums, np.array(weights))
+            return lambda at: shares @ sums[:, at]
         return lambda at: sums[0, at] / weights[0]
+
+
+def _geometric_median(manifest: Manifest, sums: Numbers, weights: Numbers) -> Numbers:
+    """The multiple of each group's sum that makes the point nearest to all the groups' means.
+
+    Weiszfeld's steps, as in Pillutla et al. 2022. A median for each number would drop what only
+    a few groups know, which on uneven data is most of the signal.
+    """
+    filled = np.flatnonzero(weights)
+    products = np.zeros((len(sums), len(sums)))
+    for run in manifest.runs:
+        if run.kind == Kind.TRAINED:
+            part = sums[:, run.start : run.start + run.count]
+            products += part @ part.T
+    products = products[np.ix_(filled, filled)] / np.outer(weights[filled], weights[filled])
+    mix, least = np.full(len(filled), 1 / len(filled)), 1e-12 * products.max() + 1e-300
+    for _ in range(MEDIAN_STEPS):
+        squares = products.diagonal() - 2 * products @ mix + mix @ products @ mix
+        mix = 1 / np.sqrt(np.maximum(squares, least))
+        mix /= mix.sum()
+    shares = np.zeros(len(sums))
+    shares[filled] = mix / weights[filled]
+    return shares

@@ -88,10 +88,12 @@ class Primary:
             tally.refuse("two_sites_on_one_broker", tally.updates)
             return None
         pool = None
+        update = Method(brief.job).combine(
+            brief.manifest, sums, tally.weights, budget, self.entropy
+        )
         if brief.job.round.fair_share:
             pool = LatePool(closing.read(job.pool), sums, tally.weights)
-        method = Method(brief.job)
-        update = pool.update if pool else method.combine(sums, tally.weights, budget, self.entropy)
+            update = pool.update
         optimiser = Optimiser(
             brief.job.aggregate, brief.manifest.count, closing.read(job.optimiser)
         )
