@@ -29,12 +29,16 @@ class Chronicle:
         self._end: object = None  # what was present when a job had been read to its end
 
     async def follow(self, on_line: Callable[[Summary], None] = lambda _: None) -> NoReturn:
+        """A line that is read again after a recovery is not told again."""
+        told = 0
         while True:
             await self._client.until(lambda: self._present() not in ((None, None), self._end))
             key, job = self._present()
             if job is None:
                 continue
             if key != self.volume.key:
+                recovered = bool(self.volume.lines) and self.volume.lines[0].job == job.id
+                told = min(job.round, self.volume.last_round) if recovered else 0
                 self.volume = Volume(key, [])
             after, kit = self.volume.last_round, self._client.link.member
             if kit and kit.role == "viewer":  # it may fetch nothing, but a state has the last line
@@ -45,7 +49,8 @@ class Chronicle:
                     if self._present()[0] not in (None, key):
                         break
                     self.volume.lines.append(line)
-                    on_line(line)
+                    if line.round > told:
+                        on_line(line)
                 else:
                     self._end = key, follower.job
             except FedbusError:  # the job has been replaced, or its history is out of reach

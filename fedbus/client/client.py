@@ -2,12 +2,11 @@
 
 import asyncio
 import math
-import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Self
+from typing import Any, Self
 
 from fedbus.client.link import Link
 from fedbus.client.operator import Operator
@@ -15,11 +14,13 @@ from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.job import Job
 from fedbus_core.messages.control import SILENCE, State
-from fedbus_core.messages.operator import Choice, Verb
+from fedbus_core.messages.operator import Census, Verb
 from fedbus_core.record import JobState
 
 LOOK_SECONDS = 0.2  # between looks at what no message announces, such as silence
 WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
+CENSUS_SECONDS = 1.0  # before a page is asked for again
+CENSUS_TRIES = 10  # a dead server is struck off well before
 LEADER = "a leader. Start one with `fedbus coordinator`, or check --fleet"
 
 Answer = Callable[[str | None], None]
@@ -44,9 +45,12 @@ class Client:
         self.link = link
         self.on_state: Callable[[State], None] = lambda _: None
         self._patience, self._timeout, self._on_look = patience, timeout, on_look
-        self._operator = Operator(secrets.token_hex(6), link.topics)
+        self._seat = link.seat()
+        self._operator = Operator(self._seat.id, link.topics)
         self._operator.on_state = self._on_state
-        self._shell = link.shell([self._operator], patience=patience)
+        self._pages: dict[str, Census] = {}  # the last from each server
+        self._operator.on_census = self._on_census
+        self._shell = self._seat.link.shell([self._operator], patience=patience)
         self._news = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -57,6 +61,11 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         self._shell.stop()
         await asyncio.gather(self._running, return_exceptions=True)
+        self._seat.leave()
+
+    @property
+    def connected(self) -> bool:
+        return self._operator.connected
 
     @property
     def state(self) -> State | None:
@@ -103,6 +112,16 @@ class Client:
         assert self._operator.state
         return self._operator.state
 
+    async def staffed(self) -> State:
+        """A live state with a server in it. There may be no quorum."""
+
+        def has_servers() -> bool:
+            return bool(self.state and self.state.servers)
+
+        await self._attend(has_servers, has_servers)
+        assert self._operator.state
+        return self._operator.state
+
     async def job(self) -> JobState:
         record = (await self.ready()).committed
         if record is None or record.job is None:
@@ -119,20 +138,24 @@ class Client:
         await self._ask(lambda done: ids.append(submit(done)))
         return ids[0]
 
-    async def command(
-        self, verb: Verb, choice: Choice | None = None, blobs: Mapping[str, Buffer] | None = None
-    ) -> State:
+    async def command(self, verb: Verb, **content: Any) -> State:
         """Returns the state in which the command has been carried out."""
         if verb == "recover":  # it is for a fleet that cannot become ready
             await self._attend(lambda: self.state, lambda: self.state)
         else:
             await self.ready()
-        await self._ask(partial(self._operator.command, verb, choice=choice, blobs=blobs))
+        await self._ask(partial(self._operator.command, verb, **content))
         assert self._operator.state
         return self._operator.state
 
+    async def revoke(self, devices: set[str]) -> None:
+        """These devices, and no others, stop counting."""
+        await self.ready()
+        await self._ask(partial(self._operator.revoke, devices))
+
     async def fetch(self, blob: Blob, name: str | None = None) -> Buffer | None:
         """None if no server holds it."""
+        self.link.require("operator")
         outcome: list[Buffer | None] = []
         servers: set[str] = set()
 
@@ -152,7 +175,28 @@ class Client:
         await self._attend(has_ended, self._is_ready)
         return outcome[0]
 
+    async def census(self, server: str, after: str) -> Census | None:
+        """The server's page of devices after this id. None if the server has gone."""
+        self.link.require("operator")
+
+        def page() -> Census | None:
+            heard = self._pages.get(server)
+            return heard if heard and heard.after == after else None
+
+        self._pages.pop(server, None)
+        for _ in range(CENSUS_TRIES):
+            if server not in (await self.staffed()).servers:
+                return None
+            self._shell.call(self._operator, self._operator.ask_census, server, after)
+            if await self.until(page, CENSUS_SECONDS):
+                return page()
+        raise FedbusError(
+            f"Server {server} does not list its devices. Check that the broker lets this user "
+            f"read {self.link.topics.census('+')}."
+        )
+
     async def _ask(self, action: Callable[[Answer], object]) -> None:
+        self.link.require("operator")
         answers: list[str | None] = []
 
         def done(refusal: str | None) -> None:
@@ -182,6 +226,10 @@ class Client:
 
     def _is_stuck(self) -> bool:
         return bool(self.state and self.state.step and self.state.waiting)
+
+    def _on_census(self, server: str, page: Census) -> None:
+        self._pages[server] = page
+        self._news.set()
 
     def _on_state(self) -> None:
         assert self._operator.state

@@ -58,10 +58,12 @@ def run(
 
     `job` is a job file, or a mapping with its tables and keys. `trainer` is "FILE.py:NAME", or a
     function, which is called for one device at a time and may have an `evaluate` beside it.
-    `connection` takes `fleet`, `topic_prefix`, `keepalive` and `mqtt_version`. Nothing is printed
+    `connection` takes the shared options, such as `fleet`, `user` and `ca`. Nothing is printed
     without `log_level` or `watcher`, and nothing is written without `out`.
     """
     link, watcher = Link(broker, **connection), watcher or Watcher()
+    if link.kit:
+        raise FedbusError("A run makes its own fleet. Leave out --kit, or use `fedbus submit`.")
     settings, folder = _read(job)
     data, test, out = (None if p is None else Path(p).expanduser() for p in (data, test, out))
     trainers = Trainers(trainer, evaluate)

@@ -49,6 +49,7 @@ def test_status_names_each_way_of_being_stuck_and_its_cure(fleet, mosquitto, tmp
     def says(*texts):
         wait_for(lambda: all(map(fleet.command("status").stdout.__contains__, texts)))
 
+    watch = fleet.start("watch", "watch")
     says("a leader", "fedbus coordinator")
     leader = fleet.coordinator("c1", "--metrics-port", 0)
     says("a server", "fedbus server")
@@ -86,6 +87,12 @@ def test_status_names_each_way_of_being_stuck_and_its_cure(fleet, mosquitto, tmp
     says("a quorum: start 1 of", "s2", "s3", "fedbus recover")
     assert get(f"{site_of(first)}/health") == (200, "ok\n")
     assert "2 devices: 2 online" in fleet.command("devices").stdout
+
+    wait_for(lambda: "Waiting for a quorum" in watch.output)
+    fleet.command("recover")
+    (tmp_path / "hold").unlink()
+    wait_for(lambda: "round 2  skipped" in watch.output)
+    assert watch.output.count("round 1  skipped") == 1
 
     mosquitto.stop()
     error = fleet.command("status", status=2).stderr

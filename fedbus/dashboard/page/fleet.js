@@ -111,8 +111,8 @@ function showDevices({ known, offline, failing, matching, devices = [], error },
   ]);
   const parts = [`${whole(known)} known`, offline && `${whole(offline)} offline`, failing && `${whole(failing)} with an error`];
   if (matching > devices.length) parts.push(`the first ${whole(devices.length)} of ${whole(matching)} are shown`);
-  fill(find("#census"), error ?? (known && parts.filter(Boolean).join(" · ")));
+  fill(find("#census"), known && [...parts, error].filter(Boolean).join(" · "));
   const heads = ["Id", "State", "Heard", "Site", "Version", "Tags", "Last counted", "Released model", "Last error"];
-  const otherwise = known === null ? "No server has listed them yet." : known ? "None matches." : "None has said hello.";
+  const otherwise = known === null ? (error ?? "No server has listed them yet.") : known ? "None matches." : "None has said hello.";
   fill(find("#devices .scroll"), table(heads, lines, otherwise));
 }
