@@ -83,7 +83,6 @@ def rules(topics: Topics, role: Kind, id: str, coordinates: bool = False) -> lis
     elif role == "operator":
         reads = [t.inbox(Peer(role, id), "+", "+"), t.census("+"), *watched]
         writes = [t.command(id), t.inbox(Peer("server", "+"), role, id)]
-        writes += [t.inbox(Peer(role, id), role, id)]
     elif role == "viewer":
         reads = [t.census("+"), *watched]
     elif role == "registrar":
@@ -91,8 +90,7 @@ def rules(topics: Topics, role: Kind, id: str, coordinates: bool = False) -> lis
     elif role == "site":
         reads, writes = crossing(t, id)
     if role in ("server", "operator"):
-        echo = f"{t.root}echo/{role}/{id}"
-        reads, writes = [*reads, echo], [*writes, echo]
+        reads, writes = [*reads, t.echo(role, id)], [*writes, t.echo(role, id)]
     if role == "coordinator" or coordinates:
         reads += [t.report("+", "+"), t.command("+"), t.state]
         reads += [t.status("server", "+"), t.status("coordinator", "+")]

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fedbus.cli import daemons, jobs, local, models, reports
+from fedbus.cli import daemons, doctor, fleet, jobs, local, models, reports, views
 from fedbus.cli.options import add_command
 from fedbus.cli.text import printable
 from fedbus_core.errors import FedbusError
@@ -18,8 +18,10 @@ from fedbus_core.errors import FedbusError
 COMMANDS = (
     *(local.demo, local.init, local.run),
     *(daemons.broker, daemons.coordinator, daemons.server, daemons.agent),
-    *(jobs.submit, reports.status, reports.history, models.export, models.release),
-    *(jobs.pause, jobs.resume, jobs.stop, jobs.recover),
+    *(jobs.submit, reports.status, views.watch, views.dashboard, reports.devices),
+    *(reports.history, reports.jobs, models.export, models.release),
+    *(jobs.pause, jobs.resume, jobs.stop, jobs.extend, jobs.recover),
+    doctor.doctor,
 )
 
 app = typer.Typer(
@@ -30,6 +32,7 @@ app = typer.Typer(
 )
 for function in COMMANDS:
     add_command(app, function)
+app.add_typer(fleet.app, name="fleet")
 
 
 @app.callback(invoke_without_command=True)

@@ -42,8 +42,12 @@ class Credentials:
     def obtain(self) -> None:
         """From the kit, or else by enrolling, for which it waits as long as it takes."""
         try:
-            if not self.held:
-                self._store(self._enrol() if self._enrols else self._kit.certificate().read_text())
+            if self.held:
+                return
+            if self._enrols:
+                self._enrol()
+            else:
+                self._store(self._kit.certificate().read_text())
         except OSError as error:
             raise FedbusError(
                 f"Cannot keep a certificate in {self._folder.path}: {error.strerror}. "
@@ -66,7 +70,7 @@ class Credentials:
             self._folder.delete(trial.name)
         self._folder.write(self._certificate.name, certificate.encode())
 
-    def _enrol(self) -> str:
+    def _enrol(self) -> None:
         from fedbus_broker.authority import new_key, signing_request
 
         # The key is on disk first, so that asking again after a power cut uses up nothing.
@@ -79,8 +83,8 @@ class Credentials:
             sys.exit(0)
         if answer.certificate is None:
             raise FedbusError(f"The fleet refused to enrol {self._id}. {answer.refused}")
+        self._store(answer.certificate)
         log.info("enrolled", device=self._id)
-        return answer.certificate
 
     async def _apply(self, request: str) -> Answer:
         task, random, pause = asyncio.current_task(), SystemRandom(), 0.25

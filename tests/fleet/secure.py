@@ -1,0 +1,147 @@
+"""A fleet with generated files on loopback, and clients that use its kits."""
+
+import asyncio
+import queue
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+from paho.mqtt import client as mqtt
+
+from fedbus.client.client import Client
+from fedbus.client.link import Link
+from fedbus.client.status import read_status
+from fedbus.fleet.folder import FleetFolder
+from fedbus.fleet.kit import Kit
+from fedbus.fleet.settings import Settings
+from fedbus_broker import local
+from fedbus_broker.address import Address
+from fedbus_broker.workers import Workers
+from fedbus_edge_client.agent import Agent
+from fedbus_edge_client.own_trainer import OwnTrainer
+from tests.end_to_end import toy
+from tests.end_to_end.harness import SECONDS, Fleet, wait_for
+
+ROOT = "fedbus/default/"
+
+
+def new_fleet(path, days=730):
+    if not local.find_mosquitto():
+        pytest.skip("Mosquitto is not installed")
+    settings = Settings(
+        fleet="default",
+        topic_prefix="fedbus",
+        hosts=[local.HOST],
+        port=local.free_port(),
+        days=days,
+    )
+    with FleetFolder.create(path, settings) as folder:
+        folder.add("server", "s1", coordinates=True)
+        folder.add("operator", "me")
+    return FleetFolder(path)
+
+
+def bare_broker(folder):
+    """Mosquitto on the folder's files, with no registrar. Gives its pid."""
+    return local.mosquitto(folder.configure().read_text())
+
+
+class SecureFleet(Fleet):
+    """Commands use the operator's kit, and daemons the kit that is named for them."""
+
+    def __init__(self, path, days=730):
+        super().__init__(path, "")
+        self.hub = new_fleet(path / "fleet", days)
+        self.variables = {"FEDBUS_KIT": str(self.hub.kit("me"))}
+
+    def __exit__(self, *error):
+        print(self.logs())
+        super().__exit__(*error)
+
+    def status(self):
+        """Without a process for each look."""
+
+        async def look():
+            async with Client(Link(kit=self.hub.kit("me")), patience=SECONDS) as client:
+                return await read_status(client)
+
+        time.sleep(0.1)
+        return asyncio.run(look())
+
+    def serve(self, folder=None):
+        folder = folder or self.hub
+        process = self.start(f"serve-{folder.settings.site}", "fleet", "serve", folder.path)
+        wait_for(lambda: '"connected"' in process.log or not process.alive)
+        assert process.alive, process.log
+        return process
+
+    def member(self, role, name, kit, *options):
+        options += ("--trainer", toy.TRAINER) * (role == "agent")
+        state = self.folder / "state" / name
+        return self.start(name, role, "--kit", kit, "--state", state, *options)
+
+
+class Tool:
+    """Another program's MQTT client, with a kit. It subscribes to everything."""
+
+    def __init__(self, kit, port=None, client_id=""):
+        kit = Kit.read(kit)
+        self.heard, self._events = [], queue.Queue()
+        client = mqtt.Client(
+            mqtt.CallbackAPIVersion.VERSION2, client_id, None, None, mqtt.MQTTv5, "tcp", False
+        )
+        client.tls_set(kit.ca, kit.certificate(), kit.key)
+        client.on_message = lambda _, __, message: self.heard.append(message.topic)
+        client.on_connect = lambda *_: client.subscribe("#")
+        client.on_subscribe = lambda *_: self._events.put("subscribed")
+        client.on_disconnect = lambda *_: self._events.put("disconnected")
+        client.on_publish = lambda _, __, ___, reason, ____: self._events.put(str(reason))
+        client.connect(local.HOST, port or Address.parse(kit.broker).port)
+        client.loop_start()
+        self._client = client
+        self.admitted = self._events.get(timeout=SECONDS) == "subscribed"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._client.disconnect()
+
+    def write(self, topic):
+        """Whether the broker took it. What it had for this client before then has arrived."""
+        self._client.publish(ROOT + topic, b"x", qos=1)
+        verdict = self._events.get(timeout=SECONDS)
+        assert verdict in ("Success", "No matching subscribers", "Not authorized"), verdict
+        return verdict != "Not authorized"
+
+
+@contextmanager
+def devices(kits):
+    """Agents with the toy trainer, all on one thread of this process."""
+
+    async def run():
+        workers, shells, trainer = Workers(), [], OwnTrainer.load(toy.TRAINER)
+        for link in (Link(kit=kit) for kit in kits):
+            shells.append(link.shell([Agent(link.member.id, link.topics, trainer)], workers))
+        running = asyncio.gather(*(shell.run() for shell in shells))
+        await asyncio.to_thread(over.wait)
+        for shell in shells:
+            shell.stop()
+        await running
+
+    over = threading.Event()
+    thread = threading.Thread(target=lambda: asyncio.run(run()))
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def password_file(path, passwords):
+    path.write_text("".join(f"{user}:{password}\n" for user, password in passwords.items()))
+    subprocess.run(["mosquitto_passwd", "-U", path], check=True)
+    return path

@@ -1,0 +1,131 @@
+"""The registrar's decisions, and the two state machines that talk to it, without a network."""
+
+import contextlib
+import time
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from fedbus.fleet.enrolment import Applicant, Application, Renewal, Renewer, fingerprint
+from fedbus.fleet.folder import FleetFolder
+from fedbus.fleet.registrar import Desk, Registrar
+from fedbus_broker.authority import DAY, new_key, signing_request
+from fedbus_core.machine import Publish, Work
+from fedbus_core.topics import Topics
+from tests.fleet.secure import new_fleet
+
+IMAGE = "image.7@enrolment"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    folder = new_fleet(tmp_path / "fleet", days=100)
+    folder.add("enrolment", "image", places=2, days=10)
+    return folder
+
+
+def ask(hub, user, question, days=0):
+    """Each time a new registrar, as after a restart."""
+    return Desk(FleetFolder(hub.path), lambda: time.time() + days * DAY)(user, question)
+
+
+def application(id, key=None):
+    return Application(ticket="t", id=id, request=signing_request(key or new_key()))
+
+
+def parsed(pem):
+    return x509.load_pem_x509_certificate(pem.encode())
+
+
+def test_a_repeat_gets_the_same_certificate_and_uses_up_no_place(hub):
+    key = new_key()
+    first = ask(hub, IMAGE, application("a", key)).certificate
+    assert ask(hub, IMAGE, application("b")).certificate
+    assert "all the devices" in ask(hub, IMAGE, application("c")).refused
+    assert ask(hub, "image@enrolment", application("a", key)).certificate == first
+
+
+def test_an_enrolment_kit_expires(hub):
+    assert ask(hub, IMAGE, application("a"), days=9.9).certificate
+    assert "expired" in ask(hub, IMAGE, application("b"), days=10.1).refused
+    assert parsed(
+        (hub.kit("image") / "cert-7.pem").read_text()
+    ).not_valid_after_utc.timestamp() == (pytest.approx(time.time() + 10 * DAY, abs=100))
+
+
+@pytest.mark.parametrize("id", ["a", "A", "s1", "me", "image", "gone", "s1@server"])
+def test_a_name_that_is_taken_or_of_another_role_is_refused(hub, id):
+    key = new_key()
+    ask(hub, IMAGE, application("a"))
+    ask(hub, IMAGE, application("gone", key))
+    hub.revoke(["gone"])
+    with pytest.raises(ValueError) if "@" in id else contextlib.nullcontext():
+        assert "taken" in ask(hub, IMAGE, application(id, key)).refused
+
+
+def test_what_a_request_asks_for_is_ignored(hub):
+    request = (
+        x509.CertificateSigningRequestBuilder(x509.Name.from_rfc4514_string("CN=s1@server"))
+        .add_extension(x509.BasicConstraints(True, None), True)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
+        .sign(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+    )
+    got = parsed(ask(hub, IMAGE, Application(ticket="t", id="a", request=request)).certificate)
+    extensions = {type(extension.value): extension.value for extension in got.extensions}
+    assert got.subject.rfc4514_string() == "CN=a"
+    assert not extensions[x509.BasicConstraints].ca
+    assert list(extensions[x509.ExtendedKeyUsage]) == [x509.ExtendedKeyUsageOID.CLIENT_AUTH]
+    assert x509.SubjectAlternativeName not in extensions
+    assert ask(hub, IMAGE, Application(ticket="t", id="b", request="rubbish")).refused
+
+
+def test_only_a_live_enrolment_kit_enrols_and_it_cannot_renew(hub):
+    ask(hub, IMAGE, application("a"))
+    assert [ask(hub, user, application("b")) for user in ("a", "s1@server", "image")] == [None] * 3
+    assert [ask(hub, user, Renewal(ticket="t")) for user in (IMAGE, "s1", "b")] == [None] * 3
+    hub.revoke(["image"])
+    assert ask(hub, IMAGE, application("b")) is None
+
+
+def test_revocation_covers_every_certificate_that_a_member_has_had(hub):
+    old = ask(hub, IMAGE, application("a")).certificate
+    assert ask(hub, "a", Renewal(ticket=fingerprint(old)), days=49).certificate is None
+    new = ask(hub, "a", Renewal(ticket=fingerprint(old)), days=51).certificate
+    assert parsed(new).public_key() == parsed(old).public_key()
+    assert (parsed(new).not_valid_after_utc - parsed(old).not_valid_after_utc).days == 51
+    hub.revoke(["a"])
+    revoked = x509.load_pem_x509_crl((hub.broker / "revoked.pem").read_bytes())
+    assert {r.serial_number for r in revoked} == {parsed(pem).serial_number for pem in (old, new)}
+    assert ask(hub, "a", Renewal(ticket=fingerprint(new)), days=120) is None
+
+
+def converse(hub, member, days):
+    """Every other message from each side is lost, and the rest arrive twice."""
+    began = time.time()
+    registrar = Registrar(Topics(), Desk(hub, lambda: began + member.now))
+    sent = {member: 0, registrar: 0}
+    member.on_connect()
+    while not member.stopped and member.deadline < days * DAY:
+        member.now = member.deadline
+        member.on_timer()
+        while machine := next((m for m in sent if m.effects), None):
+            effect, other = machine.effects.pop(0), member if machine is registrar else registrar
+            if isinstance(effect, Work):
+                effect.done(effect.run())
+            elif isinstance(effect, Publish):
+                sent[machine] += 1
+                for _ in range(0 if sent[machine] % 2 else 2):
+                    other.on_message(effect.topic, effect.payload, False)
+
+
+def test_enrolment_and_renewal_outlast_lost_and_repeated_messages(hub):
+    applicant, renewed = Applicant(Topics(), IMAGE, "a", signing_request(new_key())), []
+    converse(hub, applicant, days=1)
+    converse(hub, Renewer(Topics(), "a", applicant.answer.certificate, renewed.append), days=110)
+    left = [(parsed(pem).not_valid_after_utc.timestamp() - time.time()) / DAY for pem in {*renewed}]
+    assert sorted(left) == pytest.approx([150, 200], abs=0.1)
+    with hub.register() as register:
+        assert register.find("image").places == 1
