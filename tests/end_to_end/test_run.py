@@ -173,7 +173,7 @@ def test_a_run_whose_devices_all_fail_ends_with_the_cause(tmp_path):
 
 
 def test_a_run_whose_timer_is_too_short_says_so(tmp_path):
-    job = toy.write_job(tmp_path, 2, extra={"seconds": 0.3}, seconds=0.01)
+    job = toy.write_job(tmp_path, 2, extra={"seconds": 60}, seconds=0.01)
 
     with pytest.raises(fedbus.FedbusError, match="Raise seconds"):
         fedbus.run(job, devices=2, trainer=toy.TRAINER)
