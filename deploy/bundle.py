@@ -42,7 +42,7 @@ UNUSED = {
 
 
 def requirements() -> list[str]:
-    return [line for line in PROJECT["dependencies"] if re.match(r"[\w-]+", line)[0] in AGENT]
+    return [line for line in PROJECT["dependencies"] if re.split(r"[^\w-]", line)[0] in AGENT]
 
 
 def pip(*arguments: str | Path) -> None:

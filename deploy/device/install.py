@@ -60,6 +60,16 @@ def boot_folder(root: Path) -> Path:
     return Path(boot, "fedbus")
 
 
+def check_kit(kit: Path) -> None:
+    if not (kit / "kit.toml").is_file():
+        refuse(f"{kit} is no kit. Give a folder that `fedbus fleet` has written under kits/.")
+    if not re.search(rb'^role *= *"enrolment"', (kit / "kit.toml").read_bytes(), re.MULTILINE):
+        refuse(
+            f"{kit} is no enrolment kit, and every user can read a boot partition. Give an "
+            "enrolment kit, or keep this one elsewhere and name it in settings.toml."
+        )
+
+
 def add_user(root: Path) -> int:
     """Returns the number of its group."""
     if not re.search(rf"^{USER}:", (root / "etc/passwd").read_text(), re.MULTILINE):
@@ -109,8 +119,8 @@ def link(path: Path, target: str) -> None:
 
 def install(root: Path, kit: Path | None) -> None:
     wheels, settings = wheels_for(root), boot_folder(root)
-    if kit and not (kit / "kit.toml").is_file():
-        refuse(f"{kit} is no kit. Give a folder that `fedbus fleet` has written under kits/.")
+    if kit:
+        check_kit(kit)
     os.umask(0o022)
     unpack(wheels, root / "opt/fedbus")
     write_settings(root / settings, kit, add_user(root))
@@ -124,14 +134,14 @@ def install(root: Path, kit: Path | None) -> None:
     print(f"Installed the agent for Python {wheels.name} on {wheels.parent.name}.")
     print(f"Its settings are in {root / settings / 'settings.toml'}.")
     if not (root / settings / "kit").exists():
-        print(f"Copy a kit from `fedbus fleet` to {root / settings / 'kit'}.")
+        print(f"Copy the fleet's enrolment kit to {root / settings / 'kit'}.")
     print(f"It starts at boot, or with: systemctl daemon-reload; systemctl restart {USER}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", type=Path, default=Path("/"), help="where an image is mounted")
-    parser.add_argument("--kit", type=Path, help="a kit to copy to the boot partition")
+    parser.add_argument("--kit", type=Path, help="an enrolment kit, for the boot partition")
     options = parser.parse_args()
     try:
         install(options.root.resolve(), options.kit)

@@ -10,6 +10,7 @@ import pytest
 from deploy import bundle
 
 AARCH64, ARM, X86_64 = 183, 40, 62
+ENROLMENT = 'role = "enrolment"\n'
 
 
 def image(root, machine=AARCH64, python="3.13", fstab=""):
@@ -37,7 +38,7 @@ def install(folder, module="first", *options):
 def test_second_install_replaces_the_program_and_keeps_the_settings_and_the_kit(tmp_path):
     root = image(tmp_path / "image")
     (tmp_path / "kit").mkdir()
-    (tmp_path / "kit/kit.toml").write_text("the kit")
+    (tmp_path / "kit/kit.toml").write_text(ENROLMENT)
     assert install(tmp_path, "first", "--kit", "kit").returncode == 0
     (root / "boot/firmware/fedbus/settings.toml").write_text("edited")
     assert install(tmp_path, "second").returncode == 0
@@ -48,7 +49,7 @@ def test_second_install_replaces_the_program_and_keeps_the_settings_and_the_kit(
     [module] = program.parent.glob("3.13/*.py")
     assert (module.name, module.stat().st_mode & 0o777) == ("second.py", 0o644)
     assert (root / "etc/fedbus/agent/settings.toml").read_text() == "edited"
-    assert (root / "etc/fedbus/agent/kit/kit.toml").read_text() == "the kit"
+    assert (root / "etc/fedbus/agent/kit/kit.toml").read_text() == ENROLMENT
     assert (root / "etc/fedbus/agent/kit").stat().st_mode & 0o777 == 0o750
     assert (root / "etc/systemd/system/multi-user.target.wants/fedbus-agent.service").is_file()
 
@@ -61,11 +62,13 @@ def test_second_install_replaces_the_program_and_keeps_the_settings_and_the_kit(
         ({"python": "3.12"}, [], "bundle.py aarch64 --python 3.12"),
         ({"fstab": "PARTUUID=1-01  /boot/firmware  vfat  defaults  0  2\n"}, [], "not mounted"),
         ({}, ["--kit", "bundle"], "is no kit"),
+        ({}, ["--kit", "."], "is no enrolment kit"),
         ({}, ["--root", "bundle"], "has no /usr/bin/python3"),
     ],
 )
 def test_system_that_does_not_fit_is_refused_and_left_alone(tmp_path, system, options, cause):
     root = image(tmp_path / "image", **system)
+    (tmp_path / "kit.toml").write_text('role = "operator"\n')
     before = set(root.rglob("*"))
     done = install(tmp_path, "first", *options)
     assert done.returncode == 2
