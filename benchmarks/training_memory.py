@@ -1,6 +1,7 @@
 """The peak memory of a whole agent, on Linux: `python -m benchmarks.training_memory`.
 
-A real `fedbus agent` trains a 784-200-200-10 MLP on 600 examples, and installs the released model.
+A real `fedbus agent` trains a 784-200-200-10 MLP on 600 examples for 30 rounds, and installs the
+released model.
 """
 
 import re
@@ -11,33 +12,48 @@ import numpy as np
 
 from fedbus_broker.local import local_broker
 from fedbus_model.networks import mlp
+from tests.deploy.trial import secure_fleet
 from tests.end_to_end.harness import Fleet, wait_for
 
-ROUNDS = 30
-JOB = f'rounds = {ROUNDS}\nmodel.file = "model.onnx"\nround.min_devices = 1\n'
+JOB = 'rounds = 30\nmodel.file = "model.onnx"\nround.min_devices = 1\n'
+
+
+def measure(case, fleet, agent_options=(), operator_options=()):
+    random = np.random.default_rng(0)
+    x, y = random.random((600, 784), np.float32), random.integers(10, size=600)
+    np.savez(fleet.folder / "data.npz", x=x, y=y)
+    (fleet.folder / "model.onnx").write_bytes(mlp([784, 200, 200, 10]))
+    (fleet.folder / "job.toml").write_text(JOB)
+
+    fleet.variables["PYTHONPROFILEIMPORTTIME"] = "1"
+    agent = fleet.agent("device", "--data", "data.npz", *agent_options)
+    del fleet.variables["PYTHONPROFILEIMPORTTIME"]
+    releases = agent.log.count("model released")
+    wait_for(lambda: '"connected"' in agent.log)
+    fleet.command("submit", "job.toml", "--wait", *operator_options)
+    wait_for(lambda: agent.log.count("model released") > releases)
+    status = Path(f"/proc/{agent.process.pid}/status").read_text()
+    agent.stop()
+
+    peak, files = (int(re.search(rf"{key}:\s*(\d+)", status)[1]) for key in ("VmHWM", "RssFile"))
+    imported = set(re.findall(r"^import time:.*\| +(onnx|torch)$", agent.log, re.MULTILINE))
+    print(f"| {case} | {peak / 1024:.0f} | {files / 1024:.0f} | {', '.join(imported) or 'no'} |")
 
 
 def main():
+    print("| Agent | Peak, MiB | Of that, library files | Imports onnx or torch |")
+    print("|---|--:|--:|---|")
     with (
         tempfile.TemporaryDirectory() as scratch,
         local_broker() as broker,
-        Fleet(scratch, broker.url, PYTHONPROFILEIMPORTTIME="1") as fleet,
+        Fleet(scratch, broker.url) as fleet,
     ):
-        random = np.random.default_rng(0)
-        x, y = random.random((600, 784), np.float32), random.integers(10, size=600)
-        np.savez(fleet.folder / "data.npz", x=x, y=y)
-        (fleet.folder / "model.onnx").write_bytes(mlp([784, 200, 200, 10]))
-        (fleet.folder / "job.toml").write_text(JOB)
         fleet.server("server", "--coordinator")
-        agent = fleet.agent("device", "--data", "data.npz")
-        fleet.command("submit", "job.toml", "--wait")
-        wait_for((agent.state / "model.onnx").exists)
-        status = Path(f"/proc/{agent.process.pid}/status").read_text()
-        imported = set(re.findall(r"^import time:.*\| +(onnx|torch)$", agent.log, re.MULTILINE))
-        rounds = sum(line["updates"] for line in fleet.history())
-    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
-    print(f"After training in {rounds} rounds, the agent's peak resident memory is {peak:.0f} MiB.")
-    print(f"Of onnx and torch it imports: {', '.join(sorted(imported)) or 'neither'}.")
+        measure("Plain MQTT", fleet)
+    with tempfile.TemporaryDirectory() as scratch, secure_fleet(Path(scratch)) as fleet:
+        kits = ("--kit", "fleet/kits/enrolment"), ("--kit", "fleet/kits/operator")
+        measure("TLS, in the process that enrols", fleet, *kits)
+        measure("TLS, after a restart", fleet, *kits)
 
 
 if __name__ == "__main__":
