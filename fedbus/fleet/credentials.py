@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-LONGEST_PAUSE = 120.0  # seconds, when very many devices enrol at once
+LONGEST_PAUSE = 20.0  # seconds, when very many devices enrol at once
 
 
 class Credentials:
