@@ -59,7 +59,7 @@ class Uplink:
         self._probing = 0  # the size of the padded echo that is out
         self._probed_at = 0.0
         self._fatal: list[int] = []  # sizes that were out when the connection ended
-        self._window = Window(limits.MIB)
+        self._window = Window(min(limits.MIB, 4 * largest))
         self._queue: dict[tuple[str, str], Parcel] = {}
         self._sent = self._echoed = 0
         self._echoes: deque[tuple[int, float]] = deque()
