@@ -8,13 +8,13 @@ from fedbus import FedbusError
 
 SPLITS, METHODS = ("iid", "shards"), ("mean", "median")
 # What a hostile device multiplies its update and its examples by. The default limits scale an
-# update down past 4 times the typical norm, a bound that grows with the root of the examples.
+# update down past 4 times the typical norm, a bound that grows with the examples claimed.
 ATTACKS = {
     "None": (1, 1),
     "Flipped": (-1, 1),
     "Flipped, 4x": (-4, 1),
     "Flipped, 4x, claiming 900x the examples": (-4, 900),
-    "Flipped, 120x, claiming 900x the examples": (-120, 900),
+    "Flipped, 600x, claiming 900x the examples": (-600, 900),
 }
 
 

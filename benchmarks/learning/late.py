@@ -10,8 +10,12 @@ from benchmarks.learning.mnist import Mnist
 FAST, SLOW = 18, 2  # devices
 SECONDS = {"fast": 0.2, "slow": 2.0}  # that one takes to train
 IMAGES = 600  # on each
-# The settings to compare, each with as many rounds as fit in about a minute and a half.
-POLICIES = {"Wait for all": (45, {}), "`max_staleness = 20`": (250, {"max_staleness": 20})}
+# The settings to compare, each with about as many rounds as fit in the same time.
+POLICIES = {
+    "Wait for all": (40, {}),
+    "`max_staleness = 20`": (200, {"max_staleness": 20}),
+    "and `fair_share = true`": (200, {"max_staleness": 20, "fair_share": True}),
+}
 # What the slow devices hold, whether their images are turned, and the metric to reach.
 CASES = ("Upright digits", False, "accuracy", 0.92), ("Turned digits", True, "turned", 0.4)
 

@@ -60,6 +60,7 @@ def paced(weights: Weights, task: Task) -> Result:
     return result
 
 
+@np.errstate(all="ignore")  # a ruined model overflows
 def fifth_hostile(weights: Weights, task: Task) -> Result:
     """Every fifth device multiplies its update by `scale`, and its examples by `inflate`."""
     result = _train(weights, task)
@@ -70,6 +71,7 @@ def fifth_hostile(weights: Weights, task: Task) -> Result:
     return Result(forged, result.examples * task.config["inflate"])
 
 
+@np.errstate(all="ignore")  # a ruined model overflows
 def evaluate(weights: Weights, task: Task) -> dict[str, float]:
     if task.device != "test":
         return {}
