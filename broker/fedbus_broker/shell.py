@@ -1,6 +1,7 @@
 """Drives state machines on one connection, as `fedbus_core.machine` lays down. It knows no role."""
 
 import asyncio
+import ctypes
 import gc
 import math
 import signal
@@ -18,12 +19,14 @@ from fedbus_broker.connection import Connection
 from fedbus_broker.dialer import Dialer
 from fedbus_broker.throttle import Throttle
 from fedbus_broker.workers import Lane, Workers
+from fedbus_core import limits
 from fedbus_core.machine import Machine, Publish, Subscribe, Work
 
 log = structlog.get_logger()
 
 STOP_SECONDS = 5.0  # for each machine
 SWITCH_SECONDS = 0.0005
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Shell:
@@ -244,6 +247,10 @@ def prepare_process() -> None:
     # The loop gives up the GIL at each system call, and by default waits 5 ms to get it back
     # from a worker that runs Python.
     sys.setswitchinterval(SWITCH_SECONDS)
+    # By default glibc hands a round's buffers back, and faulting them in again is a fifth of it.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 * limits.MIB)
+        mallopt(M_TRIM_THRESHOLD, 128 * limits.MIB)
     gc.freeze()  # or each full collection would walk all that the imports have made
 
 

@@ -47,7 +47,8 @@ class Download:
         self.have = 0
         self.retry_at = math.inf
         self.setbacks = 0
-        self._data: bytes | bytearray = b""
+        self._data: bytes | memoryview = b""
+        self._kept = 0  # bytes in it
         self._asked: deque[tuple[int, float]] = deque()  # the end of each open pull, and its time
         self._repairing = -1
         self._patience = FIRST_PATIENCE
@@ -58,7 +59,7 @@ class Download:
 
     def take(self) -> Buffer:
         """What has come since the last call."""
-        data, self._data = self._data, b""
+        data, self._data, self._kept = self._data[: self._kept], b"", 0
         return data
 
     def restart(self, now: float) -> Pull:
@@ -92,13 +93,16 @@ class Download:
         return None
 
     def _append(self, data: bytes) -> None:
-        self.have += len(data)
-        if not self._data:
+        kept = self._kept
+        if not kept:
             self._data = data  # a blob of one chunk is never copied
-            return
-        if isinstance(self._data, bytes):
-            self._data = bytearray(self._data)
-        self._data += data
+        else:
+            if isinstance(self._data, bytes):
+                first, self._data = self._data, _allocate(self.blob.size - self.have + kept)
+                self._data[:kept] = first
+            self._data[kept : kept + len(data)] = data
+        self._kept += len(data)
+        self.have += len(data)
 
     def _repair(self, now: float) -> Pull:
         self.setbacks += 1
@@ -111,3 +115,10 @@ class Download:
         self.retry_at = now + self._patience
         chunk = min(self.window.size // 4, limits.CHUNK_BYTES)
         return Pull(name=self.name, start=start, end=end, chunk=chunk)
+
+
+def _allocate(size: int) -> memoryview:
+    """Takes memory only as it is filled, and in huge pages where it can."""
+    import numpy as np  # which a command that fetches little does without
+
+    return np.empty(size, np.uint8).data

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 
+import numpy as np
 import structlog
 
 from fedbus_core import limits, sampling
@@ -61,7 +62,7 @@ class Learner:
         config = job.train.model_dump(exclude={"extra"}) | {"learning_rate": rate} | job.train.extra
         task = Task(invite.round, self._device, self._data, config, seed, job.data)
         model = self.compression.expand(invite, brief, model)
-        weights = manifest.unpack(bytearray(model))
+        weights = manifest.unpack(np.frombuffer(model, np.uint8).copy().data)
         # Metrics and counts take no noise, so under privacy they stay on the device.
         scores = {} if job.privacy else self._trainer.score(brief, weights, task)
         if invite.duty == "score":

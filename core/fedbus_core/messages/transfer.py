@@ -10,6 +10,7 @@ from fedbus_core.values import Count, Id
 from fedbus_core.wire import VERSION, Message, pack
 
 ChunkSize = Annotated[int, Field(ge=limits.KIB)]
+BIN32 = b"\xc6"  # msgpack's mark for bytes
 
 
 class Pull(Message):
@@ -34,8 +35,9 @@ class Chunk(Message):
 
     @classmethod
     def payload(cls, name: str, offset: int, data: Buffer) -> bytes:
-        """As `encode`, without first copying the data into a message."""
-        return pack({"v": VERSION, "type": cls.type, "name": name, "offset": offset, "data": data})
+        """As `encode`, but the data is copied once and not three times."""
+        head = pack({"v": VERSION, "type": cls.type, "name": name, "offset": offset, "data": None})
+        return b"".join((head[:-1], BIN32, len(data).to_bytes(4), data))
 
 
 class Missing(Message):
