@@ -73,7 +73,7 @@ class BenchFleet(Fleet):
     def cpu(self):
         return {name: cpu_seconds(pid) for name, pid in self.pids.items()}
 
-    def run_job(self, params, rounds, devices, *, tensors=10, job=None, on_state=None, **round):
+    def run_job(self, params, rounds, devices, /, *, tensors=10, job=None, on_state=None, **round):
         """Runs no-op rounds and checks them. Returns the history, and CPU seconds for a round."""
         weights = {f"t{n}": np.zeros(params // tensors, np.float32) for n in range(tensors)}
         settings = {"rounds": rounds, "model": {"file": "w.npz"}, "round": round} | (job or {})

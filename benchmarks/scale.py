@@ -26,13 +26,14 @@ def devices():
         with Mosquitto() as broker, bench_fleet(3, url=broker.url) as fleet:
             fleet.swarm(0, connected // 2, state=False)
             fleet.swarm(connected // 2, connected, state=False)
-            history, _ = fleet.run_job(PARAMS, 20, connected, devices=1000, over_select=1.0)
-            assert [line["updates"] for line in history] == [1000] * 20, "updates were lost"
+            history, _ = fleet.run_job(PARAMS, 60, connected, devices=1000, over_select=1.0)
+            assert [line["updates"] for line in history] == [1000] * 60, "updates were lost"
             mib = max(peak_mib(fleet.pids[f"server{number}"]) for number in range(3))
             rows.append(
                 {
                     "Connected, 1,000 a round": f"{connected:,}",
-                    "Round, s": f"{median_round(history):.3f}",
+                    "Rounds 2 to 20, s": f"{median_round(history[:20]):.3f}",
+                    "Rounds 41 to 60, s": f"{median_round(history[39:]):.3f}",
                     "Largest server, MiB": round(mib),
                     "Next full round after a broker restart, s": f"{restart(fleet, broker):.1f}",
                 }
@@ -44,7 +45,7 @@ def restart(fleet, broker):
     async def run():
         async with Client(Link(fleet.url), patience=None) as client:
             await client.command("extend", rounds=1000)
-            await client.until(lambda: client.state and client.state.round > 22, 120)
+            await client.until(lambda: client.state and client.state.round > 62, 120)
             broker.restart()
             began, before = time.monotonic(), client.state.round
 

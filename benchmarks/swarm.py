@@ -4,6 +4,7 @@ python -m benchmarks.swarm FILE.py:NAME FIRST END [STATE_FOLDER]
 """
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -29,6 +30,7 @@ async def main(trainer, first, end, state=None):
             group.create_task(link.shell([agent], workers).run())
             while number % 50 == 0 and not agent.connected:  # keep within the listen queue
                 await asyncio.sleep(0.002)
+        gc.freeze()  # a real device's collector does not walk thousands of other agents
 
 
 if __name__ == "__main__":

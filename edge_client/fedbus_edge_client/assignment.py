@@ -11,6 +11,7 @@ from fedbus_edge_client.supplies import Supplies
 
 FIRST_REPEAT = 2.0
 LONGEST_REPEAT = 16.0
+SMALL_MODEL = 128 * limits.KIB  # cheaper to send to each than to subscribe and unsubscribe
 FAST_WINDOW = 2 * limits.MIB  # a link that fills this can keep up with any other
 
 
@@ -40,6 +41,8 @@ class Assignment:
         """Whether to take the model from the server's broadcast."""
         fetch = self.supplies.fetcher.fetches.get(self.supplies.form.digest)
         if self.outcome or self.supplies.model is not None or (fetch and fetch.download.have):
+            return False
+        if not self.invite.everyone and self.supplies.form.size <= SMALL_MODEL:
             return False
         return self.supplies.fetcher.window.size >= min(self.supplies.form.size, FAST_WINDOW)
 

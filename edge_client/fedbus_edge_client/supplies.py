@@ -1,5 +1,6 @@
 """The brief and the weights that a device needs, from memory or from a server."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -80,7 +81,8 @@ class Supplies:
             return brief
 
         self._opening = True
-        self._role.work(open, self._on_brief, self._unreadable)
+        size = math.inf if self._stock.memory else 16 * len(data)
+        self._role.work(open, self._on_brief, self._unreadable, size=size)
 
     def _unreadable(self, error: Exception) -> None:
         self._role.log.error("cannot read the job; this agent may be too old", cause=str(error))
