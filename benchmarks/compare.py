@@ -36,7 +36,7 @@ def draw(results):
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 660 350" width="660" '
         'font-family="sans-serif" font-size="13" fill="#1f2937">\n'
         '<rect width="660" height="350" fill="#fff"/>\n'
-        '<text x="126" y="26" font-weight="bold">Time for a round, by model size and devices</text>\n'
+        '<text x="126" y="26" font-weight="bold">Time for a round, by model and devices</text>\n'
         + "\n".join(parts)
         + "\n</svg>\n"
     )
