@@ -60,6 +60,20 @@ def prepare(job: Job, folder: Path) -> Submission:
     return Submission(brief, packed, planned.frozen, planned.untrainable, planned.notes)
 
 
+def unnamed_data(job: Job) -> str | None:
+    """What a job for CSV files should add. `submit` has no data to fill it in from."""
+    data, lines = job.data, []
+    if data.target and not data.features:
+        lines.append('  features = ["...", "..."]   # unless the columns are numbered: x1, x2, ...')
+    if data.target and not data.classes and job.model.loss.endswith("cross_entropy"):
+        lines.append('  classes = ["...", "..."]    # unless the labels count from 0')
+    if not lines:
+        return None
+    opening = "Devices with CSV files will refuse this job until it has, under [data]:"
+    cure = "`fedbus init DIR --data SAMPLE.csv --target COLUMN` writes these lists."
+    return "\n".join([opening, *lines, cure])
+
+
 def _line(title: str, names: Sequence[str], counts: dict[str, int]) -> str:
     shown = names if len(names) <= NAMES_SHOWN else [*names[: NAMES_SHOWN - 2], "...", names[-1]]
     tensors = f"{len(names)} tensor{'s' * (len(names) > 1)}"

@@ -33,4 +33,9 @@ class Brief(Value):
 
     @classmethod
     def decode(cls, data: Buffer) -> "Brief":
-        return cls.model_validate(msgpack.unpackb(data))
+        try:
+            return cls.model_validate(msgpack.unpackb(data))
+        except ValueError as error:
+            raise FedbusError(
+                "This release cannot read the job. Install the Fedbus that submitted it."
+            ) from error

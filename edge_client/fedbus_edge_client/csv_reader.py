@@ -34,8 +34,12 @@ class CsvReader:
         target: str | None = None,
         labels: Labels | None = None,
         decimal: str | None = None,
+        *,
+        is_live: bool = False,
     ) -> None:
+        """`is_live` says that something has been seen to write to the file."""
         self._file = file
+        self._is_live = is_live
         self._used = file.columns([*features, *([target] if target else [])])
         self._features = len(features)
         self._labels = labels if target else None
@@ -163,6 +167,8 @@ class CsvReader:
             return False
         if at not in self._numeric:
             return self._labels is not None and not self._labels.begins_another(cells[at])
+        if self._is_live:
+            return False
         above = [_digits(line.rsplit(self._file.delimiter)[-1]) for line in list(recent)[:-1]]
         above = [digits for digits in above if any(digits)]
         before, behind = _digits(cells[at])

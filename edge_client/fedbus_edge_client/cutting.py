@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import DeviceError
 from fedbus_core.plan import ExampleSpec
-from fedbus_edge_client.holdout import held_rows, held_series_rows
+from fedbus_edge_client.holdout import Series, held_rows
 from fedbus_edge_client.table import Table, blocks
 
 Indices = NDArray[np.intp]
@@ -30,6 +30,7 @@ class Part:
     train: Indices
     held_out: Indices
     skipped_rows: int
+    series: Series | None = None
 
     def __len__(self) -> int:
         return len(self.train) + len(self.held_out)
@@ -45,7 +46,14 @@ class Part:
         )
 
 
-def cut(table: Table, settings: DataSettings, spec: ExampleSpec | None, path: Path) -> Part:
+def cut(
+    table: Table,
+    settings: DataSettings,
+    spec: ExampleSpec | None,
+    path: Path,
+    earlier: Sequence[Series],
+) -> Part:
+    """`earlier` are the series of files that have changed since they were read."""
     x, y, window = table.x, table.y, settings.window
     stride = settings.stride or window or 1
     if x.ndim > 2:
@@ -54,10 +62,12 @@ def cut(table: Table, settings: DataSettings, spec: ExampleSpec | None, path: Pa
         _check_integers(table, spec, path)
         y = _fit_targets(y, spec, settings, path)
 
+    series = None
     if not settings.holdout or table.held_out is not None:
         held = np.full(len(x), bool(settings.holdout and table.held_out))
     elif window:
-        held = held_series_rows(x, settings.holdout, window, stride)
+        series = Series.of(x, window, earlier)
+        held = series.held_rows(len(x), settings.holdout, window, stride)
     else:
         held = held_rows(x, settings.holdout)
     sides = table.whole & ~held, table.whole & held
@@ -67,24 +77,25 @@ def cut(table: Table, settings: DataSettings, spec: ExampleSpec | None, path: Pa
         train, held_out = map(np.flatnonzero, sides)
         return Part(x, y, shape, train, held_out, table.skipped_rows)
 
-    series = x if x.ndim == 2 else x[:, None]
-    if len(series) < window:
-        x = np.empty((0, series.shape[1], window), x.dtype)
+    rows = x if x.ndim == 2 else x[:, None]
+    if len(rows) < window:
+        x = np.empty((0, rows.shape[1], window), x.dtype)
     else:
-        x = sliding_window_view(series, window, axis=0)
+        x = sliding_window_view(rows, window, axis=0)
     if spec is not None and (
         _matched(x.shape[1:], spec.shape) is None or (len(spec.shape) == 1 and x.shape[1] > 1)
     ):
         x = x.swapaxes(1, 2)
-    train, held_out = (_starts(side, window, stride) for side in sides)
+    first = -series.first % stride if series else 0
+    train, held_out = (_starts(side, first, window, stride) for side in sides)
     y = None if y is None else y[window - 1 :]  # a window's target is that of its last row
-    return Part(x, y, _fit(x.shape[1:], spec, path), train, held_out, table.skipped_rows)
+    return Part(x, y, _fit(x.shape[1:], spec, path), train, held_out, table.skipped_rows, series)
 
 
-def _starts(allowed: NDArray[np.bool_], window: int, stride: int) -> Indices:
+def _starts(allowed: NDArray[np.bool_], first: int, window: int, stride: int) -> Indices:
     """Of the windows whose rows are all allowed."""
     before = np.concatenate([[0], np.cumsum(allowed)])
-    starts = np.arange(0, len(allowed) - window + 1, stride)
+    starts = np.arange(first, len(allowed) - window + 1, stride)
     return np.asarray(starts[before[starts + window] - before[starts] == window])
 
 

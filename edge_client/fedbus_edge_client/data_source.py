@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from fedbus_core.plan import ExampleSpec
 from fedbus_edge_client.cells import Labels
 from fedbus_edge_client.csv_file import CSV_ENDINGS, CsvFile, known_names
 from fedbus_edge_client.csv_reader import CsvReader
-from fedbus_edge_client.csv_survey import find_features, natural_order
+from fedbus_edge_client.csv_survey import find_features
 from fedbus_edge_client.cutting import CutExamples, Part, cut
 from fedbus_edge_client.examples import Dataset
+from fedbus_edge_client.holdout import Series
 from fedbus_edge_client.npz_reader import read_npz
 from fedbus_edge_client.table import Table
 
@@ -72,6 +74,8 @@ class DataSource:
             self._labels = Labels([str(at) for at in range(spec.outputs[0])])
         self._features = settings.features
         self._parts: dict[Version, list[Part]] = {}
+        self._series: dict[Version, list[Series]] = {}  # outlasts a read that fails
+        self._first_seen: dict[str, Version] = {}
         self._loaded: tuple[list[Version], Dataset] | None = None
 
     def load(self) -> Dataset:
@@ -92,14 +96,18 @@ class DataSource:
         """Reads the files that changed, and none that are too old to be used."""
         known = {version: self._parts[version] for version in versions if version in self._parts}
         self._parts = {}
+        self._first_seen = {v.path: self._first_seen.get(v.path, v) for v in versions}
+        gone = self._series.keys() - versions
+        earlier = [series for version in sorted(gone) for series in self._series[version]]
         room = self._settings.max_examples
         chosen: list[tuple[str, Part]] = []
         for version in reversed(versions):
             if room == 0:
                 break
             if (parts := known.get(version)) is None:
-                path = Path(version.path)
-                parts = [cut(table, self._settings, self._spec, path) for table in self._read(path)]
+                path, first_seen = Path(version.path), self._first_seen[version.path]
+                tables = self._read(path, is_live=version.size != first_seen.size)
+                parts = [cut(table, self._settings, self._spec, path, earlier) for table in tables]
             self._parts[version] = parts
             if room is not None and (total := sum(map(len, parts))):
                 # A file's own held-out part shrinks in step with the rest.
@@ -107,6 +115,10 @@ class DataSource:
                 parts = [p.newest(n) for p, n in zip(parts, (first, room - first), strict=False)]
                 room -= sum(map(len, parts))
             chosen += [(version.path, part) for part in parts]
+        self._series = {
+            version: [part.series for part in parts if part.series]
+            for version, parts in self._parts.items()
+        }
         # By name, so that the order of examples does not depend on when files were copied.
         return [part for _, part in sorted(chosen, key=lambda pair: pair[0])]
 
@@ -132,7 +144,7 @@ class DataSource:
             skipped_rows=skipped,
         )
 
-    def _read(self, path: Path) -> list[Table]:
+    def _read(self, path: Path, *, is_live: bool) -> list[Table]:
         settings, spec = self._settings, self._spec
         with_y = spec.target != "input" if spec else None
         if is_npz(path):
@@ -144,9 +156,11 @@ class DataSource:
             raise DeviceError(
                 "no_target", f"The job names no column of {path} to predict. Set target in [data]."
             )
-        self._features = self._features or _features_in_order(file, settings.target)
+        self._features = self._features or _numbered_features(file, settings.target)
         target = None if with_y is False else settings.target
-        reader = CsvReader(file, self._features, target, self._labels, settings.decimal)
+        reader = CsvReader(
+            file, self._features, target, self._labels, settings.decimal, is_live=is_live
+        )
         # float32 holds whole numbers, such as an embedding's tokens, only up to 2**24.
         narrow = spec is None or spec.dtype in ("float16", "float32")
         return [reader.read(np.float32 if narrow else np.float64)]
@@ -157,13 +171,16 @@ def _version(path: str) -> Version:
     return Version(status.st_mtime_ns, path, status.st_size, status.st_ino)
 
 
-def _features_in_order(file: CsvFile, target: str | None) -> tuple[str, ...]:
-    """A device cannot see another's header. The order of the names is the one that all share."""
+def _numbered_features(file: CsvFile, target: str | None) -> tuple[str, ...]:
+    """A device cannot see another's header, so it trusts only names that are places: x1, x2."""
     features, _ = find_features(file, target)
-    if features != sorted(features, key=natural_order):
+    stem = features[0].rstrip(string.digits)
+    numbers = [name.removeprefix(stem).lstrip("0") or "0" for name in features]
+    counts = ([str(first + at) for at in range(len(features))] for first in (0, 1))
+    if stem == features[0] or numbers not in counts:
         raise DeviceError(
             "no_features",
-            f"The job does not say in which order the model takes the columns of {file.path}. "
+            f"The job does not say which columns of {file.path} the model takes. "
             f"Add this under [data]: features = {json.dumps(features, ensure_ascii=False)}",
         )
     return tuple(features)

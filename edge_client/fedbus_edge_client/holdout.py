@@ -5,6 +5,8 @@ the job's seed. So what is held out stays held out while the file grows and when
 """
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from fedbus_edge_client.table import blocks
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few they are
 STRETCH_WINDOWS = 4  # a stretch is this many windows long, so that few are lost at its ends
+OVERLAP_ROWS = 16  # the fewest by which a file is known again
 
 
 def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
@@ -32,12 +35,31 @@ def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
     return held
 
 
-def held_series_rows(x: NDArray[Any], share: float, window: int, stride: int) -> NDArray[np.bool_]:
-    """Whole stretches of a series, counted from its first row."""
-    length = stride if stride >= window else STRETCH_WINDOWS * math.ceil(window / stride) * stride
-    phase = float(_hashes(x[:window]).sum()) / 2**64
-    held = (phase + GOLDEN * np.arange(len(x) // length + 1)) % 1 < share
-    return np.repeat(held, min(length, len(x)))[: len(x)]
+@dataclass(frozen=True)
+class Series:
+    """Where a file's rows stand in the series that it holds."""
+
+    hashes: bytes  # of each row
+    phase: float  # follows from the series' first rows, and picks the stretches
+    first: int  # rows that have been cut from the file's head
+
+    @classmethod
+    def of(cls, x: NDArray[Any], window: int, earlier: Iterable["Series"]) -> "Series":
+        """A file that goes on from the middle of an earlier one keeps that one's count."""
+        hashes = _hashes(x)
+        own = hashes.tobytes()
+        head = own[: max(window, OVERLAP_ROWS) * hashes.itemsize]
+        for old in earlier:
+            at = old.hashes.find(head)
+            if at >= 0 and own.startswith(old.hashes[at:]):
+                return cls(own, old.phase, old.first + at // hashes.itemsize)
+        return cls(own, float(hashes[:window].sum()) / 2**64, 0)
+
+    def held_rows(self, rows: int, share: float, window: int, stride: int) -> NDArray[np.bool_]:
+        """Whole stretches, counted from the series' first row."""
+        strides = 1 if stride >= window else STRETCH_WINDOWS * math.ceil(window / stride)
+        stretches = np.arange(self.first, self.first + rows) // (strides * stride)
+        return np.asarray((self.phase + GOLDEN * stretches) % 1 < share)
 
 
 def _hashes(x: NDArray[Any]) -> NDArray[np.uint64]:

@@ -1,7 +1,5 @@
 """The arrays of an .npz file."""
 
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +29,9 @@ def load_arrays(path: Path, names: tuple[str, ...] | None = None) -> dict[str, N
                     )
                 stored = {name: known[name] for name in names if name in known}
             return {name: np.asarray(file[key]) for name, key in stored.items()}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (DeviceError, OSError):
+        raise
+    except Exception as error:  # zip, its compressors and numpy each have their own
         raise DeviceError(
             "bad_file",
             f"{path} cannot be read ({error}). "

@@ -42,7 +42,7 @@ def submit(
     from fedbus.client.models import fetch_brief, fetch_model
     from fedbus.inheritance import inherit
     from fedbus.job_file import read_job
-    from fedbus.submission import Submission, prepare
+    from fedbus.submission import Submission, prepare, unnamed_data
     from fedbus_core.brief import Brief
     from fedbus_core.record import JobState
 
@@ -62,6 +62,8 @@ def submit(
                 brief = Brief.decode(await fetch_brief(client, earlier))
                 submission = inherit(submission, brief, weights)
             progress.note(submission.describe())
+            if advice := unnamed_data(job):
+                progress.note(advice)
             return await client.submit(job, submission.brief.encode(), submission.weights)
 
     id = asyncio.run(send(submission))

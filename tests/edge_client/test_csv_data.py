@@ -123,12 +123,18 @@ def test_job_settles_an_ambiguous_decimal_mark(tmp_path, decimal, rpm):
     assert read(tmp_path, "oil_temp;rpm;state\n1;1.250;ok\n", decimal=decimal)[0] == [[1, rpm]]
 
 
-def test_without_features_columns_are_never_mismatched(tmp_path):
-    text = "timestamp,x2,x10,state\n1700000000,1,2,ok\n"
+@pytest.mark.parametrize("names", ["x1,x2", "f00,f01", "s1,s2"])
+def test_numbered_columns_need_no_features(tmp_path, names):
+    text = f"timestamp,{names},state\n1700000000,1,2,ok\n"
     assert read(tmp_path, text, features=None)[0] == [[1, 2]]
-    with pytest.raises(DeviceError, match=r'features = \["x10", "x2"\]') as caught:
-        read(tmp_path, text.replace("x2,x10", "x10,x2"), features=None)
+
+
+@pytest.mark.parametrize("names", ["x2,x1", "x1,x3", "x1,y2", "pressure,rpm", "x,x1"])
+def test_without_features_other_columns_are_refused_with_the_line_to_add(tmp_path, names):
+    with pytest.raises(DeviceError) as caught:
+        read(tmp_path, f"{names},state\n1,2,ok\n", features=None)
     assert caught.value.kind == "no_features"
+    assert 'features = ["{}", "{}"]'.format(*names.split(",")) in str(caught.value)
 
 
 def test_two_classes_on_one_output_are_0_and_1(tmp_path):

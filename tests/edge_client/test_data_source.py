@@ -17,8 +17,8 @@ def spec(*shape, target="class", outputs=(2,), dtype="float32"):
 
 
 def log(path, rows, modified=None):
-    """Column a holds the row's number, so that an example tells where it came from."""
-    path.write_text("a,b,label\n" + "".join(f"{n},{-n},{n % 2}\n" for n in rows))
+    """Column x1 holds the row's number, so that an example tells where it came from."""
+    path.write_text("x1,x2,label\n" + "".join(f"{n},{-n},{n % 2}\n" for n in rows))
     if modified:
         os.utime(path, (modified, modified))
     return path
@@ -97,11 +97,35 @@ def test_windows_do_not_leak_and_keep_their_side(tmp_path_factory, window, strid
     assert numbers(before.train) <= numbers(after.train)
 
 
+@given(window=st.integers(3, 12), stride=st.integers(1, 15), lost=st.integers(1, 250))
+def test_windows_keep_their_side_when_old_rows_are_cut(tmp_path_factory, window, stride, lost):
+    path = tmp_path_factory.mktemp("series") / "log.csv"
+    settings = {"window": window, "stride": stride, "holdout": 0.25}
+    uncut = source(log(path, range(900)), spec(2, window), **settings).load()
+    data = source(log(path, range(600)), spec(2, window), **settings)
+    data.load()
+    for first, end in (lost, 700), (2 * lost, 900):
+        log(path, range(first, end))
+        cut = data.load()
+    for side, whole in (cut.train, uncut.train), (cut.held_out, uncut.held_out):
+        expected = [rows for rows in everything(whole)[0][:, 0].tolist() if rows[0] >= first]
+        assert everything(side)[0][:, 0].tolist() == expected
+
+
+def test_number_that_a_logger_is_writing_waits_for_its_line_end(tmp_path):
+    (path := tmp_path / "log.csv").write_text(text := "label,x1,x2\n0,1,5.5\n")
+    data = source(path, holdout=0)
+    data.load()
+    for ending, expected in ("7.2", [5.5]), ("7.25", [5.5]), ("7.25\n", [5.5, 7.25]):
+        path.write_text(f"{text}1,2,{ending}")
+        assert everything(data.load().train)[0][:, 1].tolist() == expected
+
+
 def test_windows_span_no_two_files_no_restart_and_no_skipped_row(tmp_path):
     log(tmp_path / "a.csv", range(4))
     log(tmp_path / "b.csv", [10, 11])
-    restart = "a,b,label\n30,0,0\n31,0,0\n32,0,1\n"
-    (tmp_path / "c.csv").write_text("a,b,label\n18,0,0\n19,,0\n20,0,0\n21,0,0\n" + restart)
+    restart = "x1,x2,label\n30,0,0\n31,0,0\n32,0,1\n"
+    (tmp_path / "c.csv").write_text("x1,x2,label\n18,0,0\n19,,0\n20,0,0\n21,0,0\n" + restart)
     x, y = everything(source(tmp_path, spec(2, 3), window=3, stride=1, holdout=0).load().train)
     assert x[:, 0].tolist() == [[0, 1, 2], [1, 2, 3], [30, 31, 32]]
     assert y.tolist() == [0, 1, 1]

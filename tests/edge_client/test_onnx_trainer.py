@@ -105,7 +105,7 @@ def test_many_long_class_names_stay_within_the_limits():
 
 
 def test_rows_with_empty_cells_are_reported(tmp_path):
-    (tmp_path / "d.csv").write_text("a,b,label\n1,2,0\n3,,1\n5,6,1\n")
+    (tmp_path / "d.csv").write_text("x1,x2,label\n1,2,0\n3,,1\n5,6,1\n")
     device = Device(networks.mlp([2, 2]), data={"target": "label", "holdout": 0})
     assert trained(device, tmp_path / "d.csv").metrics["skipped_rows"] == 1
 

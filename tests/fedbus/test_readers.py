@@ -1,0 +1,125 @@
+"""Whatever a user's file holds, its reader returns a value or raises an error meant for users."""
+
+import io
+import zipfile
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedbus import model_files
+from fedbus.job_file import job_from, read_job
+from fedbus.sample import study
+from fedbus.submission import prepare, unnamed_data
+from fedbus_core import limits
+from fedbus_core.data_settings import DataSettings
+from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.job import Job
+from fedbus_edge_client.data_source import DataSource
+from fedbus_model.networks import mlp
+from tests.damage import damaged, memory_cap, with_wrong_value
+
+ARRAYS = {"x": np.ones((3, 2), np.float32), "y": np.array([0, 1, 0])}
+CSV = b'time;a;b;state\n10:00;1,5;"2";ok\n10:01;-3;4e1;fault\n\n10:02;0,25;1.000;ok\n'
+DATA = {"target": "state", "features": ["a", "b"], "classes": ["ok", "fault"]}
+JOB = b'rounds = 3\n[model]\nfile = "m.onnx"\n[data]\nclasses = ["a", 1]\nholdout = 0.1\n'
+many = settings(max_examples=100)
+
+
+def npz(save=np.savez):
+    save(file := io.BytesIO(), **ARRAYS)
+    return file.getvalue()
+
+
+def written(factory, name, content):
+    (path := factory.getbasetemp() / name).write_bytes(content)
+    return path
+
+
+def load(path):
+    return DataSource(path, DataSettings(**DATA, holdout=0), None).load().train
+
+
+MODELS = {"m.npz": npz(), "m.safetensors": safetensors.numpy.save(ARRAYS), "m.onnx": mlp([2, 2])}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_model_file_is_refused_or_fills_its_manifest(tmp_path_factory, name, data):
+    path = written(tmp_path_factory, name, data.draw(damaged(MODELS[name])))
+    with suppress(FedbusError):
+        submission = prepare(Job(rounds=1, model={"file": name}), path.parent)
+        assert len(submission.weights) == submission.brief.manifest.size
+
+
+@many
+@given(damaged(npz()) | damaged(npz(np.savez_compressed)))
+def test_npz_data_is_refused_or_unchanged(tmp_path_factory, content):
+    with suppress(DeviceError):
+        x, _ = load(written(tmp_path_factory, "d.npz", content)).take(np.arange(3))
+        assert x.tolist() == ARRAYS["x"].tolist()
+
+
+@many
+@given(damaged(CSV))
+def test_csv_is_refused_or_gives_finite_examples(tmp_path_factory, content):
+    path = written(tmp_path_factory, "d.csv", content)
+    with suppress(DeviceError):
+        x, y = (examples := load(path)).take(np.arange(len(examples)))
+        assert np.isfinite(x).all() and set(y.tolist()) <= {0, 1}
+    with suppress(FedbusError):
+        assert study(path, "state").rows > 0
+
+
+@many
+@given(damaged(JOB))
+def test_job_file_is_read_or_named_in_the_error(tmp_path_factory, content):
+    try:
+        assert read_job(written(tmp_path_factory, "job.toml", content)).rounds > 0
+    except FedbusError as error:
+        assert "job.toml" in str(error)
+
+
+@many
+@given(with_wrong_value(Job(rounds=1, model={"file": "m.onnx"}, data=DATA).model_dump()))
+def test_job_with_any_value_is_read_or_refused_in_a_line(table):
+    try:
+        assert job_from(table if isinstance(table, dict) else {}).rounds > 0
+    except FedbusError as error:
+        assert "\n" not in str(error)
+
+
+def test_npz_that_inflates_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MODEL_BYTES", limits.MIB)
+    np.savez_compressed(tmp_path / "m.npz", w=np.zeros(16 * limits.MIB, np.uint8))
+    with memory_cap(limits.MIB), pytest.raises(FedbusError, match="the limit is"):
+        model_files.read_weights(tmp_path / "m.npz")
+
+
+@pytest.mark.parametrize("read", [model_files.read_weights, load])
+def test_npz_that_claims_more_than_it_holds_is_refused(tmp_path, read):
+    with zipfile.ZipFile(tmp_path / "m.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (2**50,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(FedbusError, match=r"m\.npz"):
+        read(tmp_path / "m.npz")
+
+
+@pytest.mark.parametrize("name", ["d.csv", "job.toml", *MODELS])
+def test_huge_file_is_refused_in_little_memory(tmp_path, name):
+    with (path := tmp_path / name).open("wb") as file:
+        file.truncate(2 * limits.MODEL_BYTES)
+    read = {"d.csv": load, "job.toml": read_job}.get(name)
+    with memory_cap(32 * limits.MIB), pytest.raises(FedbusError, match=r"over|limit"):
+        read(path) if read else prepare(Job(rounds=1, model={"file": name}), tmp_path)
+
+
+@pytest.mark.parametrize("missing", ["features", "classes", "target"])
+def test_submit_names_the_list_that_csv_devices_lack(missing):
+    job = Job(rounds=1, model={"file": "m.onnx"}, data=DATA | {missing: None})
+    named = [key for key in DATA if f"{key} = " in (unnamed_data(job) or "")]
+    assert named == ([] if missing == "target" else [missing])
