@@ -21,7 +21,7 @@ from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from fedbus_broker.address import Address, Broker, Version
-from fedbus_broker.failure import Failure, cause, refusal
+from fedbus_broker.failure import Failure, NoRetention, cause, refusal
 from fedbus_broker.packets import PACKET_BYTES, Packets
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
@@ -87,6 +87,7 @@ class Connection(asyncio.BufferedProtocol):
         self._leaving = False
         self._congested = False
         self._largest = math.inf  # the broker's limit on a packet
+        self._retains = True
         self._warned: set[str] = set()
 
         self._keepalive: float = broker.keepalive
@@ -160,7 +161,7 @@ class Connection(asyncio.BufferedProtocol):
         elif len(name) + len(payload) + 8 > self._largest:  # the broker would hang up
             self._warn("a message is too large for the broker", limit=self._largest, topic=topic)
         else:
-            self._paho.post(name, payload, retain)
+            self._paho.post(name, payload, retain and self._retains)
 
     def subscribe(self, filter: str) -> None:
         self._paho.subscribe(filter)
@@ -234,12 +235,15 @@ class Connection(asyncio.BufferedProtocol):
     def _on_connect(
         self, _client: Any, _data: Any, _flags: Any, reason: ReasonCode, told: Properties | None
     ) -> None:
-        if reason.is_failure:
+        if reason == "Retain not supported":
+            self._end(NoRetention(refusal(reason)))
+        elif reason.is_failure:
             unsupported = reason == "Unsupported protocol version"
             self._end(Failure(refusal(reason), maybe_version=unsupported))
         elif not self._accepted and not self._failure:
             self._accepted = True
             self._largest = getattr(told, "MaximumPacketSize", math.inf)
+            self._retains = bool(getattr(told, "RetainAvailable", True))  # else it would hang up
             self._keepalive = min(self._keepalive, getattr(told, "ServerKeepAlive", 0) or math.inf)
             self._keep_alive()
             self._answered.set()

@@ -10,7 +10,7 @@ import structlog
 
 from fedbus_broker.address import Address, Broker, Version
 from fedbus_broker.connection import Connection, Listener
-from fedbus_broker.failure import Failure
+from fedbus_broker.failure import Failure, NoRetention
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine import Publish
 
@@ -76,8 +76,15 @@ class Dialer:
         return await self._attempt(address, "3.1.1")
 
     async def _attempt(self, address: Address, version: Version) -> Connection:
+        will = self._will()
+        try:
+            return await self._open(address, version, will)
+        except NoRetention:
+            return await self._open(address, version, will and Publish(will.topic, will.payload))
+
+    async def _open(self, address: Address, version: Version, will: Publish | None) -> Connection:
         connection = Connection(self._broker, address, version, self._client_id, self._listener)
-        await connection.open(self._will())
+        await connection.open(will)
         return connection
 
     async def _back_off(self) -> None:

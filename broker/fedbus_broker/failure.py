@@ -26,6 +26,10 @@ class Failure(Exception):
         self.maybe_version = maybe_version  # a broker without MQTT 5 could have done this
 
 
+class NoRetention(Failure):
+    """The broker keeps no retained messages, and so has refused a retained will."""
+
+
 def refusal(reason: ReasonCode) -> str:
     return REASONS.get(str(reason), f"the broker said: {str(reason).lower()}")
 

@@ -53,6 +53,18 @@ async def test_a_dropped_connection_leaves_its_retained_will(way):
 
 
 @in_loop
+async def test_a_broker_that_retains_nothing_still_passes_messages_and_wills():
+    listener, talker = Toy("status"), Toy(will=Publish("status", b"gone", retain=True))
+    with Mosquitto("retain_available false") as broker:
+        async with running(broker.url, listener):
+            async with running(broker.url, talker):
+                talker.do(Publish("status", b"here", retain=True))
+                await until(lambda: listener.messages)
+            await until(lambda: len(listener.messages) == 2)
+    assert listener.messages == [("status", b"here", False), ("status", b"gone", False)]
+
+
+@in_loop
 async def test_a_clean_stop_sends_the_last_words_and_no_will(way):
     url, options = way
     words = [("t", bytes([number]) * 20_000, False) for number in range(30)] + [("t", b".", False)]
