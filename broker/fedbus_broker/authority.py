@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -14,6 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 DAY = 86400.0
 AUTHORITY_SECONDS = 30 * 365 * DAY
 SKEW_SECONDS = 2 * DAY  # a certificate is valid this long before it is made, for slow clocks
+EPOCH = 0.0  # where the clock of a device without a battery starts
 
 PEM = serialization.Encoding.PEM
 
@@ -21,6 +22,16 @@ PEM = serialization.Encoding.PEM
 class Issued(NamedTuple):
     pem: str
     serial: str  # hexadecimal
+    expires: float
+
+
+class Holder(NamedTuple):
+    """What a member's certificate says."""
+
+    user: str
+    public_key: str
+    serial: str
+    issued: float
     expires: float
 
 
@@ -57,7 +68,7 @@ class Authority:
     def __init__(self, key: str, certificate: str) -> None:
         self.key, self.certificate = key, certificate
         self._key = _private(key)
-        own = x509.load_pem_x509_certificate(certificate.encode())
+        self._own = own = x509.load_pem_x509_certificate(certificate.encode())
         self._name = own.subject
         self._begins = own.not_valid_before_utc
         self.expires = own.not_valid_after_utc.timestamp()
@@ -67,7 +78,7 @@ class Authority:
         key = new_key()
         private, name = _private(key), _name(title[:64])
         certificate = (
-            _builder(name, name, private.public_key(), now - SKEW_SECONDS, now + AUTHORITY_SECONDS)
+            _builder(name, name, private.public_key(), EPOCH, now + AUTHORITY_SECONDS)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(_usage(authority=True), critical=True)
             .sign(private, hashes.SHA256())
@@ -95,6 +106,23 @@ class Authority:
             builder = builder.add_extension(names, critical=False)
         signed = builder.sign(self._key, hashes.SHA256())
         return Issued(signed.public_bytes(PEM).decode(), f"{signed.serial_number:x}", expires)
+
+    def holder(self, certificate: str) -> Holder | None:
+        """None unless this authority has signed it."""
+        try:
+            parsed = x509.load_pem_x509_certificate(certificate.encode())
+            parsed.verify_directly_issued_by(self._own)
+        except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
+            return None
+        (name,), key = parsed.subject, parsed.public_key()
+        assert isinstance(key, ec.EllipticCurvePublicKey)
+        return Holder(
+            user=str(name.value),
+            public_key=_public_text(key),
+            serial=f"{parsed.serial_number:x}",
+            issued=parsed.not_valid_before_utc.timestamp() + SKEW_SECONDS,
+            expires=parsed.not_valid_after_utc.timestamp(),
+        )
 
     def revocation_list(self, serials: Iterable[str]) -> str:
         """It never lapses: a broker with a lapsed list would refuse everyone."""

@@ -42,7 +42,11 @@ class Renewal(Message):
 
     type = "renewal"
 
-    ticket: Id  # the fingerprint of the one that it holds
+    certificate: Pem  # the one that it holds
+
+    @property
+    def ticket(self) -> str:
+        return fingerprint(self.certificate)
 
 
 class Answer(Message):
@@ -130,7 +134,7 @@ class Renewer(_Asker):
     def __init__(
         self, topics: Topics, user: str, certificate: str, store: Callable[[str], None]
     ) -> None:
-        super().__init__(topics, user, Renewal(ticket=fingerprint(certificate)), RENEW_PAUSE)
+        super().__init__(topics, user, Renewal(certificate=certificate), RENEW_PAUSE)
         self._store = store
 
     def _on_answer(self, answer: Answer) -> None:
@@ -143,7 +147,7 @@ class Renewer(_Asker):
 
     def _on_stored(self, certificate: str) -> None:
         log.info("renewed the certificate")
-        self._question, self._pause = Renewal(ticket=fingerprint(certificate)), FIRST_PAUSE
+        self._question, self._pause = Renewal(certificate=certificate), FIRST_PAUSE
         self.deadline = self._ask_at = self.now
 
 

@@ -21,7 +21,7 @@ from fedbus.fleet.settings import HUB, Settings
 from fedbus_broker import access, configuration
 from fedbus_broker.access import Kind
 from fedbus_broker.address import Broker
-from fedbus_broker.authority import AUTHORITY_SECONDS, DAY, Authority, new_key, public_key
+from fedbus_broker.authority import AUTHORITY_SECONDS, DAY, EPOCH, Authority, new_key, public_key
 from fedbus_broker.configuration import CA, CERT, CONFIGURATION, KEY, REVOKED, RULES
 from fedbus_core.errors import FedbusError
 from fedbus_core.topics import check_id
@@ -70,7 +70,7 @@ class FleetFolder:
         now, key = time.time(), new_key()
         authority = Authority.create(f"Fedbus {settings.site} {settings.fleet}", now)
         hosts = (*settings.hosts, settings.local.host)
-        own = authority.issue("broker", public_key(key), now, AUTHORITY_SECONDS, hosts)
+        own = authority.issue("broker", public_key(key), EPOCH, authority.expires, hosts)
         _write(path, {settings_file.FILE: settings.text()})
         _write(path / "authority", {KEY: authority.key, CERT: authority.certificate})
         _write(path / "broker", {CA: authority.certificate, CERT: own.pem, KEY: key})
@@ -176,6 +176,16 @@ class FleetFolder:
             self._write_rules(register)
         return self.broker / CONFIGURATION
 
+    def kept_for(self, register: Register, id: str) -> str | None:
+        """The site, if this is the name of one of its servers, made or not."""
+        site = self.settings.site
+        if site == HUB:
+            owner = register.find(id.rpartition("-")[0])
+            if owner is None or owner.role != "site":
+                return None
+            site = owner.id
+        return site if id.lower() in access.site_servers(site.lower()) else None
+
     def rules(self, register: Register) -> str:
         return "\n".join([*access.fleet_rules(self.settings.topics, register.ruled()), ""])
 
@@ -214,9 +224,8 @@ class FleetFolder:
             )
         if site != HUB and role == "server" and id not in (names := access.site_servers(site)):
             raise FedbusError(f"This site's servers are named {names[0]} to {names[-1]}. Use one.")
-        owner = register.find(id.rpartition("-")[0])
-        if owner and owner.role == "site" and id in access.site_servers(owner.id):
-            raise FedbusError(f"{id!r} is kept for a server of the site {owner.id}. Use another.")
+        if (owner := self.kept_for(register, id)) and (owner, role) != (site, "server"):
+            raise FedbusError(f"{id!r} is kept for a server of the site {owner}. Use another.")
         for name in (id, *(access.site_servers(id) if role == "site" else ())):
             if register.find(name) or name == HUB:
                 raise FedbusError(

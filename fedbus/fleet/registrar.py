@@ -80,6 +80,8 @@ class Desk:
     def __call__(self, user: str, question: Application | Renewal) -> Answer | None:
         with self._folder.register(write=True) as register:
             asker = register.find(member_id(user))
+            if asker is None and isinstance(question, Renewal):
+                asker = self._readmit(register, user, question.certificate)
             if asker is None or asker.revoked:
                 return None
             if isinstance(question, Application):
@@ -101,7 +103,7 @@ class Desk:
             0,
         ):
             return Answer(ticket=application.ticket, certificate=known.certificate)
-        elif known:
+        elif known or self._folder.kept_for(register, id):
             reason = "That name is taken. Give the agent another --id, or an empty state folder."
         elif now >= kit.expires:
             reason = f"The enrolment kit has expired. {new_kit}"
@@ -117,6 +119,17 @@ class Desk:
             return Answer(ticket=application.ticket, certificate=device.certificate)
         log.warning("refused", device=id, kit=kit.id, reason=reason)
         return Answer(ticket=application.ticket, refused=reason)
+
+    def _readmit(self, register: Register, user: str, certificate: str) -> Entry | None:
+        """A register from a backup lacks the devices that came later, yet the broker takes them."""
+        held = self._folder.authority.holder(certificate)
+        if held is None or held.user != user or "@" in user:
+            return None
+        device = Entry(user, "device", held.public_key, certificate, held.issued, held.expires)
+        register.add(device)
+        register.note_serial(held.serial, user)
+        log.warning("entered a device that the register lacked", device=user)
+        return device
 
     def _renew(self, register: Register, member: Entry, renewal: Renewal) -> Answer:
         now = self._clock()

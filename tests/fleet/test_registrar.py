@@ -1,6 +1,8 @@
 """The registrar's decisions, and the two state machines that talk to it, without a network."""
 
 import contextlib
+import shutil
+import subprocess
 import time
 
 import pytest
@@ -8,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedbus.fleet.enrolment import Applicant, Application, Renewal, Renewer, fingerprint
+from fedbus.fleet.enrolment import Applicant, Application, Renewal, Renewer
 from fedbus.fleet.folder import FleetFolder
 from fedbus.fleet.registrar import Desk, Registrar
 from fedbus_broker.authority import DAY, new_key, signing_request
@@ -83,23 +85,51 @@ def test_what_a_request_asks_for_is_ignored(hub):
 
 
 def test_only_a_live_enrolment_kit_enrols_and_it_cannot_renew(hub):
-    ask(hub, IMAGE, application("a"))
+    renewal = Renewal(certificate=ask(hub, IMAGE, application("a")).certificate)
     assert [ask(hub, user, application("b")) for user in ("a", "s1@server", "image")] == [None] * 3
-    assert [ask(hub, user, Renewal(ticket="t")) for user in (IMAGE, "s1", "b")] == [None] * 3
+    assert [ask(hub, user, renewal) for user in (IMAGE, "s1", "b")] == [None] * 3
     hub.revoke(["image"])
     assert ask(hub, IMAGE, application("b")) is None
 
 
 def test_revocation_covers_every_certificate_that_a_member_has_had(hub):
     old = ask(hub, IMAGE, application("a")).certificate
-    assert ask(hub, "a", Renewal(ticket=fingerprint(old)), days=49).certificate is None
-    new = ask(hub, "a", Renewal(ticket=fingerprint(old)), days=51).certificate
+    assert ask(hub, "a", Renewal(certificate=old), days=49).certificate is None
+    new = ask(hub, "a", Renewal(certificate=old), days=51).certificate
     assert parsed(new).public_key() == parsed(old).public_key()
     assert (parsed(new).not_valid_after_utc - parsed(old).not_valid_after_utc).days == 51
     hub.revoke(["a"])
     revoked = x509.load_pem_x509_crl((hub.broker / "revoked.pem").read_bytes())
     assert {r.serial_number for r in revoked} == {parsed(pem).serial_number for pem in (old, new)}
-    assert ask(hub, "a", Renewal(ticket=fingerprint(new)), days=120) is None
+    assert ask(hub, "a", Renewal(certificate=new), days=120) is None
+
+
+def test_a_device_that_enrolled_after_the_backup_renews_and_can_be_revoked(hub, tmp_path):
+    restored = FleetFolder(shutil.copytree(hub.path, tmp_path / "backup"))
+    old = ask(hub, IMAGE, application("a")).certificate
+    foreign = (new_fleet(tmp_path / "other").add("device", "a") / "cert.pem").read_text()
+    assert [ask(restored, "a", Renewal(certificate=c)) for c in (foreign, "rubbish")] == [None] * 2
+
+    assert ask(restored, "a", Renewal(certificate=old), days=49).certificate is None
+    assert "taken" in ask(restored, IMAGE, application("a")).refused
+    new = ask(restored, "a", Renewal(certificate=old), days=51).certificate
+    assert parsed(new).public_key() == parsed(old).public_key()
+    restored.revoke(["a"])
+    revoked = x509.load_pem_x509_crl((restored.broker / "revoked.pem").read_bytes())
+    assert {r.serial_number for r in revoked} == {parsed(pem).serial_number for pem in (old, new)}
+
+
+def test_a_device_cannot_take_the_name_of_a_server_that_a_site_may_add(hub):
+    site = FleetFolder(hub.add_site("north", ("localhost",), 1))
+    for folder, kit in ((hub, IMAGE), (site, "enrolment@enrolment")):
+        assert "taken" in ask(folder, kit, application("North-2")).refused
+        assert ask(folder, kit, application("north-9")).certificate
+    assert site.add("server", "north-2").is_dir()
+
+
+def test_a_device_that_boots_in_1970_can_check_the_broker(hub):
+    check = ["openssl", "verify", "-attime", "10", "-CAfile", hub.kit("image") / "ca.pem"]
+    assert subprocess.run([*check, hub.broker / "cert.pem"]).returncode == 0
 
 
 def converse(hub, member, days):
