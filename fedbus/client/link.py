@@ -143,6 +143,11 @@ class Link:
             raise FedbusError(f"Cannot read the password in {path}: {error.strerror}.") from None
         except UnicodeDecodeError:
             raise FedbusError(f"{path} is not UTF-8 text. Save the password in UTF-8.") from None
-        if not password:
+        if not password.strip():
             raise FedbusError(f"{path} has no password. Put it on the first line.")
+        if password != password.strip():
+            raise FedbusError(
+                f"The password in {path} begins or ends with a space. Remove it, or if it is "
+                "meant, give the password in FEDBUS_PASSWORD."
+            )
         return password

@@ -36,7 +36,9 @@ class Kit(Value):
         from fedbus.job_file import read_toml
 
         path = Path(path).expanduser().absolute()
-        file = path if path.suffix == ".toml" and not os.path.isdir(path) else path / SETTINGS
+        file = (
+            path if path.suffix.lower() == ".toml" and not os.path.isdir(path) else path / SETTINGS
+        )
         try:
             file.stat()
         except OSError as error:
@@ -47,7 +49,7 @@ class Kit(Value):
         fields = read_toml(file)
         if fields.get("format") != FORMAT:
             raise FedbusError(
-                f"{file} has format {fields.get('format', 'none')}, and this release reads kits of "
+                f"{file} has format {fields.get('format')!r}, and this release reads kits of "
                 f"format {FORMAT}. Give a kit from `fedbus fleet`, or install a newer Fedbus."
             )
         try:

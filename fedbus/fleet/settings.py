@@ -36,7 +36,7 @@ class Settings(Value):
         fields = read_toml(file)
         if fields.get("format") != FORMAT:
             raise FedbusError(
-                f"{file} has format {fields.get('format', 'none')}, and this release reads format "
+                f"{file} has format {fields.get('format')!r}, and this release reads format "
                 f"{FORMAT}. Install the Fedbus that wrote it."
             )
         try:

@@ -73,6 +73,7 @@ def test_a_kit_that_went_through_windows_works_and_a_newer_one_is_refused(hub, t
     for file in kit.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert Link(kit=kit).member.id == "d1"
+    assert Link(kit=shutil.copy(kit / "kit.toml", kit / "KIT.TOML")).member.id == "d1"
     (kit / "kit.toml").write_text("format = 2")
     with pytest.raises(FedbusError, match="newer Fedbus"):
         Link(kit=kit)

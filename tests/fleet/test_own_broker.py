@@ -46,6 +46,12 @@ def test_a_password_file_as_editors_save_it(tmp_path, saved):
     assert "p w" not in repr((Link(user="me", password="p w"), link.endpoint))
 
 
+def test_a_stray_space_in_a_password_file_is_named(tmp_path):
+    (tmp_path / "password").write_bytes(b"secret \r\n")  # as cmd.exe's `echo secret > FILE` saves
+    with pytest.raises(FedbusError, match="ends with a space"):
+        Link(user="me", password_file=tmp_path / "password")
+
+
 def test_a_capped_job_over_websockets_with_passwords_costs_other_users_nothing(tmp_path):
     size, rate, readings = 100_000, 1_000_000, 2000
     tls, port = new_fleet(tmp_path / "pki").broker, local.free_port()
