@@ -118,11 +118,11 @@ class Tool:
 
 
 @contextmanager
-def devices(kits):
-    """Agents with the toy trainer, all on one thread of this process."""
+def devices(kits, function=toy.TRAINER):
+    """Agents, all on one thread of this process."""
 
     async def run():
-        workers, shells, trainer = Workers(), [], OwnTrainer.load(toy.TRAINER)
+        workers, shells, trainer = Workers(), [], OwnTrainer.load(function)
         for link in (Link(kit=kit) for kit in kits):
             shells.append(link.shell([Agent(link.member.id, link.topics, trainer)], workers))
         running = asyncio.gather(*(shell.run() for shell in shells))
