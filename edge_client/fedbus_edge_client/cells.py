@@ -56,8 +56,11 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def label_key(label: str) -> str:
-    """The same for all spellings of a label: `OK` and `ok`, or `1`, `01` and `1.0`."""
+    """The same for all spellings of a label: `OK`, `ok` and `Ok.`, or `1`, `01` and `1.0`."""
     text = folded(label)
+    text = text.removesuffix(".") or text
+    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{_GROUPERS}]\d{{3}})+", text):
+        text = text.translate(_PLAIN["."])
     if whole := re.fullmatch(r"([+-]?\d{1,18})(,0{1,2}|\.0+)?", text):
         return str(int(whole[1]))
     if re.fullmatch(r"[+-]?\d[.,]\d+e\+0\d", text):  # as numpy.savetxt writes labels

@@ -17,6 +17,7 @@ CSV_ENDINGS = (".csv", ".tsv")
 DELIMITERS = ",;\t|"
 HEADER_LINES = 100  # the header stands within this many lines
 LINE_LENGTH = 2**22  # characters
+SUMMARY = re.compile(r'"?((sub|grand )?totals?|sum|summe|gesamt|average|mean):?"?[,;\t|]', re.I)
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 SAVE_AS_UTF8 = "The file is not UTF-8 text; save it as 'CSV UTF-8'."
 
@@ -35,9 +36,10 @@ def known_names(settings: DataSettings) -> list[str]:
 class CsvFile:
     """`wanted` are the column names that the job knows. They tell the header from a title."""
 
-    def __init__(self, path: Path, wanted: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, wanted: Sequence[str] = ()) -> None:
         self.path = path
         self.header_line = 0
+        self._may_sum_up = False
         with path.open("rb") as file:
             self._encoding = json.detect_encoding(file.read(4))
         with self.lines() as lines:
@@ -47,13 +49,20 @@ class CsvFile:
         self.is_new = not any(line.endswith("\n") and line.strip() for line in head)
         self._keys = [column_key(name) for name in self.names]
         self._first_name = self.names[0] if self.names else None
+        # Among times or ids, `Total` begins a spreadsheet's summary. Among words it may be data.
+        top = next((line for line in head[self.header_line :] if line.strip()), "")
+        self._may_sum_up = re.search(r"\d", top.partition(self.delimiter)[0]) is not None and {
+            *self._keys[:1]
+        }.isdisjoint(map(column_key, wanted))
 
     @contextmanager
     def lines(self) -> Iterator[Iterator[str]]:
-        """The lines below the header."""
+        """The lines below the header. A row that sums up the others is blank."""
         # Bytes of another encoding do no harm in a column that the job does not read.
         with self.path.open(encoding=self._encoding, errors="replace") as file:
             lines = self._whole(iter(partial(file.readline, LINE_LENGTH), ""))
+            if self._may_sum_up:
+                lines = ("\n" if SUMMARY.match(line) else line for line in lines)
             yield islice(lines, self.header_line, None)
 
     def _whole(self, lines: Iterator[str]) -> Iterator[str]:

@@ -49,6 +49,7 @@ def find_features(file: CsvFile, target: str | None) -> tuple[list[str], dict[st
             f"{file.path} has no column of numbers to learn from. "
             "It needs a line of column names, and rows of measurements below it.",
         )
+    file.columns(features)  # refuses a name that stands twice
     return features, others
 
 

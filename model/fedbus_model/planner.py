@@ -16,7 +16,7 @@ from fedbus_model.backward import differentiate
 from fedbus_model.graph import Network, Wire, nodes_behind, op, stored_behind
 from fedbus_model.objective import Objective, main_output, objective
 from fedbus_model.probing import cause, probe
-from fedbus_model.reading import NOTES, read_network
+from fedbus_model.reading import NOTES, check_valid, read_network
 from fedbus_model.repairs import repair, set_inference_mode
 from fedbus_model.rules.shapes import indices, reshape_like
 from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
@@ -39,7 +39,17 @@ class Planned:
 
 
 def make_plan(path: Path, job: Job) -> Planned:
-    network = read_network(path)
+    try:
+        return _plan(read_network(path), job)
+    except FedbusError:
+        raise
+    except Exception:
+        check_valid(path)  # only now, since it also objects to files that train well
+        raise
+
+
+def _plan(network: Network, job: Job) -> Planned:
+    _check_order(network, job)
     job = job.model_copy(update={"data": unwrap(network, job.data)})
     _fix_free_axes(network.input, job.data)
     set_inference_mode(network)
@@ -86,6 +96,19 @@ def make_plan(path: Path, job: Job) -> Planned:
         notes.append("With holdout = 0 the model gets no anomaly threshold.")
     names = [[wire.name for wire in group] for group in (chosen.frozen, chosen.untrainable)]
     return Planned(plan, _values(changing), kinds, names[0], names[1], notes)
+
+
+def _check_order(network: Network, job: Job) -> None:
+    """The weights and the scaling of a file that Fedbus exported go by place, not by name."""
+    if NOTES not in network.metadata:
+        return
+    for key, names in ("features", job.data.features), ("classes", job.data.classes):
+        own = json.loads(network.metadata.get(key, "[]"))
+        if names and list(names) != own and set(names) == set(own):
+            raise FedbusError(
+                f"{job.model.file} was trained with its {key} in another order. "
+                f"Write this under [data]: {key} = {json.dumps(own, ensure_ascii=False)}"
+            )
 
 
 def _values(wires: list[Wire]) -> Weights:

@@ -49,6 +49,17 @@ def read_network(path: Path) -> Network:
     return network
 
 
+def check_valid(path: Path) -> None:
+    model = _load(path)
+    try:
+        onnx.checker.check_model(model, full_check=True)
+        for tensor in model.graph.initializer:
+            numpy_helper.to_array(tensor)
+    except Exception as error:  # its C++ raises several kinds
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise FedbusError(f"{path.name} is not valid ONNX ({cause}). Export it again.") from error
+
+
 def _load(path: Path) -> ModelProto:
     try:
         if (size := path.stat().st_size) > limits.MODEL_BYTES:

@@ -49,6 +49,11 @@ SPELLINGS = {
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "other order and a timestamp": "time,state,rpm,oil_temp\n10:00,ok,1450,21.5\n"
     "10:01,fault,980,-3.25\n10:02,ok,1200,0.125\n",
+    "summary rows": "time,oil_temp,rpm,state\n10:00,21.5,1450,ok\n10:01,-3.25,980,fault\n"
+    "Subtotal,18.25,2430,\n10:02,0.125,1200,ok\nTotal,18.375,3630,ok",
+    "total among words": "phase,oil_temp,rpm,state\nleft,21.5,1450,ok\nright,-3.25,980,fault\n"
+    "total,0.125,1200,ok\n",
+    "period after a label": CLEAN.replace("fault", "Fault."),
     "note over two lines": 'oil_temp,rpm,state,note\n21.5,1450,ok,"a,\n1,2,ok,b"\n'
     "-3.25,980,fault,\n0.125,1200,ok\n",
     "Latin-1 in an unused column": CLEAN.replace("\n", ",\xb0C\n").encode("latin-1"),

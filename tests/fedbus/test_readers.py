@@ -5,6 +5,7 @@ import zipfile
 from contextlib import suppress
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 from hypothesis import given, settings
@@ -91,6 +92,39 @@ def test_job_with_any_value_is_read_or_refused_in_a_line(table):
         assert job_from(table if isinstance(table, dict) else {}).rounds > 0
     except FedbusError as error:
         assert "\n" not in str(error)
+
+
+def test_onnx_tensor_without_a_type_is_refused(tmp_path):
+    model = onnx.load_from_string(MODELS["m.onnx"])
+    model.graph.initializer[0].data_type = 0
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(FedbusError, match=r"m\.onnx is not valid ONNX"):
+        prepare(Job(rounds=1, model={"file": "m.onnx"}), tmp_path)
+
+
+@pytest.mark.parametrize("key", ["features", "classes"])
+def test_exported_model_refuses_a_job_that_reorders_its_names(tmp_path, key):
+    def submit(data):
+        return prepare(Job(rounds=1, model={"file": "m.onnx"}, data=data), tmp_path)
+
+    (tmp_path / "m.onnx").write_bytes(MODELS["m.onnx"])
+    first = submit(DATA)
+    model_files.write_model(tmp_path / "m.onnx", first.brief, first.weights, {})
+    assert submit(DATA).weights == first.weights
+    with pytest.raises(FedbusError, match=f'{key} = ."{DATA[key][0]}"'):
+        submit(DATA | {key: DATA[key][::-1]})
+
+
+def test_sample_with_a_repeated_column_is_refused(tmp_path_factory):
+    with pytest.raises(FedbusError, match="2 columns named 'a'"):
+        study(written(tmp_path_factory, "d.csv", CSV.replace(b"a;b", b"a;a")), "state")
+
+
+@pytest.mark.parametrize("separator", " ',")
+def test_target_with_thousands_separators_is_a_quantity(tmp_path_factory, separator):
+    rows = "".join(f'{n}.5,"12{separator}{n:03}"\n' for n in range(31))
+    sample = study(written(tmp_path_factory, "d.csv", f"a,watts\n{rows}".encode()), "watts")
+    assert (sample.labels, sample.target_mean) == (None, 12_015)
 
 
 def test_npz_that_inflates_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
