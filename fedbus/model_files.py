@@ -94,6 +94,8 @@ def _read_npz(path: Path) -> Weights:
     weights = {}
     with zipfile.ZipFile(path) as archive:
         _check_size(path, sum(member.file_size for member in archive.infolist()))
+        if (count := len(archive.infolist())) > limits.TENSORS:
+            raise FedbusError(f"{path} holds {count:,} tensors; the limit is {limits.TENSORS:,}.")
         for member in archive.infolist():
             with archive.open(member) as file:
                 array = np.lib.format.read_array(file, allow_pickle=False)

@@ -16,6 +16,7 @@ from fedbus_edge_client.cells import folded, listed, quoted, readings
 CSV_ENDINGS = (".csv", ".tsv")
 DELIMITERS = ",;\t|"
 HEADER_LINES = 100  # the header stands within this many lines
+HEADER_START = 2**18  # and begins within this many characters
 LINE_LENGTH = 2**22  # characters
 SUMMARY = re.compile(r'"?((sub|grand )?totals?|sum|summe|gesamt|average|mean):?"?[,;\t|]', re.I)
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"
@@ -43,7 +44,7 @@ class CsvFile:
         with path.open("rb") as file:
             self._encoding = json.detect_encoding(file.read(4))
         with self.lines() as lines:
-            head = list(islice(lines, HEADER_LINES))
+            head = _head(lines)
         self.delimiter, self.header_line, self.names = _find_header(head, wanted)
         # A logger has just made the file, and may be halfway through the header.
         self.is_new = not any(line.endswith("\n") and line.strip() for line in head)
@@ -105,6 +106,11 @@ class CsvFile:
                 text = "".join(cells).strip()
                 if not text or (text[0] == "#" and len(cells) != width):
                     cells = []
+                elif not width:
+                    raise DeviceError(
+                        "missing_column",
+                        f"{self.path} has no header. Add a first line that names the columns.",
+                    )
                 elif len(cells) != width:
                     if "".join(cells[width:]).strip():
                         raise DeviceError(
@@ -182,6 +188,17 @@ class CsvFile:
     def place(self, line: int, column: int | None = None) -> str:
         where = f"{self.path}, line {line}"
         return where if column is None else f"{where}, column {quoted(self.names[column])}"
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    """The lines that may be the header, and one more to compare the last of them with."""
+    head, length = [], 0
+    for line in islice(lines, HEADER_LINES):
+        head.append(line)
+        if length > HEADER_START:
+            break
+        length += len(line)
+    return head
 
 
 def _find_header(head: list[str], wanted: Iterable[str]) -> tuple[str, int, list[str]]:

@@ -111,6 +111,7 @@ FAULTS = [
     ("oil_temp;rpm;state\n1;1.450;ok\n", "ambiguous_number", "line 2, column 'rpm'"),
     ("oil_temp,rpm,state\n", "no_data", "no examples"),
     ("oil_temp,rpm,state\n1,,ok\n", "no_data", "empty cell"),
+    ("21.5,1450,0\n-3.25,980,1\n", "missing_column", "no header"),
     ("x" * 2**22 + "\n", "bad_file", "characters"),
 ]
 

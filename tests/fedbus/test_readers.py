@@ -134,6 +134,12 @@ def test_npz_that_inflates_past_the_limit_is_refused_unread(tmp_path, monkeypatc
         model_files.read_weights(tmp_path / "m.npz")
 
 
+def test_npz_with_too_many_tensors_is_refused_unread(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(limits, "TENSORS", 1)
+    with pytest.raises(FedbusError, match="2 tensors; the limit is 1"):
+        model_files.read_weights(written(tmp_path_factory, "m.npz", npz()))
+
+
 @pytest.mark.parametrize("read", [model_files.read_weights, load])
 def test_npz_that_claims_more_than_it_holds_is_refused(tmp_path, read):
     with zipfile.ZipFile(tmp_path / "m.npz", "w") as archive, archive.open("x.npy", "w") as file:
