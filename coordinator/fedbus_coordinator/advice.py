@@ -92,7 +92,10 @@ def warnings(
         last = Summary.model_validate_json(job.line)
         if last.refused:
             reasons = ", ".join(f"{count} {reason}" for reason, count in last.refused.items())
-            yield (
-                f"Round {last.round} was skipped, with updates refused: {reasons}. "
-                f"Read the agent's log on {', '.join(list(last.faults)[:3])}."
-            )
+            if "device_at_two_sites" in last.refused:
+                cure = "`fedbus devices` shows the id twice. Give one of them another."
+            elif "overflow" in last.refused:
+                cure = "The model left its dtype's range. Submit it with a lower learning rate."
+            else:
+                cure = f"Read the agent's log on {', '.join(list(last.faults)[:3])}."
+            yield f"Round {last.round} was skipped, with updates refused: {reasons}. {cure}"

@@ -76,6 +76,11 @@ class Job(Section):
                 "[round] fair_share lets one update weigh more than another, which [privacy] and "
                 'method = "median" rule out'
             )
+        if self.compression.upload == "topk" and self.aggregate.optimizer == "momentum":
+            raise ValueError(
+                'upload = "topk" delays most changes, and optimizer = "momentum" can then diverge; '
+                'use upload = "int8"'
+            )
         if self.round.fair_share and not self.round.max_staleness:
             raise ValueError("[round] fair_share is for late updates; set max_staleness too")
         if self.privacy and self.aggregate.clip:

@@ -12,9 +12,9 @@ from fedbus_core import limits, wire
 from fedbus_core.machine import Machine, Publish, Subscribe, Unsubscribe, Work
 from fedbus_core.messages.device import Status
 from fedbus_core.topics import Peer, Topics, check_id
+from fedbus_core.version import RELEASE
 from fedbus_core.wire import Dropped, Message
 
-RELEASE = "0.1.0"
 LIGHT_BYTES = 256 * limits.KIB  # arithmetic on this much takes less than a thread hop
 
 T = TypeVar("T")

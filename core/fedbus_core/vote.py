@@ -55,4 +55,5 @@ class Vote(Value):
 
 def voter_name(voter: str) -> str:
     """As a person would say it: "server a"."""
-    return " ".join(voter.split(":")[:2])
+    role, id = voter.split(":")[:2]
+    return id if id.startswith(role) else f"{role} {id}"

@@ -85,7 +85,7 @@ class Primary:
         if sums is None or tally.updates < closing.opening.min_updates:
             return None
         if tally.counts_twice():
-            tally.refuse("two_sites_on_one_broker", tally.updates)
+            tally.refuse("device_at_two_sites", tally.updates)
             return None
         pool = None
         update = Method(brief.job).combine(

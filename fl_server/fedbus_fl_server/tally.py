@@ -58,7 +58,7 @@ class Tally:
         return {name: total / weight for name, (total, weight) in scores if weight > 0}
 
     def counts_twice(self) -> bool:
-        """Whether two servers hold one device, as when one broker has two site names."""
+        """Whether two servers hold one device, as when its id is in use at two sites."""
         keys = entries(self.devices)["key"].tolist()
         return len(set(keys)) < len(keys)
 

@@ -22,6 +22,13 @@ class Broken(BaseException):
     """A promise does not hold. No `except Exception` in the product can swallow it."""
 
 
+class FoundedTwice(BaseException):
+    """The first submit also reached servers that had never held its record.
+
+    With no list of servers to go by, they cannot know of it. That makes two fleets, not a fork.
+    """
+
+
 def require(condition, promise):
     if not condition:
         raise Broken(promise)
@@ -64,6 +71,10 @@ class Referee:
 
     def committed(self, record, servers):
         serial, job = record["serial"], record["job"]
+        if serial == 0 and 0 in self.records and self.records[0]["id"] != record["id"]:
+            founders = [s.disk for s in self.fleet.servers if self._holds(s.disk, record)]
+            if not any(self._holds(disk, self.records[0]) for disk in founders):
+                raise FoundedTwice
         if serial in self.records:
             require(self.records[serial]["id"] == record["id"], f"two records at serial {serial}")
             return

@@ -219,6 +219,12 @@ def test_what_privacy_cannot_cover_is_refused_at_submit(settings, reason):
         )
 
 
+def test_top_k_with_server_momentum_is_refused_at_submit():
+    settings = {"compression": {"upload": "topk"}, "aggregate": {"optimizer": "momentum"}}
+    with pytest.raises(ValueError, match="can then diverge"):
+        Fleet().begin_submit(1, job=settings)
+
+
 TARGET = np.random.default_rng(0).normal(size=20_000).astype(np.float32)
 
 
