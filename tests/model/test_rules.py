@@ -202,6 +202,24 @@ def test_matmul(shape, weight, on_left):
     check(graph, shape, lambda x, w: w @ x if on_left else x @ w, [weight])
 
 
+@pytest.mark.parametrize(
+    ("equation", "weights"),
+    [
+        ("btd,d->bt", [(4,)]),
+        ("btd,hde->bhte", [(2, 4, 6)]),
+        ("btd, ke -> bk", [(2, 6)]),
+        ("btd,td->bd", [(1, 4)]),
+        ("btd,de,ef->bft", [(4, 2), (2, 6)]),
+        ("...d,de->...e", [(4, 2)]),
+        ("...d,de", [(4, 2)]),
+        ("btd->bd", []),
+    ],
+)
+def test_einsum(equation, weights):
+    graph = node("Einsum", ["a", "w0", "w1"][: len(weights) + 1], ["y"], equation=equation)
+    check(graph, (3, 4), lambda *operands: torch.einsum(equation, *operands), weights)
+
+
 REDUCTIONS = {
     "ReduceSum": torch.sum,
     "ReduceMean": torch.mean,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fedbus_model.graph import Node, Unsupported, Wire
 from fedbus_model.rules import (
     convolution,
+    einsum,
     elementwise,
     layout,
     linear,
@@ -42,6 +43,7 @@ GROUPS: dict[str, dict[str, Rule]] = {
     "Layers": {
         "Gemm": Rule(linear.gemm),
         "MatMul": Rule(linear.matmul),
+        "Einsum": Rule(einsum.einsum, note="No letter twice in one operand."),
         "Conv": Rule(convolution.conv, note=f"Any strides, padding, dilation and groups. {_FIXED}"),
         "ConvTranspose": Rule(convolution.conv_transpose, note="As Conv."),
         "LSTM": Rule(recurrent.recurrent, note=f"{_GATES} or peepholes.", every_output=True),
