@@ -58,6 +58,11 @@ def site_servers(site: str) -> list[str]:
     return [f"{site}-{number + 1}" for number in range(SITE_SERVERS)]
 
 
+def site_prefix(site: str) -> str:
+    """Begins the id of each of a site's devices, since sites cannot see each other's names."""
+    return f"{site}."
+
+
 def certify(topics: Topics, user: str) -> str:
     return f"{topics.root}certify/{user}"
 

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from fedbus.client.link import Link
 from fedbus.fleet.credentials import Credentials
+from fedbus.fleet.settings import HUB
 from fedbus.state_folder import StateFolder
+from fedbus_broker.access import site_prefix
 from fedbus_broker.shell import run_daemon
 from fedbus_broker.throttle import Throttle
 from fedbus_core.errors import FedbusError
@@ -51,7 +53,7 @@ def identity(role: str, link: Link, id: str | None, state: Path | None) -> Itera
                     f"{folder.path} is the state folder of {kept!r}. "
                     f"Start with --id {kept}, or give {id!r} its own folder with --state."
                 )
-            id = id or kept or new_id()
+            id = id or kept or new_id(link.member.site if link.member else HUB)
             if id != kept:
                 folder.write(ID_FILE, f"{id}\n".encode())
         except OSError as error:
@@ -69,10 +71,11 @@ def default_state(role: str, fleet: str, id: str | None) -> Path:
     return base / fleet / (f"{role}-{id}" if id else role)
 
 
-def new_id() -> str:
+def new_id(site: str) -> str:
     """Devices that boot from one image share a host name, so that alone would not do."""
     host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname().partition(".")[0])[:40].strip("-")
-    return f"{host or 'host'}-{secrets.token_hex(5)}"
+    name = ("" if site == HUB else site_prefix(site)) + (host or "host")
+    return f"{name[:53]}-{secrets.token_hex(5)}"  # an id has at most 64 letters
 
 
 def _kept_id(folder: StateFolder) -> str | None:

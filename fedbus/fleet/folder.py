@@ -147,12 +147,12 @@ class FleetFolder:
                 raise FedbusError(f"{self.path} has no site {site!r}. See `fedbus fleet list`.")
             for id in ids:
                 entry = register.find(check_id(id, "a member's id"))
-                if entry is None and site is not None:
+                if entry is None and site and id.startswith(access.site_prefix(site)):
                     register.add(entry := Entry(id, "device", via=site))
                 if entry is None or entry.id in (REGISTRAR, REVOKER):
                     raise FedbusError(
                         f"{self.path} has no member {id!r}, so nothing was revoked. See `fedbus "
-                        "fleet list`. For a device of a site, add --site NAME."
+                        "fleet list`. For a device of a site, give SITE.NAME and --site SITE."
                     )
                 if site is not None and entry.via != site:
                     raise FedbusError(f"{id!r} is a member of the hub. Leave out --site.")
@@ -176,15 +176,21 @@ class FleetFolder:
             self._write_rules(register)
         return self.broker / CONFIGURATION
 
-    def kept_for(self, register: Register, id: str) -> str | None:
-        """The site, if this is the name of one of its servers, made or not."""
+    def misfit(self, register: Register, role: Kind, id: str) -> str | None:
+        """Why this name could clash with one on another broker of the fleet."""
         site = self.settings.site
-        if site == HUB:
-            owner = register.find(id.rpartition("-")[0])
-            if owner is None or owner.role != "site":
-                return None
-            site = owner.id
-        return site if id.lower() in access.site_servers(site.lower()) else None
+        if site != HUB:
+            prefix, servers = access.site_prefix(site), access.site_servers(site)
+            if role == "device" and not id.startswith(prefix):
+                return f"The names of this site's devices begin with {prefix!r}. Use {prefix}{id}."
+            if role == "server" and id not in servers:
+                return f"This site's servers are named {servers[0]} to {servers[-1]}. Use one."
+            return None
+        for name in (id.partition(".")[0], id.rpartition("-")[0]):
+            owner = register.find(name)
+            if owner and owner.role == "site" and _is_of_site(id, owner.id):
+                return f"{id!r} is kept for the site {owner.id}. Use another name."
+        return None
 
     def rules(self, register: Register) -> str:
         return "\n".join([*access.fleet_rules(self.settings.topics, register.ruled()), ""])
@@ -214,19 +220,18 @@ class FleetFolder:
         id, role, site = check_id(entry.id, "a member's name"), entry.role, self.settings.site
         if role != "device" and len(id) > NAME_LENGTH:
             raise FedbusError(f"The name {id!r} is over {NAME_LENGTH} letters. Shorten it.")
-        if role in access.SEATS and "." in id:
-            raise FedbusError(f"The name of this kit, {id!r}, cannot have a dot. Use '-'.")
+        if role in (*access.SEATS, "site") and "." in id:
+            raise FedbusError(f"The name {id!r} cannot have a dot, in this role. Use '-'.")
         if site != HUB and (
             role in ("coordinator", "operator", "viewer", "site") or entry.coordinates
         ):
             raise FedbusError(
                 f"{site!r} is a site, and this role belongs at the hub. Add it there."
             )
-        if site != HUB and role == "server" and id not in (names := access.site_servers(site)):
-            raise FedbusError(f"This site's servers are named {names[0]} to {names[-1]}. Use one.")
-        if (owner := self.kept_for(register, id)) and (owner, role) != (site, "server"):
-            raise FedbusError(f"{id!r} is kept for a server of the site {owner}. Use another.")
-        for name in (id, *(access.site_servers(id) if role == "site" else ())):
+        if reason := self.misfit(register, role, id):
+            raise FedbusError(reason)
+        kept = [e.id for e in register.entries() if _is_of_site(e.id, id)] if role == "site" else []
+        for name in (id, *kept):
             if register.find(name) or name == HUB:
                 raise FedbusError(
                     f"The name {name!r} is taken, and not even a revoked one is given out again. "
@@ -247,6 +252,11 @@ class FleetFolder:
                 f"Cannot use {error.filename or self.path}: {error.strerror}. "
                 "Run this as the owner of the fleet folder."
             ) from None
+
+
+def _is_of_site(id: str, site: str) -> bool:
+    id, site = id.lower(), site.lower()
+    return id.startswith(access.site_prefix(site)) or id in access.site_servers(site)
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:

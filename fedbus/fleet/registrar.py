@@ -103,8 +103,10 @@ class Desk:
             0,
         ):
             return Answer(ticket=application.ticket, certificate=known.certificate)
-        elif known or self._folder.kept_for(register, id):
+        elif known:
             reason = "That name is taken. Give the agent another --id, or an empty state folder."
+        elif misfit := self._folder.misfit(register, "device", id):
+            reason = misfit
         elif now >= kit.expires:
             reason = f"The enrolment kit has expired. {new_kit}"
         elif not kit.places:

@@ -1,4 +1,4 @@
-"""A trainer for devices d0, d1... Each adds 1 to its own row of `w`, and d0 is slow."""
+"""A trainer for devices whose ids end in a row of `w`. Each adds 1 there, and 0 is slow."""
 
 import time
 
@@ -8,7 +8,7 @@ TRAINER = f"{__file__}:train"
 
 
 def train(weights, task):
-    row, w = int(task.device[1:]), weights["w"].copy()
+    row, w = int(task.device[-1]), weights["w"].copy()
     w[row] += 1
     time.sleep(0 if row else 0.4)
     return fedbus.Result({"w": w}, 10 + row)

@@ -115,7 +115,7 @@ def test_a_revoked_member_is_cut_off_while_connected_and_cannot_return(hub):
 
 
 def test_a_kit_opens_the_broker_of_its_own_site_only(hub):
-    kit = FleetFolder(hub.site("north")).add("device", "d3")
+    kit = FleetFolder(hub.site("north")).add("device", "north.d3")
     (kit / "ca.pem").write_text(hub.authority.certificate)
     with bare_broker(hub):
         assert not admits(kit, hub.settings.port)

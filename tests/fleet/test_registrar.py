@@ -10,10 +10,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedbus.cli.identity import new_id
 from fedbus.fleet.enrolment import Applicant, Application, Renewal, Renewer
 from fedbus.fleet.folder import FleetFolder
 from fedbus.fleet.registrar import Desk, Registrar
 from fedbus_broker.authority import DAY, new_key, signing_request
+from fedbus_core.errors import FedbusError
 from fedbus_core.machine import Publish, Work
 from fedbus_core.topics import Topics
 from tests.fleet.secure import new_fleet
@@ -119,12 +121,17 @@ def test_a_device_that_enrolled_after_the_backup_renews_and_can_be_revoked(hub, 
     assert {r.serial_number for r in revoked} == {parsed(pem).serial_number for pem in (old, new)}
 
 
-def test_a_device_cannot_take_the_name_of_a_server_that_a_site_may_add(hub):
-    site = FleetFolder(hub.add_site("north", ("localhost",), 1))
-    for folder, kit in ((hub, IMAGE), (site, "enrolment@enrolment")):
-        assert "taken" in ask(folder, kit, application("North-2")).refused
-        assert ask(folder, kit, application("north-9")).certificate
-    assert site.add("server", "north-2").is_dir()
+def test_no_name_can_be_given_out_on_two_brokers_of_a_fleet(hub):
+    site, kit = FleetFolder(hub.add_site("north", ("localhost",), 1)), "enrolment@enrolment"
+    for name in ("North-2", "north.pump"):
+        assert "kept for the site north" in ask(hub, IMAGE, application(name)).refused
+    for name in ("north-2", "pump", "south.pump"):
+        assert f"Use north.{name}." in ask(site, kit, application(name)).refused
+    assert ask(site, kit, application(new_id("north"))).certificate
+    assert ask(hub, IMAGE, application("south.pump")).certificate
+    with pytest.raises(FedbusError, match=r"'south\.pump' is taken"):
+        hub.add_site("south", ("localhost",), 1)
+    assert len(new_id("n" * 48)) <= 64
 
 
 def test_a_device_that_boots_in_1970_can_check_the_broker(hub):

@@ -22,7 +22,7 @@ def add_site(fleet, stack, name):
     kit.write_text(kit.read_text().replace(fleet.hub.settings.url, link.url))
     fleet.start(f"serve-{name}", "fleet", "serve", site.path)
     fleet.member("server", f"{name}-1", site.kit(f"{name}-1"))
-    stack.enter_context(devices([site.add("device", f"d{n}") for n in SITES[name]]))
+    stack.enter_context(devices([site.add("device", f"{name}.d{n}") for n in SITES[name]]))
     return site, link
 
 
@@ -41,7 +41,7 @@ def test_only_aggregates_cross_a_bridge_and_a_site_that_is_cut_off_catches_up(tm
             after = [(link.bytes_up, link.bytes_down) for link in (busy, quiet)]
             return [(a[0] - b[0], a[1] - b[1]) for a, b in zip(after, before, strict=True)]
 
-        with devices([east.add("device", f"idle{n}") for n in range(50)]):
+        with devices([east.add("device", f"east.idle{n}") for n in range(50)]):
             fleet.gathered(servers=4, devices=60)
             enough = quiet.bytes_up + 700  # a few heartbeats
             idle = traffic(lambda: wait_for(lambda: quiet.bytes_up > enough))

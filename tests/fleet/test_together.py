@@ -16,6 +16,7 @@ from tests.fleet import blocks
 from tests.fleet.secure import SecureFleet, devices
 
 DEVICES, WIDTH, ROUNDS, STALENESS, MOMENTUM = 5, 2500, 16, 8, 0.5
+IDS = ["north.d0", "d1", "north.d2", "d3", "north.d4"]
 JOB = f"""
 rounds = {ROUNDS}
 model.file = "w.npz"
@@ -42,10 +43,10 @@ def test_every_feature_in_one_job_whose_primary_is_killed(tmp_path):
         kits = {"a": hub.add("server", "a"), "s1": hub.kit("s1"), "north-1": site.kit("north-1")}
         fleet.member("coordinator", "c", hub.add("coordinator", "c"))
         servers = [fleet.member("server", id, kit) for id, kit in kits.items()]
-        fleet.start("d0", "agent", "--kit", site.add("device", "d0"), "--trainer", blocks.TRAINER)
+        slow, *quick = ((site if "." in id else hub).add("device", id) for id in IDS)
+        fleet.start("slow", "agent", "--kit", slow, "--trainer", blocks.TRAINER)
         fleet.serve()
         fleet.serve(site)
-        quick = [(hub if n % 2 else site).add("device", f"d{n}") for n in range(1, DEVICES)]
         with devices(quick, blocks.TRAINER):
             fleet.gathered(servers=3, devices=DEVICES)
             fleet.command("submit", "job.toml")
@@ -62,7 +63,7 @@ def test_every_feature_in_one_job_whose_primary_is_killed(tmp_path):
     assert any(line["late"] for line in history)
     (stored,) = {(server.state / f"blob-{job.ledger.digest}").read_bytes() for server in servers}
     by_key = {int(entry["key"]): int(entry["count"]) for entry in entries(stored)}
-    counts = np.array([by_key[sampling.key(f"d{n}")] for n in range(DEVICES)])
+    counts = np.array([by_key[sampling.key(id)] for id in IDS])
     assert counts.sum() == sum(line["updates"] for line in history)
     assert counts[0] < counts[1:].min() and counts.max() <= ROUNDS
     assert history[-1]["epsilon"] <= 1000
