@@ -43,6 +43,8 @@ def inherit(submission: Submission, earlier: Brief, buffer: Buffer) -> Submissio
         plan = plan.model_copy(update={"frozen": tensors})
     notes = [*submission.notes, f"It starts from the model of {source}."]
     before, now = earlier.job.data, brief.job.data
+    for key in "features", "classes":
+        now.check_order(key, getattr(before, key) or (), source)
     if (before.mean, before.scale) != (now.mean, now.scale):
         notes.append("That model was trained with another [data] mean and scale.")
     brief = brief.model_copy(update={"plan": plan})

@@ -93,7 +93,7 @@ def warnings(
         if last.refused:
             reasons = ", ".join(f"{count} {reason}" for reason, count in last.refused.items())
             if "device_at_two_sites" in last.refused:
-                cure = "`fedbus devices` shows the id twice. Give one of them another."
+                cure = "One id is in use at two sites. Give one of those devices another."
             elif "overflow" in last.refused:
                 cure = "The model left its dtype's range. Submit it with a lower learning rate."
             else:

@@ -1,10 +1,13 @@
 """The job file's [data] table."""
 
+import json
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from fedbus_core.errors import FedbusError
 from fedbus_core.values import Section
 
 Name = Annotated[str, Field(min_length=1)]
@@ -56,3 +59,14 @@ class DataSettings(Section):
         if self.mean is not None and self.scale is not None and len(self.mean) != len(self.scale):
             raise ValueError("mean and scale differ in length. Give one of each for each feature")
         return self
+
+    def check_order(
+        self, key: Literal["features", "classes"], trained: Sequence[str], model: str
+    ) -> None:
+        """A trained model's weights and scaling go by place, not by name."""
+        names = getattr(self, key)
+        if names and list(names) != list(trained) and set(names) == set(trained):
+            raise FedbusError(
+                f"{model} was trained with its {key} in another order. "
+                f"Write this under [data]: {key} = {json.dumps(trained, ensure_ascii=False)}"
+            )

@@ -11,6 +11,7 @@ from fedbus_core.weights import Weights
 
 # Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
 Scores = dict[str, tuple[float, float]]
+SKIPPED_ROWS = "skipped_rows"  # the one metric that is summed
 BY_EXAMPLES = -1.0  # as a weight: the number of examples that the device trains on
 
 

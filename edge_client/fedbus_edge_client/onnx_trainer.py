@@ -3,7 +3,7 @@
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
 from fedbus_core.runtime import require_onnxruntime
-from fedbus_core.task import Result, Scores, Task
+from fedbus_core.task import SKIPPED_ROWS, Result, Scores, Task
 from fedbus_core.weights import Weights
 from fedbus_edge_client.data_source import DataSource
 from fedbus_edge_client.examples import Dataset
@@ -24,7 +24,7 @@ class OnnxTrainer:
             raise DeviceError("no_data", f"{task.data} holds no example to train on yet.")
         settings = brief.job.train.model_copy(update=task.config)
         loss = train_examples(brief, weights, data.train, settings, task.seed, self._threads)
-        skipped = {"skipped_rows": data.skipped_rows} if data.skipped_rows else {}
+        skipped = {SKIPPED_ROWS: data.skipped_rows} if data.skipped_rows else {}
         return Result(weights, len(data.train), {"train_loss": loss, **skipped})
 
     def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:

@@ -14,6 +14,7 @@ from fedbus_core.folder import Folder
 from fedbus_core.messages.device import Announcement, Duty
 from fedbus_core.role import Role
 from fedbus_core.screening import MOST_EXAMPLES, Claim, Scales, Typical
+from fedbus_core.task import SKIPPED_ROWS
 from fedbus_fl_server import arithmetic
 from fedbus_fl_server.method import Method
 from fedbus_fl_server.tally import Tally
@@ -168,4 +169,5 @@ class Intake:
         tally.examples += announcement.examples
         heaviest = MOST_EXAMPLES * self._typical.examples if self._typical else math.inf
         for name, (value, weight) in announcement.scores.items():
-            tally.score(name, value * min(weight, heaviest), min(weight, heaviest))
+            weight = 1 if name == SKIPPED_ROWS else min(weight, heaviest)
+            tally.score(name, value * weight, weight)

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
-from fedbus_core.task import Scores
+from fedbus_core.task import SKIPPED_ROWS, Scores
 from fedbus_fl_server.ledger import entries
 
 MOST_NAMED = 20
@@ -55,7 +55,7 @@ class Tally:
 
     def metrics(self) -> dict[str, float]:
         scores = sorted(self.scores.items())
-        return {name: total / weight for name, (total, weight) in scores if weight > 0}
+        return {n: total / (1 if n == SKIPPED_ROWS else w) for n, (total, w) in scores if w > 0}
 
     def counts_twice(self) -> bool:
         """Whether two servers hold one device, as when its id is in use at two sites."""

@@ -99,16 +99,9 @@ def _plan(network: Network, job: Job) -> Planned:
 
 
 def _check_order(network: Network, job: Job) -> None:
-    """The weights and the scaling of a file that Fedbus exported go by place, not by name."""
-    if NOTES not in network.metadata:
-        return
-    for key, names in ("features", job.data.features), ("classes", job.data.classes):
-        own = json.loads(network.metadata.get(key, "[]"))
-        if names and list(names) != own and set(names) == set(own):
-            raise FedbusError(
-                f"{job.model.file} was trained with its {key} in another order. "
-                f"Write this under [data]: {key} = {json.dumps(own, ensure_ascii=False)}"
-            )
+    if NOTES in network.metadata:  # Fedbus exported it
+        for key in "features", "classes":
+            job.data.check_order(key, json.loads(network.metadata.get(key, "[]")), job.model.file)
 
 
 def _values(wires: list[Wire]) -> Weights:

@@ -44,3 +44,15 @@ def test_a_tensor_that_does_not_match_is_named(tmp_path, sizes, fault):
     earlier = submission(tmp_path, [4, 5, 2], 1)
     with pytest.raises(FedbusError, match=fault):
         inherit(submission(tmp_path, sizes, 1), earlier.brief, earlier.weights)
+
+
+def test_classes_in_another_order_are_refused(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(mlp([4, 2]))
+    earlier, new = (
+        prepare(
+            job_from({"rounds": 1, "model": {"file": "m.onnx"}, "data": {"classes": c}}), tmp_path
+        )
+        for c in (["ok", "bad"], ["bad", "ok"])
+    )
+    with pytest.raises(FedbusError, match=r'classes = \["ok", "bad"\]'):
+        inherit(new, earlier.brief, earlier.weights)

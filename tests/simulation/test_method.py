@@ -192,3 +192,11 @@ def test_devices_score_each_model_and_get_the_last_even_if_they_were_away():
     fleet["d2"].start()
     fleet.wait(lambda: all("model.npz" in device.disk.files for device in fleet.devices), 5)
     assert fleet.released("d2")["w"].tolist() == [2] * 4
+
+
+def test_metrics_are_weighted_by_examples_and_skipped_rows_are_summed():
+    def train(weights, task):
+        device = number(task.device)
+        return Result(weights, 1 + 2 * device, {"loss": 4.0 * device, "skipped_rows": 5 + device})
+
+    assert Fleet(devices=2, train=train).run(1)[0]["metrics"] == {"loss": 3, "skipped_rows": 11}
