@@ -8,7 +8,7 @@ from fedbus_coordinator.muster import Muster
 from fedbus_coordinator.orders import Orders
 from fedbus_coordinator.round import Round, broadcast_second_trigger
 from fedbus_coordinator.witness import Witness
-from fedbus_core.messages.control import Report, Step
+from fedbus_core.messages.control import PACING, Report, Step
 from fedbus_core.messages.operator import Command
 from fedbus_core.record import Record
 from fedbus_core.role import Role
@@ -203,7 +203,7 @@ class Leader:
         job = proposal.job
         paced = self.round and job and job.phase == "running"
         if job and paced and not self._role.due(self._opened + job.settings.min_seconds):
-            return "round.min_seconds to pass"
+            return PACING
         self._commit(proposal)
         return None
 

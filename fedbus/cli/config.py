@@ -39,6 +39,8 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
         if isinstance(value, list) and name not in ("broker", "tag"):
             raise FedbusError(f"{path}: {key} is a list. Give one value.")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        if name in PATHS and not text.strip():
+            raise FedbusError(f"{path}: {key} is empty. Give a path, or remove the line.")
         text = str(path.parent / Path(text).expanduser()) if name in PATHS else text
         defaults[known[name]] = [text] if name == "tag" else text
     context.default_map = defaults

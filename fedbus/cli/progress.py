@@ -11,7 +11,7 @@ from fedbus.client.client import Client
 from fedbus.client.link import Link
 from fedbus.client.status import status_of
 from fedbus.client.watcher import Watcher
-from fedbus_core.messages.control import Summary
+from fedbus_core.messages.control import PACING, Summary
 
 if TYPE_CHECKING:
     from fedbus.dashboard.board import Board
@@ -81,7 +81,7 @@ class Progress(Watcher):
         if what is None or self._wait is None:
             self._wait_since = monotonic()
         self._wait = what
-        paced = what is not None and "min_seconds" in what
+        paced = what == PACING
         lasts = monotonic() - self._wait_since >= LASTING_SECONDS and not paced
         if what is not None and lasts and what != self._wait_told:
             self._wait_told, self._wait_since = what, monotonic()

@@ -14,7 +14,7 @@ from fedbus.client.history import newest_metrics
 from fedbus_coordinator.coordinator import Coordinator
 from fedbus_coordinator.leader import Leader
 from fedbus_coordinator.round import Round
-from fedbus_core.messages.control import Summary
+from fedbus_core.messages.control import PACING, Summary
 from fedbus_core.record import JobState, Phase
 from fedbus_core.role import Role
 from fedbus_fl_server.server import Server
@@ -74,7 +74,7 @@ def _fleet(coordinator: Coordinator, leader: Leader) -> Iterator[Reading]:
     phases = {name: name == (job.phase if job else "idle") for name in ("idle", *get_args(Phase))}
     yield "job_phase", "1 for the job's present phase.", ("phase", phases)
     waiting = leader.waiting
-    stuck = bool(job and job.active and waiting and "min_seconds" not in waiting)
+    stuck = bool(job and job.active and waiting and waiting != PACING)
     yield "job_waiting", "1 while the job waits for something that `fedbus status` names.", stuck
     if round := leader.round:
         yield from _open_round(round, coordinator.now)

@@ -10,7 +10,7 @@ from fedbus.runner.trainers import DeviceTrainer
 from fedbus_coordinator import advice, thresholds
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.job import RoundSettings
-from fedbus_core.messages.control import State, Summary
+from fedbus_core.messages.control import PACING, State, Summary
 
 HOPELESS_SKIPS = 3  # in a row, where every device that tried has failed
 MOST_SKIPS = 6  # in a row
@@ -59,7 +59,7 @@ class Watchdog:
 
     def on_look(self, waiting: str | None, state: State | None) -> None:
         now = monotonic()
-        if waiting != self._waiting or waiting is None or "min_seconds" in waiting:
+        if waiting != self._waiting or waiting in (None, PACING):
             self._waiting, self._waiting_since = waiting, now
         if now - self._looked < 0.1:
             return

@@ -15,6 +15,7 @@ from fedbus_core.wire import Message
 
 HEARTBEAT = 1.0  # seconds between a server's reports, and between a leader's states
 SILENCE = 5.0  # seconds without one, after which its sender is taken for dead
+PACING = "round.min_seconds to pass"  # the one wait that means nothing is wrong
 EVERYONE = 2**52  # the cut-off above every rank
 MOST_RANKS = 1024  # in one report
 MOST_CLAIMS = 512
