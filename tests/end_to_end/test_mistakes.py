@@ -107,3 +107,8 @@ def test_a_reader_that_leaves_ends_a_run_quietly(tmp_path):
 
     assert b"Error" not in errors
     assert list((tmp_path / "tmp").iterdir()) == []
+
+
+def test_an_empty_path_in_the_settings_file_is_not_taken_for_its_folder(tmp_path):
+    (tmp_path / "agent.toml").write_text('data = ""\n')
+    assert "data is empty" in fedbus(tmp_path, "agent", "--config", "agent.toml", status=2).stderr
