@@ -107,8 +107,11 @@ class Leader:
             return "the servers to answer"
         if committed and not quorum.may_lead(committed, votes):
             return advice.no_quorum(committed.voters, present)
-        absent = [v for v in committed.voters if v not in present] if committed else []
-        if self._members.clock < GATHER_SECONDS and any(v.startswith("server:") for v in absent):
+        absent = [v.split(":") for v in committed.voters if v not in present] if committed else []
+        unheard = [
+            id for role, id, _ in absent if role == "server" and id not in self._members.struck
+        ]
+        if unheard and self._members.clock < GATHER_SECONDS:
             return "the other servers to connect"
         proposal = quorum.unfinished(committed, votes)
         for record in (committed, proposal):

@@ -14,6 +14,7 @@ class Membership:
     def __init__(self, role: Role) -> None:
         self.servers: dict[str, Report] = {}
         self.coordinators: dict[str, Report] = {}
+        self.struck: set[str] = set()  # servers that were heard on this connection, and have gone
         # Seconds spent listening. Time for which this process was frozen or starved does not
         # count, or it would take everyone else for dead when it wakes.
         self.clock = 0.0
@@ -26,6 +27,7 @@ class Membership:
         self.servers.clear()
         self.coordinators.clear()
         self._heard.clear()
+        self.struck.clear()
         self.clock, self._ticked = 0.0, self._role.now
 
     def _table(self, peer: Peer) -> dict[str, Report]:
@@ -60,4 +62,6 @@ class Membership:
 
     def _strike(self, peer: Peer, reason: str) -> None:
         del self._table(peer)[peer.id], self._heard[peer]
+        if peer.role == "server" and len(self.struck) < limits.SERVERS:
+            self.struck.add(peer.id)
         self._role.log.warning("gone", role=peer.role, id=peer.id, reason=reason)

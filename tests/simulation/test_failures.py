@@ -369,3 +369,13 @@ def test_training_that_outlasts_the_first_timers_is_not_done_again():
     last = fleet.run(1)[-1]
     assert (last["updates"], last["late"], len(fleet.trainings)) == (2, 0, 2)
     assert fleet.weights()["w"].tolist() == [1] * 4
+
+
+def test_a_leader_that_has_just_connected_does_not_wait_for_a_server_that_it_saw_die():
+    fleet = running(servers=3)
+    fleet["c0"].cut()
+    fleet.reach(3)
+    fleet["s0"].kill()
+    began = fleet.world.now
+    fleet.wait(lambda: fleet.triggers("second", 3))
+    assert fleet.world.now - began < 0.8
