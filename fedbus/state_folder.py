@@ -20,7 +20,6 @@ class StateFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._changing = threading.Lock()  # so that `close` waits for a write in progress
-        self._durable: set[str] = set()  # files whose entry in the folder is known to be on disk
         self._folder = self._lock = -1
         try:
             self._create()
@@ -71,7 +70,6 @@ class StateFolder:
             finally:
                 os.close(file)
             os.fsync(self._folder)
-            self._durable.add(name)
 
     def write_at(self, name: str, offset: int, data: Buffer, *, sync: bool) -> None:
         with self._changing:
@@ -82,13 +80,9 @@ class StateFolder:
                     os.fsync(file)
             finally:
                 os.close(file)
-            if sync and name not in self._durable:
-                os.fsync(self._folder)
-                self._durable.add(name)
 
     def delete(self, name: str) -> None:
         with self._changing, suppress(FileNotFoundError):
-            self._durable.discard(name)
             os.unlink(_plain(name), dir_fd=self._folder)
 
     def close(self) -> None:

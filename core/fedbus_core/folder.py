@@ -17,7 +17,10 @@ class Folder(Protocol):
         """
 
     def write_at(self, name: str, offset: int, data: Buffer, *, sync: bool) -> None:
-        """Make `data` the file's end, from `offset`. With `sync` it is on disk on return."""
+        """Make `data` the file's end, from `offset`. A crash may leave any part of it.
+
+        With `sync` the content is on disk on return, and a new name after the next `write`.
+        """
 
     def delete(self, name: str) -> None:
         """A file that is not there is no error."""

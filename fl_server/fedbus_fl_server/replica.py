@@ -4,6 +4,7 @@ It takes one step on the disk at a time, toward what the leader's state asks: pr
 hold the committed record, store the proposal. What it lacks for a step, it pulls from its peers.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -19,6 +20,7 @@ from fedbus_core.vote import NO_BALLOT, Ballot, Vote
 from fedbus_fl_server.store import Gathered, Store
 
 RETRY_SECONDS = 5.0
+PRUNE_SECONDS = 0.5  # quick rounds share one pruning, and one sync of the history
 STUCK_SECONDS = 120.0
 
 
@@ -41,6 +43,7 @@ class Replica:
         self._fetching: tuple[Record, dict[str, Blob]] | None = None
         self._busy_since: float | None = None
         self._retry_at: float | None = None
+        self._prune_at = math.inf
 
     def load(self) -> None:
         voter, store = f"server:{self._role.me.id}:{self._role.nonce()}", self.store
@@ -118,6 +121,9 @@ class Replica:
     def tick(self) -> None:
         self.fetcher.tick()
         now = self._role.now
+        if self._role.due(self._prune_at):
+            self._prune_at = math.inf
+            self._role.work(self.store.prune, failed=self._failed)
         if self._busy_since is not None:
             if now - self._busy_since > STUCK_SECONDS and not self.trouble:
                 self._set_trouble("its disk does not answer")
@@ -180,7 +186,8 @@ class Replica:
                     self.stored += 1
                     self._fetching = None
                 self._adopt(vote)
-                self._role.work(store.prune, failed=self._failed)
+                self._prune_at = min(self._prune_at, self._role.now + PRUNE_SECONDS)
+                self._role.wake(self._prune_at)
             self._step_done()
 
         self._busy_since = self._role.now

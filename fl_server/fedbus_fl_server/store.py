@@ -66,6 +66,7 @@ class Store:
                 log.error("a checkpoint is damaged", file=name)
                 if number < self._number:
                     self._folder.delete(name)
+        self._replay_history()
         if self._number in self._checkpoints:
             self._note_committed()
             return self._checkpoints[self._number]
@@ -77,6 +78,13 @@ class Store:
         self._folder.delete(f"checkpoint-{damaged}")
         return vote
 
+    def _replay_history(self) -> None:
+        """Put back the lines that a power cut took. No checkpoint is pruned before they are safe."""
+        jobs = [vote.committed.job for vote in self._checkpoints.values() if vote.committed]
+        for job in jobs:
+            if job and jobs[-1] and job.id == jobs[-1].id:
+                self.history.restore_line(job)
+
     def gather(self, record: Record, have: Mapping[str, Buffer], *, history: bool) -> Gathered:
         """Put on disk all that a record names, from `have` or from what is there already."""
         result = Gathered()
@@ -85,8 +93,8 @@ class Store:
             if data is None:
                 data = self._read(blob)
             elif blob.digest not in self._sound:
-                self._folder.write(blob_file(blob.digest), data)
                 self._blobs.add(blob.digest)
+                self._folder.write_at(blob_file(blob.digest), 0, data, sync=True)
                 self._sound.add(blob.digest)
             if data is None:
                 result.missing[blob.digest] = blob
@@ -121,6 +129,7 @@ class Store:
 
     def prune(self) -> None:
         """Keep the last two checkpoints, and the newest one for each of the last models."""
+        self.history.sync()
         models: set[str | None] = set()
         for age, (number, vote) in enumerate(reversed(list(self._checkpoints.items()))):
             job = vote.committed.job if vote.committed else None

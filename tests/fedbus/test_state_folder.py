@@ -56,7 +56,7 @@ def test_the_file_is_on_disk_before_its_name_and_the_name_before_the_return(fold
     synced.clear()
     for sync in (False, True, True):
         folder.write_at("log", 0, b"x", sync=sync)
-    assert [is_folder for is_folder, _ in synced] == [False, True, False]
+    assert [is_folder for is_folder, _ in synced] == [False, False]
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(folder, monkeypatch):

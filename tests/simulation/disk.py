@@ -11,6 +11,7 @@ class Disk:
     def __init__(self):
         self.files = {}
         self.full = False
+        self._synced = {}  # what a power cut leaves of files with later writes
         self.fuse = None  # the process dies after this many more changes
 
     def names(self):
@@ -23,12 +24,20 @@ class Disk:
 
     def write(self, name, *parts, shared=False):
         self._change(name, b"".join(parts))
+        self._synced.pop(name, None)
 
     def write_at(self, name, offset, data, *, sync):
+        self._synced.setdefault(name, self.files.get(name, b""))
         kept = self.files.get(name, b"")[:offset].ljust(offset, b"\0")
         if self.fuse == 0 or self.full:
             self.files[name] = kept + bytes(data)[: len(data) // 2]
         self._change(name, kept + bytes(data))
+        if sync:
+            del self._synced[name]
+
+    def cut_power(self):
+        self.files |= {name: data for name, data in self._synced.items() if name in self.files}
+        self._synced.clear()
 
     def delete(self, name):
         self._change(name, None)

@@ -258,6 +258,7 @@ def test_a_full_disk_takes_that_server_out_until_there_is_room():
 def test_old_models_are_pruned_to_the_number_to_keep():
     fleet = Fleet(keep=3)
     history = fleet.run(8)
+    fleet.world.run(1)
     kept = {name[5:] for name in fleet["s0"].disk.files if name.startswith("blob-")}
     assert kept == {line["digest"] for line in history[-3:]} | {fleet.job.brief.digest}
 
@@ -379,3 +380,14 @@ def test_a_leader_that_has_just_connected_does_not_wait_for_a_server_that_it_saw
     began = fleet.world.now
     fleet.wait(lambda: fleet.triggers("second", 3))
     assert fleet.world.now - began < 0.8
+
+
+def test_a_power_cut_after_quick_rounds_loses_no_line_of_history():
+    fleet = Fleet(keep=1)
+    fleet.start().submit(40)
+    fleet.wait(lambda: fleet.triggers("second", 30))
+    disk, name = fleet["s0"].disk, fleet.job.history_name
+    written = len(disk.files[name])
+    fleet["s0"].kill(will=False)
+    assert len(disk.files[name]) < written
+    assert [line["round"] for line in fleet.start().finish()] == list(range(1, 41))

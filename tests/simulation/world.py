@@ -156,7 +156,10 @@ class Process:
         return self
 
     def kill(self, *, will=True):
+        """Without its will, it has lost power."""
         self.machines = []
+        if not will:
+            self.disk.cut_power()
         self.cut(will=will)
 
     def stop(self):
