@@ -19,7 +19,7 @@ from fedbus_broker.local import local_broker
 from fedbus_core.brief import Brief
 from fedbus_core.job import Job
 from fedbus_core.weights import Manifest
-from tests.end_to_end.harness import Fleet, environment
+from tests.end_to_end.harness import Fleet, environment, wait_for
 
 ROOT = Path(__file__).parent.parent
 NOOP = f"{ROOT}/benchmarks/noop.py:train"
@@ -78,32 +78,41 @@ class BenchFleet(Fleet):
         weights = {f"t{n}": np.zeros(params // tensors, np.float32) for n in range(tensors)}
         settings = {"rounds": rounds, "model": {"file": "w.npz"}, "round": round} | (job or {})
         job, manifest = Job.model_validate(settings), Manifest.of(weights)
-        brief, marks = Brief(job=job, manifest=manifest).encode(), {}
+        brief, link, marks = Brief(job=job, manifest=manifest).encode(), Link(self.url), []
 
-        def watch(state):
-            done = state.committed.job.committed if state.committed and state.phase != "idle" else 0
-            if done in (2, rounds - 1) and done not in marks and state.phase == "running":
-                marks[done] = self.cpu()
-            if on_state:
-                on_state(state)
+        async def submit():
+            async with Client(link, patience=None, timeout=120) as client:
+                assert await client.until(lambda: online(client.state), 120), client.waiting
+                return await client.submit(job, brief, manifest.pack(weights), devices)
 
-        async def run():
-            async with Client(Link(self.url), patience=None, timeout=120) as client:
-                online = lambda: client.state and client.state.devices_online == devices  # noqa: E731
-                assert await client.until(online, 120), client.waiting
-                id = await client.submit(job, brief, manifest.pack(weights), devices)
-                client.on_state = watch
-                ended = lambda: (s := client.state) and (s.job, s.phase) == (id, "finished")  # noqa: E731
-                assert await client.until(ended, 900), client.waiting
+        def online(state):
+            return state and state.devices_online == devices
+
+        async def finish():
+            async with Client(link, patience=None, timeout=120) as client:
+                client.on_state = on_state or client.on_state
+                assert await client.until(lambda: finished(client.state), 900), client.waiting
                 return await client.fetch((await client.job()).weights)
 
-        final = np.frombuffer(asyncio.run(run()), np.float32)
+        def finished(state):
+            return state and (state.job, state.phase) == (id, "finished")
+
+        def done():
+            """As for Flower, rounds are followed in a file, so that watching costs them nothing."""
+            file = self["server0"].state / f"history-{id}.jsonl"
+            return file.read_bytes().count(b"\n") if file.exists() else 0
+
+        id = asyncio.run(submit())
+        for count in (2, rounds - 1) if rounds > 3 and not on_state else ():
+            wait_for(lambda count=count: done() >= count, 900)
+            marks.append((done(), self.cpu()))
+        final = np.frombuffer(asyncio.run(finish()), np.float32)
         assert np.allclose(final, rounds, rtol=0.02 if job.compression.upload != "none" else 0)
         history = self.history()
-        if len(marks) < 2:
+        if not marks or marks[0][0] == marks[1][0]:
             return history, {}
-        cpu = {name: (marks[rounds - 1][name] - marks[2][name]) / (rounds - 3) for name in marks[2]}
-        return history, cpu
+        (first, before), (last, after) = marks
+        return history, {name: (after[name] - before[name]) / (last - first) for name in before}
 
 
 @contextlib.contextmanager

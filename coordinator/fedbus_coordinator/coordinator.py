@@ -44,6 +44,7 @@ class Coordinator(Role):
         self._sequence = 0
         self._spoke_at = self._reported_at = 0.0
         self._shown: object = None
+        self._published = b""
         self.handle(Report, self._on_report)
         self.handle(State, self._on_state)
         self.handle(Status, self._on_status)
@@ -68,6 +69,10 @@ class Coordinator(Role):
     def on_disconnect(self) -> None:
         super().on_disconnect()
         self._step_down()
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        if payload != self._published:  # the broker hands a leader its own state
+            super().on_message(topic, payload, retained)
 
     def tick(self) -> None:
         if not self.connected:
@@ -211,7 +216,8 @@ class Coordinator(Role):
             step=step,
             committed=committed,
         )
-        self.publish(self.topics.state, self._state, retain=True)
+        self._published = self._state.encode()
+        self.publish(self.topics.state, self._published, retain=True)
         leader.news, self._shown, self._spoke_at = False, self._summary(leader), self.now
         if self.witness:
             self.witness.follow(self._state)

@@ -93,7 +93,7 @@ class Role(Machine):
         *,
         size: float = math.inf,
     ) -> None:
-        """`size` is the bytes that it touches, for work that only computes."""
+        """`size` is the bytes that it touches, for work that never waits."""
         self.effects.append(Work(run, done, failed, size <= LIGHT_BYTES))
 
     def wake(self, when: float) -> None:

@@ -111,7 +111,8 @@ class Replica:
         if self.has(vote.committed) and record_id in self.holds and not self.trouble:
             if record.job and record.routine_after(vote.committed):
                 self._adopt(vote.learn(record))
-                self._role.work(partial(self._append_line, record), failed=self._failed)
+                append = partial(self._append_line, record)
+                self._role.work(append, failed=self._failed, size=len(record.job.line))
 
     def _append_line(self, record: Record) -> None:
         assert record.job

@@ -121,7 +121,8 @@ class Store:
         content = vote.model_dump_json(exclude_none=True).encode()
         self._folder.write(f"checkpoint-{self._number}", *frame(content))
         self._checkpoints[self._number] = vote
-        self._note_committed()
+        if vote.committed:
+            self.committed |= {blob.digest for blob in vote.committed.blobs()}
 
     def _note_committed(self) -> None:
         records = [vote.committed for vote in self._checkpoints.values() if vote.committed]
@@ -139,6 +140,7 @@ class Store:
                 del self._checkpoints[number]
             else:
                 models.add(model)
+        self._note_committed()
         named = {blob.digest for record in self._records() for blob in record.blobs()}
         for digest in self._blobs - named:
             self._folder.delete(blob_file(digest))
