@@ -42,11 +42,16 @@ def draw(results):
     )
 
 
+def side_by_side(params, devices, rounds):
+    """A cell that takes only seconds is run five times, and gives each side's middle run."""
+    sizes, repeats = (params, devices, rounds), 5 if rounds >= 100 else 1
+    runs = [(fedbus_rounds.measure(*sizes), flower_fleet.measure(*sizes)) for _ in range(repeats)]
+    sides = zip(*runs, strict=True)
+    return tuple(sorted(side, key=lambda run: run["seconds"])[repeats // 2] for side in sides)
+
+
 def main():
-    results = {
-        cell: (fedbus_rounds.measure(*sizes), flower_fleet.measure(*sizes))
-        for cell, sizes in CELLS.items()
-    }
+    results = {cell: side_by_side(*sizes) for cell, sizes in CELLS.items()}
     speed, cost = [], []
     for cell, (ours, theirs) in results.items():
         speed.append(

@@ -1,6 +1,8 @@
 """Time to 85% on the demo's job, start-up included: `fedbus run` beside Flower with PyTorch."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench_fleet import table
-from benchmarks.flower_fleet import FlowerFleet
+from benchmarks.flower_fleet import PYTHON, FlowerFleet
 from fedbus.demo.watches import write_demo
 from fedbus.job_file import read_job
 from fedbus.submission import prepare
@@ -19,6 +21,8 @@ REPEATS = 5
 
 
 def write_job(folder):
+    if subprocess.run([PYTHON, "-c", "import torch"], capture_output=True).returncode:
+        sys.exit(f"Flower's side needs PyTorch: {PYTHON} -m pip install torch")
     job, data = write_demo(folder, 500)
     submission = prepare(read_job(job), folder)
     np.savez(folder / "initial.npz", **submission.brief.manifest.unpack(submission.weights))

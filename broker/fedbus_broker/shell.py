@@ -251,6 +251,7 @@ def prepare_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 32 * limits.MIB)
         mallopt(M_TRIM_THRESHOLD, 128 * limits.MIB)
+    gc.set_threshold(10_000)  # most of what a message makes is freed without the collector
     gc.freeze()  # or each full collection would walk all that the imports have made
 
 
