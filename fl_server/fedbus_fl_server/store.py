@@ -79,7 +79,7 @@ class Store:
         return vote
 
     def _replay_history(self) -> None:
-        """Put back the lines that a power cut took. No checkpoint is pruned before they are safe."""
+        """Put back lines that a power cut took. No checkpoint is pruned until they are safe."""
         jobs = [vote.committed.job for vote in self._checkpoints.values() if vote.committed]
         for job in jobs:
             if job and jobs[-1] and job.id == jobs[-1].id:
