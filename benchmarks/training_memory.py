@@ -37,7 +37,7 @@ def measure(case, fleet, agent_options=(), operator_options=()):
 
     peak, files = (int(re.search(rf"{key}:\s*(\d+)", status)[1]) for key in ("VmHWM", "RssFile"))
     imported = set(re.findall(r"^import time:.*\| +(onnx|torch)$", agent.log, re.MULTILINE))
-    print(f"| {case} | {peak / 1024:.0f} | {files / 1024:.0f} | {', '.join(imported) or 'no'} |")
+    print(f"| {case} | {peak / 1024:.1f} | {files / 1024:.0f} | {', '.join(imported) or 'no'} |")
 
 
 def main():

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 STOP_SECONDS = 5.0  # for each machine
 SWITCH_SECONDS = 0.0005
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 class Shell:
@@ -251,6 +251,7 @@ def prepare_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 32 * limits.MIB)
         mallopt(M_TRIM_THRESHOLD, 128 * limits.MIB)
+        mallopt(M_ARENA_MAX, 1)  # so that a worker reuses what the loop has freed
     gc.set_threshold(10_000)  # most of what a message makes is freed without the collector
     gc.freeze()  # or each full collection would walk all that the imports have made
 

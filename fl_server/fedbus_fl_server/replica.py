@@ -4,6 +4,7 @@ It takes one step on the disk at a time, toward what the leader's state asks: pr
 hold the committed record, store the proposal. What it lacks for a step, it pulls from its peers.
 """
 
+import errno
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -254,7 +255,7 @@ class Replica:
     def _failed(self, error: Exception) -> None:
         if not isinstance(error, OSError):
             raise error
-        if self.vote is None:
+        if self.vote is None and error.errno != errno.ENOSPC:
             raise FedbusError(f"Cannot use the state folder: {error}.")
         self._busy_since, self._retry_at = None, self._role.now + RETRY_SECONDS
         self._set_trouble(f"it cannot write to its state folder ({error.strerror or error})")

@@ -391,3 +391,12 @@ def test_a_power_cut_after_quick_rounds_loses_no_line_of_history():
     fleet["s0"].kill(will=False)
     assert len(disk.files[name]) < written
     assert [line["round"] for line in fleet.start().finish()] == list(range(1, 41))
+
+
+def test_a_server_that_starts_on_a_full_disk_waits_for_room():
+    fleet = Fleet()
+    fleet["s0"].disk.full = True
+    fleet.start().world.run(20)
+    assert fleet.state.servers == {}
+    fleet["s0"].disk.full = False
+    assert len(fleet.run(2)) == 2
