@@ -7,6 +7,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, Processor
 
+from fedbus.cli.text import printable
 from fedbus_core.errors import FedbusError
 
 LEVELS = ("debug", "info", "warning", "error")
@@ -53,13 +54,7 @@ class _StandardError:
 
 def _escape(_logger: Any, _method: str, event: EventDict) -> EventDict:
     """Text from a device must not move the cursor or forge a line."""
-    escaped = {_printable(key): _printable(str(value)) for key, value in event.items()}
+    escaped = {printable(key): printable(str(value)) for key, value in event.items()}
     if "exception" in event:
-        escaped["exception"] = "\n".join(map(_printable, str(event["exception"]).split("\n")))
+        escaped["exception"] = "\n".join(map(printable, str(event["exception"]).split("\n")))
     return escaped
-
-
-def _printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

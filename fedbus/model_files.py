@@ -15,7 +15,7 @@ from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
-from fedbus_core.weights import Weights
+from fedbus_core.weights import Weights, write_npz
 
 HEADER_BYTES = 256 * limits.TENSORS  # what a file may hold beside its numbers
 
@@ -63,7 +63,7 @@ def write_model(
         elif ending == ".safetensors":
             file.write(safetensors.numpy.save(everything))
         else:
-            _write_npz(file, everything)
+            write_npz(file, everything)
 
 
 @contextmanager
@@ -101,11 +101,3 @@ def _read_npz(path: Path) -> Weights:
                 array = np.lib.format.read_array(file, allow_pickle=False)
             weights[member.filename.removesuffix(".npy")] = array
     return weights
-
-
-def _write_npz(file: BinaryIO, weights: Weights) -> None:
-    """`np.savez` takes names as keywords, so it fails on a tensor called 'file'."""
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in weights.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -63,3 +63,8 @@ class TrainSettings(Section):
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum is for optimizer = "sgd"; Adam has its own, so remove it')
         return self
+
+    def config(self, round: int = 1) -> dict[str, Any]:
+        """What a trainer finds in `task.config`."""
+        rate = self.learning_rate * self.decay ** (round - 1)
+        return self.model_dump(exclude={"extra"}) | {"learning_rate": rate} | self.extra

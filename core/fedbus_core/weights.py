@@ -1,6 +1,5 @@
 """Weights as one flat little-endian buffer, and deltas as one float32 vector."""
 
-import io
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -157,13 +156,12 @@ class Manifest(Value):
         return math.sqrt(squares[0]), math.sqrt(squares[1]), math.sqrt(squares[2])
 
 
-def to_npz(weights: Weights) -> bytes:
+def write_npz(file: BinaryIO, weights: Weights) -> None:
     """As `numpy.savez`, which cannot take a tensor named "file"."""
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in weights.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-    return content.getvalue()
 
 
 def _describe(name: str, array: NDArray[Any], kind: Kind | None) -> Tensor:

@@ -58,8 +58,7 @@ class Learner:
     def _perform(self, invite: Invite, brief: Brief, model: Buffer) -> Outcome:
         job, manifest = brief.job, brief.manifest
         seed = sampling.key(f"{job.seed}/{invite.round}/{self._device}") >> 32
-        rate = job.train.learning_rate * job.train.decay ** (invite.round - 1)
-        config = job.train.model_dump(exclude={"extra"}) | {"learning_rate": rate} | job.train.extra
+        config = job.train.config(invite.round)
         task = Task(invite.round, self._device, self._data, config, seed, job.data)
         model = self.compression.expand(invite, brief, model)
         weights = manifest.unpack(np.frombuffer(model, np.uint8).copy().data)

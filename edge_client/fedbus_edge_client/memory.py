@@ -6,6 +6,7 @@ brief                   the job's settings and plan
 update                  an update that may not have counted yet
 """
 
+import io
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from fedbus_core.folder import Folder
 from fedbus_core.messages.device import Announcement, Invite
 from fedbus_core.record import Release
 from fedbus_core.stored import Damaged, frame, unframe
-from fedbus_core.weights import to_npz
+from fedbus_core.weights import write_npz
 from fedbus_edge_client.duty import Outcome
 
 log = structlog.get_logger()
@@ -65,7 +66,8 @@ class Memory:
         if brief.plan:
             name, content = "model.onnx", brief.plan.inference_file(weights, release.scores)
         else:
-            name, content = "model.npz", to_npz(weights)
+            write_npz(file := io.BytesIO(), weights)
+            name, content = "model.npz", file.getvalue()
         self._folder.write(name, content, shared=True)
         self._folder.write("release", *frame(release.model_dump_json().encode()))
 

@@ -57,9 +57,8 @@ class Judge:
     def _score(self, brief: Brief, buffer: Buffer) -> Scores:
         job, weights = brief.job, brief.manifest.unpack(buffer)
         if self._trainer:
-            config = job.train.model_dump(exclude={"extra"}) | job.train.extra
             held_out = job.data.model_copy(update={"holdout": ALL, "max_examples": None})
-            task = Task(0, "test", self._test, config, job.seed, held_out)
+            task = Task(0, "test", self._test, job.train.config(), job.seed, held_out)
             return self._trainer.score(brief, weights, task)
         whole = job.data.model_copy(update={"holdout": 0, "max_examples": None})
         wanted = self._test, whole, plan_of(brief).example
