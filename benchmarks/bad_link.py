@@ -36,7 +36,11 @@ def large():
         assert line["updates"] == 6
     used = 2 * 4 * PARAMS / RATE / line["seconds"]
     rows = [
-        {"5 MB model": "Fedbus", "Round, s": f"{line['seconds']:.0f}", "Link used": f"{used:.0%}"}
+        {
+            "5 MB model": "Fedbus",
+            "Round, s": f"{line['seconds']:.0f}",
+            "Link used": f"{used:.0%}",
+        }
     ]
     rows[0]["Fast devices done, s"] = fast[0]
     with FlowerFleet("rounds.py") as flower:

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fedbus import logs
 from fedbus.client.client import Client
-from fedbus.client.link import Link
-from fedbus_broker.child import child
-from fedbus_broker.local import local_broker
+from fedbus.client.connection import ConnectionOptions
+from fedbus.daemon import logs
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import local_broker
 from fedbus_core.brief import Brief
-from fedbus_core.job import Job
-from fedbus_core.weights import Manifest
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors.weights import Manifest
 from tests.end_to_end.harness import Fleet, environment, wait_for
 
 ROOT = Path(__file__).parent.parent
@@ -78,7 +78,11 @@ class BenchFleet(Fleet):
         weights = {f"t{n}": np.zeros(params // tensors, np.float32) for n in range(tensors)}
         settings = {"rounds": rounds, "model": {"file": "w.npz"}, "round": round} | (job or {})
         job, manifest = Job.model_validate(settings), Manifest.of(weights)
-        brief, link, marks = Brief(job=job, manifest=manifest).encode(), Link(self.url), []
+        brief, link, marks = (
+            Brief(job=job, manifest=manifest).encode(),
+            ConnectionOptions(self.url),
+            [],
+        )
 
         async def submit():
             async with Client(link, patience=None, timeout=120) as client:

@@ -21,8 +21,8 @@ import numpy as np
 import fedbus
 from benchmarks.bench_fleet import bench_fleet, table
 from fedbus.client.client import Client
-from fedbus.client.link import Link
-from fedbus_broker.child import child
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.local.child_process import child
 from tests.brokers import Mosquitto
 
 DEVICES, ROUNDS = 30, 4096
@@ -141,7 +141,7 @@ def faults():
         fleet.command("submit", "job.toml")
 
         async def run():
-            async with Client(Link(fleet.url), patience=None) as client:
+            async with Client(ConnectionOptions(fleet.url), patience=None) as client:
                 chaos = Chaos(fleet, broker, client)
                 return await chaos.run(), chaos.lines
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedbus_broker.child import child
-from fedbus_broker.local import HOST, free_port
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import HOST, free_port
 from tests.end_to_end import toy
 from tests.end_to_end.harness import Fleet, wait_for
 

@@ -10,7 +10,7 @@ import numpy as np
 import fedbus
 from benchmarks.bench_fleet import NOOP, bench_fleet, median_round, peak_mib, table
 from benchmarks.fedbus_rounds import measure
-from fedbus_broker.local import free_port
+from fedbus_broker.local.start import free_port
 from tests.end_to_end import harness
 
 CASES = {  # tensors, parameters in each, rounds

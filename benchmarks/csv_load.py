@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedbus_core.data_settings import DataSettings
-from fedbus_core.plan import ExampleSpec
-from fedbus_edge_client.data_source import DataSource
+from fedbus_core.onnx.plan import ExampleSpec
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.source import DataSource
 
 FEATURES = [f"sensor_{n}" for n in range(10)]
 STYLES = "clean", "decimal commas", "1% empty cells", "repeated readings", "windows"

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.bench_fleet import ROOT, cpu_seconds, median_round, peak_mib
-from fedbus_broker.child import child
-from fedbus_broker.local import free_port
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import free_port
 from tests.end_to_end.harness import wait_for
 
 PYTHON = os.environ.get("FLOWER_PYTHON", f"{ROOT}/.venv-flower/bin/python")

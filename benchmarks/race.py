@@ -12,8 +12,8 @@ import numpy as np
 from benchmarks.bench_fleet import table
 from benchmarks.flower_fleet import PYTHON, FlowerFleet
 from fedbus.demo.watches import write_demo
-from fedbus.job_file import read_job
-from fedbus.submission import prepare
+from fedbus.job.file import read_job
+from fedbus.job.submission import prepare
 from tests.end_to_end.harness import Fleet, json_lines, wait_for
 
 GOAL = 0.85

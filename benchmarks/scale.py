@@ -11,8 +11,8 @@ import time
 
 from benchmarks.bench_fleet import NOOP, bench_fleet, cpu_seconds, median_round, peak_mib, table
 from fedbus.client.client import Client
-from fedbus.client.link import Link
-from fedbus_broker.child import child
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.local.child_process import child
 from tests.brokers import Mosquitto
 from tests.proxy import Proxy
 
@@ -43,7 +43,7 @@ def devices():
 
 def restart(fleet, broker):
     async def run():
-        async with Client(Link(fleet.url), patience=None) as client:
+        async with Client(ConnectionOptions(fleet.url), patience=None) as client:
             await client.command("extend", rounds=1000)
             await client.until(lambda: client.state and client.state.round > 62, 120)
             broker.restart()

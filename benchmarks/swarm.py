@@ -10,18 +10,22 @@ import signal
 import sys
 from pathlib import Path
 
-from fedbus import logs
-from fedbus.client.link import Link
-from fedbus.state_folder import StateFolder
-from fedbus_broker.child import allow_many_files
-from fedbus_broker.shell import prepare_process
-from fedbus_broker.workers import Workers
+from fedbus.client.connection import ConnectionOptions
+from fedbus.daemon import logs
+from fedbus.daemon.state_folder import StateFolder
+from fedbus_broker.local.child_process import allow_many_files
+from fedbus_broker.shell.shell import prepare_process
+from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
-from fedbus_edge_client.own_trainer import OwnTrainer
+from fedbus_edge_client.training.custom_trainer import CustomTrainer
 
 
 async def main(trainer, first, end, state=None):
-    link, own, workers = Link(os.environ["FEDBUS_BROKER"]), OwnTrainer.load(trainer), Workers(1)
+    link, own, workers = (
+        ConnectionOptions(os.environ["FEDBUS_BROKER"]),
+        CustomTrainer.load(trainer),
+        Workers(1),
+    )
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 0)
     async with asyncio.TaskGroup() as group:
         for number in range(int(first), int(end)):

@@ -15,10 +15,10 @@ from torch import nn
 
 import fedbus
 from benchmarks import training_models as models
-from fedbus.submission import prepare
-from fedbus_core.job import Job
+from fedbus.job.submission import prepare
+from fedbus_core.settings.job import Job
 from fedbus_core.task import Task
-from fedbus_edge_client.onnx_trainer import OnnxTrainer
+from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
 # The module, the shape of one example, the batch size, and the steps in an epoch.
 FAMILIES = {

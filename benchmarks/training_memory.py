@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedbus_broker.local import local_broker
+from fedbus_broker.local.start import local_broker
 from fedbus_model.networks import mlp
 from tests.deploy.trial import secure_fleet
 from tests.end_to_end.harness import Fleet, wait_for

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from fedbus.job_keys import Key, keys_of
-from fedbus_core.job import Job
+from fedbus.job.keys import Key, keys_of
+from fedbus_core.settings.job import Job
 
 PAGE = Path(__file__).with_name("job-file.md")
 MARKER = "<!-- Everything below is written by docs/generate_job_file.py. -->\n"

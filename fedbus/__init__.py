@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fedbus.job.torch_export import export_torch
     from fedbus.runner.run import run
-    from fedbus.torch_export import export_torch
     from fedbus_core.errors import FedbusError
     from fedbus_core.task import Result, Task
-    from fedbus_edge_client.arrays import load_data
+    from fedbus_edge_client.data.arrays import load_data
 
 __all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data", "run"]
 
@@ -17,8 +17,8 @@ _HOMES = {
     "FedbusError": "fedbus_core.errors",
     "Result": "fedbus_core.task",
     "Task": "fedbus_core.task",
-    "export_torch": "fedbus.torch_export",
-    "load_data": "fedbus_edge_client.arrays",
+    "export_torch": "fedbus.job.torch_export",
+    "load_data": "fedbus_edge_client.data.arrays",
     "run": "fedbus.runner.run",
 }
 

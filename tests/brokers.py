@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from fedbus_broker import local
+from fedbus_broker.local import start
 
 
 class Mosquitto:
@@ -16,19 +16,19 @@ class Mosquitto:
     """
 
     def __init__(self, settings="", *, stock=False):
-        if not local.find_mosquitto():
+        if not start.find_mosquitto():
             pytest.skip("Mosquitto is not installed")
-        self.port = local.free_port()
-        self.url = f"mqtt://{local.HOST}:{self.port}"
+        self.port = start.free_port()
+        self.url = f"mqtt://{start.HOST}:{self.port}"
         self.pid = None
         self._settings = (
-            f"listener {self.port} {local.HOST}\nallow_anonymous true\n"
-            f"{'' if stock else local.TUNING}{settings}\n"
+            f"listener {self.port} {start.HOST}\nallow_anonymous true\n"
+            f"{'' if stock else start.TUNING}{settings}\n"
         )
         self._running = ExitStack()
 
     def start(self):
-        self.pid = self._running.enter_context(local.mosquitto(self._settings))
+        self.pid = self._running.enter_context(start.mosquitto(self._settings))
 
     def stop(self):
         """As in a crash: no wills and no goodbyes."""
@@ -71,5 +71,5 @@ def stock_mosquitto():
 
 @pytest.fixture
 def embedded():
-    with local.local_broker(embedded=True) as broker:
+    with start.local_broker(embedded=True) as broker:
         yield broker

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus import Result, Task
-from fedbus_core.weights import Weights
+from fedbus_core.tensors.weights import Weights
 
 LAYERS = 784, 32, 10
 NAMES = "dense1.weight", "dense1.bias", "dense2.weight", "dense2.bias"

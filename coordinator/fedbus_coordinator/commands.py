@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 
+from fedbus_core.consensus.record import Record
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.operator import Command
-from fedbus_core.record import JobState, Record, Release
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.operator import Command
+from fedbus_core.release import Release
 
 
 def carry_out(command: Command, record: Record | None, id: str, voters: tuple[str, ...]) -> Record:

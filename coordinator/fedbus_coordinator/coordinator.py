@@ -2,18 +2,18 @@
 
 from random import Random
 
-from fedbus_coordinator import advice
+from fedbus_coordinator import waiting
+from fedbus_coordinator.consensus.witness import Witness
 from fedbus_coordinator.leader import Leader
 from fedbus_coordinator.membership import Membership
-from fedbus_coordinator.witness import Witness
-from fedbus_core.folder import Folder
-from fedbus_core.messages.control import HEARTBEAT, SILENCE, Report, State
-from fedbus_core.messages.device import Status
-from fedbus_core.messages.operator import Command, Query
-from fedbus_core.record import Record
-from fedbus_core.role import Role
-from fedbus_core.topics import Peer, Topics
-from fedbus_core.vote import NO_BALLOT, Ballot
+from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.vote import NO_BALLOT, Ballot
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import HEARTBEAT, SILENCE, Report, State
+from fedbus_core.protocol.device import Status
+from fedbus_core.protocol.operator import Command, Query
+from fedbus_core.protocol.topics import Peer, Topics
 
 TICK = 0.25
 LISTEN_SECONDS = 0.4  # for a leader to answer a newcomer
@@ -193,7 +193,7 @@ class Coordinator(Role):
             step = step.model_copy(update={"round": leader.round.opening()})
         coordinators = tuple(sorted({self.me.id, *self.members.coordinators}))
         present = [vote.voter for vote in leader.votes()]
-        warnings = advice.warnings(committed, self.members.servers, present, len(coordinators))
+        warnings = waiting.warnings(committed, self.members.servers, present, len(coordinators))
         if leader.waiting and leader.waiting != (self._state and self._state.waiting):
             self.log.info("waiting", what=leader.waiting)
         self._sequence += 1
@@ -205,7 +205,7 @@ class Coordinator(Role):
             waiting=leader.waiting,
             warnings=tuple(warnings),
             leader=self.me.id,
-            devices_online=leader.muster.online,
+            devices_online=leader.readiness.online,
             servers={id: report.view for id, report in sorted(self.members.servers.items())},
             coordinators=coordinators,
             ballot=leader.ballot,

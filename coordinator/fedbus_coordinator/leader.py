@@ -2,18 +2,20 @@
 
 import math
 
-from fedbus_coordinator import advice, commands, quorum
+from fedbus_coordinator import commands
+from fedbus_coordinator.consensus import quorum
+from fedbus_coordinator.consensus.witness import Witness
 from fedbus_coordinator.membership import Membership
-from fedbus_coordinator.muster import Muster
-from fedbus_coordinator.orders import Orders
-from fedbus_coordinator.round import Round, broadcast_second_trigger
-from fedbus_coordinator.witness import Witness
-from fedbus_core.messages.control import PACING, Report, Step
-from fedbus_core.messages.operator import Command
-from fedbus_core.record import Record
-from fedbus_core.role import Role
-from fedbus_core.topics import Peer
-from fedbus_core.vote import Ballot, Vote
+from fedbus_coordinator.pending_command import PendingCommand
+from fedbus_coordinator.round.readiness import Readiness
+from fedbus_coordinator.round.round import Round, broadcast_second_trigger
+from fedbus_coordinator.waiting import RECOVER, no_checkpoint, no_quorum, no_round, no_server
+from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.vote import Ballot, Vote
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import PACING, Report, Step
+from fedbus_core.protocol.operator import Command
+from fedbus_core.protocol.topics import Peer
 
 GATHER_SECONDS = 2.0  # after connecting, for all servers to be heard and not only a quorum
 
@@ -35,9 +37,9 @@ class Leader:
         self.round: Round | None = None
         self.waiting: str | None = None
         self.news = True  # the state must go out now
-        self.muster = Muster(role)
+        self.readiness = Readiness(role)
         self._role, self._members, self._witness, self._host = role, members, witness, host
-        self._orders = Orders(role, members)
+        self._orders = PendingCommand(role, members)
         self._opened = self._ended = -math.inf  # the last round of this term
 
     def learn(self, record: Record | None) -> None:
@@ -58,7 +60,7 @@ class Leader:
 
     def advance(self) -> None:
         servers = self._fit_servers()
-        self.muster.count(servers.values())
+        self.readiness.count(servers.values())
         if self._orders.abandoned() and self.step and self.step.operator:
             self._new_attempt("the operator left")
         if self.step:
@@ -106,7 +108,7 @@ class Leader:
         if any(report.vote and report.vote.voter not in present for report in servers.values()):
             return "the servers to answer"
         if committed and not quorum.may_lead(committed, votes):
-            return advice.no_quorum(committed.voters, present)
+            return no_quorum(committed.voters, present)
         absent = [v.split(":") for v in committed.voters if v not in present] if committed else []
         unheard = [
             id for role, id, _ in absent if role == "server" and id not in self._members.struck
@@ -116,7 +118,7 @@ class Leader:
         proposal = quorum.unfinished(committed, votes)
         for record in (committed, proposal):
             if record and not self._held(record):
-                return advice.no_checkpoint(record)
+                return no_checkpoint(record)
         if proposal:
             self._open(servers, proposal=proposal)
         else:
@@ -126,7 +128,7 @@ class Leader:
     def _begin_step(self, servers: dict[str, Report]) -> str | None:
         """Begin the next step, or say what it waits for."""
         if not servers:
-            return advice.no_server(self._members.servers)
+            return no_server(self._members.servers)
         votes = self.votes()
         if not self.settled and ((waiting := self._settle(servers, votes)) or self.step):
             return waiting
@@ -139,14 +141,14 @@ class Leader:
         if (order := self._orders.next) and (proposal := self._orders.proposal(committed, voters)):
             self._open(servers, proposal=proposal, operator=order.operator.id)
             return None
-        waiting = advice.no_round(job)
+        waiting = no_round(job)
         if committed is None:
             return waiting
         if job and job.active and not self._anyone_leaves(committed):
-            waiting = self.muster.obstacle(job, servers.values(), self._ended)
+            waiting = self.readiness.waiting_for(job, servers.values(), self._ended)
             if waiting is None:
                 step = self._open(servers)
-                connected = self.muster.connected
+                connected = self.readiness.connected
                 self.round = Round(self._role, self.ballot, job, step.primary, connected)
                 self._opened = self._role.now
                 return None
@@ -201,7 +203,7 @@ class Leader:
             present = {vote.voter for vote in votes}
             for record in (self.committed, proposal):
                 if record and not quorum.majority(record.voters, present):
-                    return advice.no_quorum(record.voters, present)
+                    return no_quorum(record.voters, present)
             return None
         job = proposal.job
         paced = self.round and job and job.phase == "running"
@@ -223,7 +225,7 @@ class Leader:
             for id, report in self._members.servers.items()
             if report.vote and not (report.leaving or report.view.trouble)
         }
-        stuck = self.waiting is not None and advice.RECOVER in self.waiting
+        stuck = self.waiting is not None and RECOVER in self.waiting
         foreign = len(servers) > len(self._fit_servers())
         if not servers or not (stuck or foreign):
             reason = f"There is nothing to recover from. Waiting for: {self.waiting or 'nothing'}."

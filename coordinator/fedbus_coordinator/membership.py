@@ -3,9 +3,9 @@
 from collections import deque
 
 from fedbus_core import limits
-from fedbus_core.messages.control import SILENCE, Report
-from fedbus_core.role import Role
-from fedbus_core.topics import Peer
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import SILENCE, Report
+from fedbus_core.protocol.topics import Peer
 
 LONGEST_STEP = 0.5
 

@@ -7,10 +7,10 @@ from pydantic import model_validator
 
 from fedbus_core.blob import Buffer
 from fedbus_core.errors import FedbusError
-from fedbus_core.job import Job
-from fedbus_core.plan import Plan
+from fedbus_core.onnx.plan import Plan
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors.weights import Manifest, TensorKind
 from fedbus_core.values import Value
-from fedbus_core.weights import Kind, Manifest
 
 
 class Brief(Value):
@@ -20,7 +20,9 @@ class Brief(Value):
 
     @model_validator(mode="after")
     def _privacy_covers_all(self) -> Self:
-        others = [tensor.name for tensor in self.manifest.tensors if tensor.kind != Kind.TRAINED]
+        others = [
+            tensor.name for tensor in self.manifest.tensors if tensor.kind != TensorKind.TRAINED
+        ]
         if self.job.privacy and others:
             raise FedbusError(
                 f"[privacy] cannot cover {others[0]!r}: statistics and counters take no noise. "

@@ -30,39 +30,39 @@ Scales = tuple[float, ...]
 _PACKED = struct.Struct("<4f")
 
 
-class Claim(NamedTuple):
+class UpdateStats(NamedTuple):
     examples: float
     norms: Sequence[float]  # of the delta's trained tensors, statistics and counters
 
 
-class Typical(Value):
+class Baseline(Value):
     examples: Annotated[float, Field(gt=0)]
     norms: Norms
     floor: Norms = (0, 0, 0)
 
     @classmethod
-    def of(cls, claims: Sequence[Claim]) -> "Typical":
+    def of(cls, claims: Sequence[UpdateStats]) -> "Baseline":
         examples = _median(claim.examples for claim in claims) or 1.0
         a, b, c = (_typical_norm(claims, examples, kind) for kind in range(len(GROWTH)))
         return cls(examples=examples, norms=(a, b, c), floor=(FLOOR * a, FLOOR * b, FLOOR * c))
 
-    def after(self, before: "Typical | None") -> "Typical":
+    def after(self, before: "Baseline | None") -> "Baseline":
         """The limits for the next round."""
         if before is None:
             return self
-        return Typical(
+        return Baseline(
             examples=self.examples,
             norms=_larger(self.norms, before.floor),
             floor=_larger(self.floor, before.floor),
         )
 
-    def widened(self, other: "Typical | None") -> "Typical":
+    def widened(self, other: "Baseline | None") -> "Baseline":
         if other is None:
             return self
         examples = max(self.examples, other.examples)
-        return Typical(examples=examples, norms=_larger(self.norms, other.norms))
+        return Baseline(examples=examples, norms=_larger(self.norms, other.norms))
 
-    def judge(self, claim: Claim) -> Scales | str:
+    def judge(self, claim: UpdateStats) -> Scales | str:
         """What to multiply each kind's part by, or the reason to refuse the update."""
         if claim.examples > MOST_EXAMPLES * self.examples:
             return "too_many_examples"
@@ -75,13 +75,13 @@ class Typical(Value):
         return tuple(scales)
 
 
-def pack_claims(claims: Iterable[Claim]) -> bytes:
+def pack_claims(claims: Iterable[UpdateStats]) -> bytes:
     return b"".join(_PACKED.pack(claim.examples, *claim.norms) for claim in claims)
 
 
-def unpack_claims(data: bytes) -> list[Claim]:
+def unpack_claims(data: bytes) -> list[UpdateStats]:
     whole = data[: len(data) - len(data) % _PACKED.size]
-    return [Claim(row[0], row[1:]) for row in _PACKED.iter_unpack(whole)]
+    return [UpdateStats(row[0], row[1:]) for row in _PACKED.iter_unpack(whole)]
 
 
 def _larger(these: Norms, those: Norms) -> Norms:
@@ -89,14 +89,14 @@ def _larger(these: Norms, those: Norms) -> Norms:
     return a, b, c
 
 
-def _typical_norm(claims: Sequence[Claim], examples: float, kind: int) -> float:
+def _typical_norm(claims: Sequence[UpdateStats], examples: float, kind: int) -> float:
     norms = [claim.norms[kind] / _growth(claim, examples, kind) for claim in claims]
     if kind and 2 * norms.count(0) > len(norms):  # most devices leave these tensors alone
         return 0.0
     return _median(norms)
 
 
-def _growth(claim: Claim, typical_examples: float, kind: int) -> float:
+def _growth(claim: UpdateStats, typical_examples: float, kind: int) -> float:
     return math.pow(max(1.0, claim.examples / typical_examples), GROWTH[kind])
 
 

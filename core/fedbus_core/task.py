@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedbus_core.brief import Brief
-from fedbus_core.data_settings import DataSettings
-from fedbus_core.weights import Weights
+from fedbus_core.settings.data import DataSettings
+from fedbus_core.tensors.weights import Weights
 
 # Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
 Scores = dict[str, tuple[float, float]]

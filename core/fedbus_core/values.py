@@ -9,6 +9,7 @@ from fedbus_core import limits
 Id = Annotated[str, Field(pattern=f"^{limits.ID_PATTERN}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
 
 
 class Value(BaseModel):
@@ -21,3 +22,7 @@ class Section(Value):
     """A table of the job file. The docstring under each field is its line in the reference."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+MetricName = Annotated[str, Field(min_length=1, max_length=limits.METRIC_NAME_LENGTH)]
+MetricValues = dict[MetricName, float]

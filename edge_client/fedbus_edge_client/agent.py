@@ -7,19 +7,19 @@ from random import Random
 
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
-from fedbus_core.folder import Folder
-from fedbus_core.messages.device import Delivery, Invite, Receipt, Rollcall
-from fedbus_core.messages.transfer import Chunk, Missing, Pull
-from fedbus_core.record import RoundOf
-from fedbus_core.role import Role
+from fedbus_core.job_state import RoundOf
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.device import Delivery, Invite, Receipt, Rollcall
+from fedbus_core.protocol.topics import Peer, Topics, check_id
+from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.task import Trainer
-from fedbus_core.topics import Peer, Topics, check_id
-from fedbus_edge_client.allowance import Allowance
-from fedbus_edge_client.duty import Learner
 from fedbus_edge_client.installer import Installer
-from fedbus_edge_client.memory import Memory, Recalled
-from fedbus_edge_client.participation import Participation
-from fedbus_edge_client.supplies import Stock
+from fedbus_edge_client.limits import DeviceLimits
+from fedbus_edge_client.model_download import ModelCache
+from fedbus_edge_client.round.invitations import Invitations
+from fedbus_edge_client.round.local_update import LocalUpdate
+from fedbus_edge_client.state import AgentState, SavedState
 
 HELLO_SECONDS = 60.0
 
@@ -34,15 +34,15 @@ class Agent(Role):
         data: Path | None = None,
         folder: Folder | None = None,
         tags: Sequence[str] = (),
-        allowance: Allowance | None = None,
+        allowance: DeviceLimits | None = None,
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("device", id), topics, random)
         if len(tags) > limits.TAGS:
             raise FedbusError(f"A device can have {limits.TAGS} tags, not {len(tags)}.")
         self._tags = tuple(check_id(tag, "a tag") for tag in tags) or None
-        self._stock = Stock(Memory(folder) if folder else None, allowance)
-        self.rounds = Participation(self, Learner(id, trainer, data), self._stock, self._hello)
+        self._stock = ModelCache(AgentState(folder) if folder else None, allowance)
+        self.rounds = Invitations(self, LocalUpdate(id, trainer, data), self._stock, self._hello)
         self.installer = Installer(self, self._stock, self._hello)
         self._recalling = folder is not None
         self._boot = self.nonce()
@@ -59,7 +59,7 @@ class Agent(Role):
         if self._stock.memory:
             self.work(self._stock.memory.recall, self._on_recalled, _cannot_recall)
 
-    def _on_recalled(self, recalled: Recalled) -> None:
+    def _on_recalled(self, recalled: SavedState) -> None:
         self.installer.release, self._stock.brief = recalled.release, recalled.brief
         if recalled.update:
             self.rounds.recall(*recalled.update)

@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from functools import partial
 
-from fedbus_core.messages.device import Delivery
-from fedbus_core.record import Release
-from fedbus_core.role import Role
-from fedbus_core.topics import Peer
-from fedbus_edge_client.insistence import Insistence
-from fedbus_edge_client.supplies import Stock, Supplies
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.device import Delivery
+from fedbus_core.protocol.topics import Peer
+from fedbus_core.release import Release
+from fedbus_edge_client.model_download import ModelCache, ModelDownload
+from fedbus_edge_client.rollback import RollbackDetector
 
 INSIST_SECONDS = 30.0
 
 
 class Installer:
-    def __init__(self, role: Role, stock: Stock, installed: Callable[[], None]) -> None:
+    def __init__(self, role: Role, stock: ModelCache, installed: Callable[[], None]) -> None:
         self.release: Release | None = None  # the one that the application has
-        self.supplies: Supplies | None = None
+        self.supplies: ModelDownload | None = None
         self._role, self._stock, self._installed = role, stock, installed
         self._memory, self._allowance = stock.memory, stock.allowance
-        self._older = Insistence(role, INSIST_SECONDS)
+        self._older = RollbackDetector(role, INSIST_SECONDS)
         self._coming: Release | None = None
 
     def on_delivery(self, server: Peer, delivery: Delivery) -> None:
@@ -32,7 +32,7 @@ class Installer:
         self._older.reset()
         if release.edition.follows(self._coming.edition if self._coming else None):
             blobs = release.brief, release.weights
-            supplies = Supplies(self._role, self._stock, blobs, self._install, self._give_up)
+            supplies = ModelDownload(self._role, self._stock, blobs, self._install, self._give_up)
             self._coming, self.supplies = release, None
             begin = partial(self._begin, server, release, supplies)
             if self._allowance:
@@ -45,7 +45,7 @@ class Installer:
             self._begin(server, release, self.supplies, None)
 
     def _begin(
-        self, server: Peer, release: Release, supplies: Supplies, refusal: str | None
+        self, server: Peer, release: Release, supplies: ModelDownload, refusal: str | None
     ) -> None:
         if release != self._coming:
             return

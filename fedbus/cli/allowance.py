@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from fedbus.cli.options import option, size
 
 if TYPE_CHECKING:
-    from fedbus_core.folder import Folder
-    from fedbus_edge_client.allowance import Allowance
+    from fedbus_core.machine.folder import Folder
+    from fedbus_edge_client.limits import DeviceLimits
 
 OnlyIf = Annotated[
     str | None,
@@ -22,13 +22,15 @@ DailyBytes = Annotated[
 CONDITION_SECONDS = 3.0  # an invitation lapses after five
 
 
-def allowance(only_if: str | None, daily_bytes: str | None, folder: "Folder") -> "Allowance | None":
+def allowance(
+    only_if: str | None, daily_bytes: str | None, folder: "Folder"
+) -> "DeviceLimits | None":
     if only_if is None and daily_bytes is None:
         return None
-    from fedbus_edge_client.allowance import Allowance
+    from fedbus_edge_client.limits import DeviceLimits
 
     most = None if daily_bytes is None else size("--daily-bytes", daily_bytes)
-    return Allowance(partial(_holds, only_if) if only_if else None, most, folder)
+    return DeviceLimits(partial(_holds, only_if) if only_if else None, most, folder)
 
 
 def _holds(command: str) -> bool:

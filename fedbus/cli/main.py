@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fedbus.cli import daemons, doctor, fleet, jobs, local, models, reports, views
+from fedbus.cli.commands import daemons, doctor, fleet, jobs, local, models, reports, views
 from fedbus.cli.options import add_command
-from fedbus.cli.text import printable
+from fedbus.cli.render.text import printable
 from fedbus_core.errors import FedbusError
 
 COMMANDS = (
@@ -82,7 +82,11 @@ def _complain(text: str) -> int:
 def _leave_trainers_behind(status: int) -> None:
     """A thread that returns from onnxruntime or PyTorch while Python shuts down aborts it."""
     for frame in sys._current_frames().values():
-        idle = frame.f_globals.get("__name__") in (__name__, "fedbus_broker.workers", "threading")
+        idle = frame.f_globals.get("__name__") in (
+            __name__,
+            "fedbus_broker.shell.workers",
+            "threading",
+        )
         if not idle:
             with suppress(OSError):
                 sys.stdout.flush()

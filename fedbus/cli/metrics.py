@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from fedbus.cli.options import option
 
 if TYPE_CHECKING:
-    from fedbus_core.role import Role
+    from fedbus_core.machine.role import Role
 
 MetricsPort = Annotated[
     int | None, option("--metrics-port", "N", "Serve /metrics and /health.", min=0, max=65535)
@@ -20,6 +20,6 @@ def monitoring(
 ) -> AbstractContextManager[None]:
     if port is None:
         return nullcontext()
-    from fedbus.monitoring.endpoint import monitored
+    from fedbus.daemon.health import monitored
 
     return monitored(roles, fleet, host, port)

@@ -48,7 +48,7 @@ Embedded = Annotated[
     bool, option("--embedded", None, "Use the embedded broker, even where Mosquitto is installed.")
 ]
 
-# These become the fields of `Link`, for each command that has a parameter `link`.
+# These become the fields of `ConnectionOptions`, for each command that has a parameter `link`.
 LINK = (
     _shared("kit", Path | None, None, "PATH", "A kit from `fedbus fleet`: broker, id and keys."),
     _shared(
@@ -92,7 +92,7 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
 
     def command(*, log_level: str | None, config: Path | None, **options: Any) -> None:
         _import_structlog_without_rich()
-        from fedbus import logs
+        from fedbus.daemon import logs
 
         if log_level is None:
             log_level = level.default if level else "warning"
@@ -100,9 +100,11 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
         if level:
             options["log_level"] = log_level
         if connects:
-            from fedbus.client.link import Link
+            from fedbus.client.connection import ConnectionOptions
 
-            options["link"] = Link(**{shared.name: options.pop(shared.name) for shared in LINK})
+            options["link"] = ConnectionOptions(
+                **{shared.name: options.pop(shared.name) for shared in LINK}
+            )
         function(**options)
 
     parameters = [*own.values(), *(LINK if connects else ()), *EVERYWHERE]

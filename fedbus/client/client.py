@@ -8,14 +8,14 @@ from functools import partial
 from time import monotonic
 from typing import Any, Self
 
-from fedbus.client.link import Link
+from fedbus.client.connection import ConnectionOptions
 from fedbus.client.operator import Operator
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
-from fedbus_core.job import Job
-from fedbus_core.messages.control import SILENCE, State
-from fedbus_core.messages.operator import Census, Verb
-from fedbus_core.record import JobState
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import SILENCE, State
+from fedbus_core.protocol.operator import Census, Verb
+from fedbus_core.settings.job import Job
 
 LOOK_SECONDS = 0.2  # between looks at what no message announces, such as silence
 WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
@@ -36,7 +36,7 @@ class Client:
 
     def __init__(
         self,
-        link: Link,
+        link: ConnectionOptions,
         *,
         patience: float | None = 0,
         timeout: float = WAIT_SECONDS,

@@ -7,8 +7,9 @@ from pydantic import ValidationError
 
 from fedbus.client.client import Client
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.control import State, Summary
-from fedbus_core.record import JobState, Metrics
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import State, Summary
+from fedbus_core.values import MetricValues
 
 log = structlog.get_logger()
 
@@ -34,7 +35,7 @@ def parse_history(data: bytes) -> list[Summary]:
     return lines
 
 
-def newest_metrics(job: JobState) -> Metrics:
+def newest_metrics(job: JobState) -> MetricValues:
     """The last line's, unless the job has ended on an earlier model, and then the final scores."""
     last = Summary.model_validate_json(job.line) if job.line else None
     return (last.metrics if last and last.digest == job.weights.digest else {}) | job.scores

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from fedbus.client.client import Client
 from fedbus_core.errors import FedbusError
-from fedbus_core.record import JobState
+from fedbus_core.job_state import JobState
 
 
 async def all_jobs(client: Client) -> AsyncIterator[JobState]:

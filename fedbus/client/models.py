@@ -6,9 +6,10 @@ from fedbus.client.client import Client
 from fedbus.client.history import read_history
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.control import Summary
-from fedbus_core.messages.operator import Choice
-from fedbus_core.record import JobState, Metrics
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import Summary
+from fedbus_core.protocol.operator import Choice
+from fedbus_core.values import MetricValues
 
 
 async def fetch_model(client: Client, job: JobState, round: int | None) -> tuple[Choice, Buffer]:
@@ -46,7 +47,7 @@ def choose(job: JobState, history: Sequence[Summary], round: int) -> Choice:
     return Choice(round=round, weights=weights, scores=final or _scores(history, round))
 
 
-def _scores(history: Sequence[Summary], round: int) -> Metrics:
+def _scores(history: Sequence[Summary], round: int) -> MetricValues:
     """Devices score a model in the next round. That line's other metrics are of the next model."""
     for line in history:
         if line.round > round and line.outcome == "committed":

@@ -6,22 +6,22 @@ from random import Random
 from typing import Any
 
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.fetcher import Fetcher
-from fedbus_core.job import Job
-from fedbus_core.machine import Publish
-from fedbus_core.messages.control import SILENCE, State, Summary
-from fedbus_core.messages.operator import Census, CensusQuery, Command, Query, Refusal, Verb
-from fedbus_core.messages.transfer import Chunk, Missing, Pull
-from fedbus_core.record import JobState
-from fedbus_core.role import Role
-from fedbus_core.topics import Peer, Topics
-from fedbus_core.uplink import Uplink
+from fedbus_core.job_state import JobState
+from fedbus_core.machine.machine import Publish
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import SILENCE, State, Summary
+from fedbus_core.protocol.operator import Census, CensusQuery, Command, Query, Refusal, Verb
+from fedbus_core.protocol.topics import Peer, Topics
+from fedbus_core.protocol.transfer import Chunk, Missing, Pull
+from fedbus_core.settings.job import Job
+from fedbus_core.transfer.fetcher import Fetcher
+from fedbus_core.transfer.sender import Sender
 
 REPEAT_SECONDS = 0.5
 
 
 @dataclass(slots=True)
-class Errand:
+class SentCommand:
     command: Command
     blobs: Mapping[str, Buffer]
     done: Callable[[str | None], None]  # with the reason, if it is refused
@@ -39,8 +39,8 @@ class Operator(Role):
         self.on_census: Callable[[str, Census], None] = lambda server, page: None
         self.fetcher = Fetcher(self)
         self._hears_census = False
-        self._uplink = Uplink(self)
-        self._errand: Errand | None = None
+        self._uplink = Sender(self)
+        self._errand: SentCommand | None = None
         self.handle(State, self._on_state)
         self.handle(Summary, lambda _, summary: self.on_summary(summary))
         self.handle(Census, lambda server, page: self.on_census(server.id, page))
@@ -139,7 +139,7 @@ class Operator(Role):
             after=record.command if record else None,
             **content,
         )
-        self._errand = Errand(command, blobs or {}, done)
+        self._errand = SentCommand(command, blobs or {}, done)
         if blobs:
             self._uplink.on_connect()
         self.tick()
@@ -168,7 +168,7 @@ class Operator(Role):
         if self._errand and self._errand.command.id == refusal.command:
             self._finish(self._errand, refusal.reason)
 
-    def _finish(self, errand: Errand, refused: str | None) -> None:
+    def _finish(self, errand: SentCommand, refused: str | None) -> None:
         self._errand = None
         errand.done(refused)
 

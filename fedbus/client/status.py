@@ -6,8 +6,8 @@ from typing import Any
 
 from fedbus.client.client import Client
 from fedbus.client.history import newest_metrics
-from fedbus_core.messages.control import HEARTBEAT, Opening, State, Summary
-from fedbus_core.record import JobState
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import HEARTBEAT, OpenRound, State, Summary
 
 LEADER_SECONDS = 2 * HEARTBEAT
 
@@ -90,7 +90,7 @@ def describe_job(job: JobState) -> dict[str, Any]:
     return known | {"time": ended, "digest": job.weights.digest, "metrics": newest_metrics(job)}
 
 
-def _stage(opening: Opening) -> str:
+def _stage(opening: OpenRound) -> str:
     if opening.duty == "score":
         return "scoring"
     if opening.trigger is None:

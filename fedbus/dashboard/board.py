@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, NoReturn
 
-from fedbus.client.census import Device, Sieve, read_devices
-from fedbus.client.chronicle import Chronicle, Volume
 from fedbus.client.client import Client
-from fedbus.client.link import Link
+from fedbus.client.connection import ConnectionOptions
+from fedbus.client.devices import Device, DeviceFilter, read_devices
+from fedbus.client.history_feed import HistoryFeed, JobHistory
 from fedbus.client.status import Status, gauges, status_of
 from fedbus.dashboard.document import rows
 from fedbus_core.errors import FedbusError
@@ -26,18 +26,18 @@ class Board:
     def __init__(self, *, of_run: bool = False) -> None:
         self._of_run = of_run
         self._client: Client | None = None
-        self._chronicle: Chronicle | None = None
+        self._chronicle: HistoryFeed | None = None
         self._last: Status | None = None  # once the fleet is no longer followed
         self._devices: list[Device] | None = None
         self._census_error: str | None = None
         self._wanted = False  # someone has looked at the devices since the last census
 
     @asynccontextmanager
-    async def following(self, link: Link) -> AsyncIterator[None]:
+    async def following(self, link: ConnectionOptions) -> AsyncIterator[None]:
         """Afterwards the board keeps the last that it saw."""
         async with Client(link, patience=None, timeout=math.inf) as client:
-            self._client, self._chronicle = client, (chronicle := Chronicle(client))
-            history = asyncio.create_task(chronicle.follow())
+            self._client, self._chronicle = client, (feed := HistoryFeed(client))
+            history = asyncio.create_task(feed.follow())
             census = asyncio.create_task(self._keep_counting(client))
             try:
                 yield
@@ -45,7 +45,7 @@ class Board:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LAST_LOOK_SECONDS):
                         await self._count(client)
-                        await client.until(chronicle.is_current)
+                        await client.until(feed.is_current)
                 self._last = status_of(client)
             finally:
                 history.cancel()
@@ -54,7 +54,7 @@ class Board:
     def live(self, key: str | None, held: int) -> dict[str, Any]:
         """For a page that holds that many lines of the history with that key."""
         client = self._client
-        volume = self._chronicle.volume if self._chronicle else Volume(None, [])
+        volume = self._chronicle.volume if self._chronicle else JobHistory(None, [])
         start = held if key == volume.key and 0 <= held <= len(volume.lines) else 0
         lines = volume.lines[start : start + ROUNDS_AT_ONCE]
         source = "live" if client is None or client.connected else "no broker"
@@ -77,7 +77,7 @@ class Board:
         self._wanted, devices = True, self._devices
         if devices is None:
             return {"known": None, "error": self._census_error}
-        matching = Sieve(text).apply(devices)
+        matching = DeviceFilter(text).apply(devices)
         matching.sort(key=lambda device: (not device["error"], device["online"]))
         return {
             "known": len(devices),

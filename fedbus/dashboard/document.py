@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from fedbus.client.status import Status, gauges
-from fedbus_core.messages.control import Summary
+from fedbus_core.protocol.control import Summary
 
 SCRIPTS = ("format.js", "chart.js", "history.js", "fleet.js", "main.js")
 UNSHOWN = {"job", "digest", "examples", "late"}

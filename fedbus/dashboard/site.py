@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from aiohttp import web
 from pydantic_core import to_json
 
+from fedbus.daemon.http import serving
 from fedbus.dashboard.board import Board
 from fedbus.dashboard.document import document
-from fedbus.web import serving
 
 
 def serving_board(board: Board, host: str, port: int) -> AbstractContextManager[str]:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from fedbus.job_file import read_job
-from fedbus.submission import prepare
-from fedbus_edge_client.data_source import DataSource, data_files
-from fedbus_edge_client.plan_runner import plan_of, score_examples, train_examples
+from fedbus.job.file import read_job
+from fedbus.job.submission import prepare
+from fedbus_edge_client.data.source import DataSource, data_files
+from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, train_examples
 
 
 def alone_accuracy(job_file: Path, data_folder: Path) -> float:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 import structlog
 
+from fedbus.daemon.state_folder import StateFolder
 from fedbus.fleet.enrolment import Answer, Applicant, Renewer, fingerprint
 from fedbus.fleet.kit import Kit
-from fedbus.state_folder import StateFolder
-from fedbus_broker.access import seat_id, user_name
-from fedbus_broker.shell import Shell
+from fedbus_broker.security.acl import seat_id, user_name
+from fedbus_broker.shell.shell import Shell
 from fedbus_core.errors import FedbusError
 
 if TYPE_CHECKING:
-    from fedbus.client.link import Link
+    from fedbus.client.connection import ConnectionOptions
 
 log = structlog.get_logger()
 
@@ -25,7 +25,7 @@ LONGEST_PAUSE = 20.0  # seconds, when very many devices enrol at once
 
 
 class Credentials:
-    def __init__(self, link: "Link", kit: Kit, id: str, folder: StateFolder) -> None:
+    def __init__(self, link: "ConnectionOptions", kit: Kit, id: str, folder: StateFolder) -> None:
         self._link, self._kit, self._id, self._folder = link, kit, id, folder
         self._enrols = kit.role == "enrolment"
         self.user = user_name("device" if self._enrols else kit.role, id)
@@ -54,7 +54,7 @@ class Credentials:
                 "Check --state."
             ) from None
 
-    def link(self) -> "Link":
+    def link(self) -> "ConnectionOptions":
         return replace(self._link, cert=self._certificate, key=self._key)
 
     def renewer(self) -> Renewer:
@@ -71,7 +71,7 @@ class Credentials:
         self._folder.write(self._certificate.name, certificate.encode())
 
     def _enrol(self) -> None:
-        from fedbus_broker.authority import new_key, signing_request
+        from fedbus_broker.security.certificates import new_key, signing_request
 
         # The key is on disk first, so that asking again after a power cut uses up nothing.
         if not self._key.exists():

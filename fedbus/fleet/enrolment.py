@@ -11,13 +11,13 @@ from typing import Annotated
 import structlog
 from pydantic import Field
 
-from fedbus_broker.access import certified, certify
-from fedbus_core import wire
+from fedbus_broker.security.acl import certified, certify
 from fedbus_core.blob import digest
-from fedbus_core.machine import Machine, Publish, Subscribe, Work
-from fedbus_core.topics import Topics
+from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
+from fedbus_core.protocol import wire
+from fedbus_core.protocol.topics import Topics
+from fedbus_core.protocol.wire import Message
 from fedbus_core.values import Amount, Id
-from fedbus_core.wire import Message
 
 log = structlog.get_logger()
 

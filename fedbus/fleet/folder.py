@@ -16,15 +16,22 @@ from typing import Self
 
 from fedbus.fleet import settings as settings_file
 from fedbus.fleet.kit import Kit
-from fedbus.fleet.register import Entry, Register
+from fedbus.fleet.members_db import Entry, MembersDb
 from fedbus.fleet.settings import HUB, Settings
-from fedbus_broker import access, configuration
-from fedbus_broker.access import Kind
-from fedbus_broker.address import Broker
-from fedbus_broker.authority import AUTHORITY_SECONDS, DAY, EPOCH, Authority, new_key, public_key
-from fedbus_broker.configuration import CA, CERT, CONFIGURATION, KEY, REVOKED, RULES
+from fedbus_broker.mqtt.address import Broker
+from fedbus_broker.security import acl, mosquitto_config
+from fedbus_broker.security.acl import Kind
+from fedbus_broker.security.certificates import (
+    AUTHORITY_SECONDS,
+    DAY,
+    EPOCH,
+    Authority,
+    new_key,
+    public_key,
+)
+from fedbus_broker.security.mosquitto_config import CA, CERT, CONFIGURATION, KEY, REVOKED, RULES
 from fedbus_core.errors import FedbusError
-from fedbus_core.topics import check_id
+from fedbus_core.protocol.topics import check_id
 
 REGISTER = "register.sqlite"
 REGISTRAR, REVOKER = "fleet-registrar", "fleet-operator"  # the folder's own members
@@ -75,7 +82,7 @@ class FleetFolder:
         _write(path / "authority", {KEY: authority.key, CERT: authority.certificate})
         _write(path / "broker", {CA: authority.certificate, CERT: own.pem, KEY: key})
         _write(path / "broker" / "conf.d", {})
-        Register.create(path / REGISTER)
+        MembersDb.create(path / REGISTER)
         folder = cls(path)
         folder.add("registrar", REGISTRAR)
         if settings.site == HUB:
@@ -91,8 +98,8 @@ class FleetFolder:
             except ValueError:
                 raise FedbusError(f"The files in {place} are damaged. Restore them.") from None
 
-    def register(self, *, write: bool = False) -> AbstractContextManager[Register]:
-        return Register.open(self.path / REGISTER, write=write)
+    def register(self, *, write: bool = False) -> AbstractContextManager[MembersDb]:
+        return MembersDb.open(self.path / REGISTER, write=write)
 
     def kit(self, id: str) -> Path:
         return self.path / ("authority" if id in (REGISTRAR, REVOKER) else "kits") / id
@@ -111,7 +118,7 @@ class FleetFolder:
     ) -> Path:
         """Returns the kit. `places` and `days` are for an enrolment kit."""
         entry = Entry(id, role, coordinates=coordinates)
-        seconds = self.settings.days * DAY if role in access.RENEWING else AUTHORITY_SECONDS
+        seconds = self.settings.days * DAY if role in acl.RENEWING else AUTHORITY_SECONDS
         if role == "enrolment":
             entry.places, seconds = places, days * DAY
         with self._disk(), self.register(write=True) as register:
@@ -126,13 +133,13 @@ class FleetFolder:
             settings = self.settings.model_copy(update={"site": name, "hosts": hosts, "port": port})
             with FleetFolder.create(path, settings) as site:
                 self._admit(register, entry, AUTHORITY_SECONDS, site.path / "bridge")
-                site.add("server", access.site_servers(name)[0])
+                site.add("server", acl.site_servers(name)[0])
                 site.add("enrolment", "enrolment")
         return path
 
-    def issue(self, register: Register, entry: Entry, now: float, seconds: float) -> list[str]:
+    def issue(self, register: MembersDb, entry: Entry, now: float, seconds: float) -> list[str]:
         """A certificate for each seat. The entry takes the first."""
-        users = [access.user_name(entry.role, id) for id in access.seat_ids(entry.member)]
+        users = [acl.user_name(entry.role, id) for id in acl.seat_ids(entry.member)]
         issued = [self.authority.issue(user, entry.public_key, now, seconds) for user in users]
         for certificate in issued:
             register.note_serial(certificate.serial, entry.id)
@@ -147,7 +154,7 @@ class FleetFolder:
                 raise FedbusError(f"{self.path} has no site {site!r}. See `fedbus fleet list`.")
             for id in ids:
                 entry = register.find(check_id(id, "a member's id"))
-                if entry is None and site and id.startswith(access.site_prefix(site)):
+                if entry is None and site and id.startswith(acl.site_prefix(site)):
                     register.add(entry := Entry(id, "device", via=site))
                 if entry is None or entry.id in (REGISTRAR, REVOKER):
                     raise FedbusError(
@@ -165,22 +172,22 @@ class FleetFolder:
     def configure(self) -> Path:
         """Writes the broker's files for where the folder is now. Returns the configuration."""
         settings = self.settings
-        lines = [*configuration.listener(self.broker, settings.port, settings.interface)]
+        lines = [*mosquitto_config.listener(self.broker, settings.port, settings.interface)]
         if settings.site != HUB:
             kit = Kit.read(self.path / "bridge")
             hub = Broker.parse(kit.broker).addresses
-            lines += configuration.bridge(settings.topics, settings.site, hub, kit.folder)
+            lines += mosquitto_config.bridge(settings.topics, settings.site, hub, kit.folder)
         with self._disk(), self.register(write=True) as register:
             _write(self.broker / "conf.d", {})
             _write(self.broker, {CONFIGURATION: "\n".join([*lines, ""])})
             self._write_rules(register)
         return self.broker / CONFIGURATION
 
-    def misfit(self, register: Register, role: Kind, id: str) -> str | None:
+    def misfit(self, register: MembersDb, role: Kind, id: str) -> str | None:
         """Why this name could clash with one on another broker of the fleet."""
         site = self.settings.site
         if site != HUB:
-            prefix, servers = access.site_prefix(site), access.site_servers(site)
+            prefix, servers = acl.site_prefix(site), acl.site_servers(site)
             if role == "device" and not id.startswith(prefix):
                 return f"The names of this site's devices begin with {prefix!r}. Use {prefix}{id}."
             if role == "server" and id not in servers:
@@ -192,10 +199,10 @@ class FleetFolder:
                 return f"{id!r} is kept for the site {owner.id}. Use another name."
         return None
 
-    def rules(self, register: Register) -> str:
-        return "\n".join([*access.fleet_rules(self.settings.topics, register.ruled()), ""])
+    def rules(self, register: MembersDb) -> str:
+        return "\n".join([*acl.fleet_rules(self.settings.topics, register.ruled()), ""])
 
-    def _admit(self, register: Register, entry: Entry, seconds: float, place: Path) -> None:
+    def _admit(self, register: MembersDb, entry: Entry, seconds: float, place: Path) -> None:
         self._check(register, entry)
         settings, key = self.settings, new_key()
         entry.public_key = public_key(key)
@@ -216,11 +223,11 @@ class FleetFolder:
         )
         _write(place, kit.files(self.authority.certificate, key, certificates))
 
-    def _check(self, register: Register, entry: Entry) -> None:
+    def _check(self, register: MembersDb, entry: Entry) -> None:
         id, role, site = check_id(entry.id, "a member's name"), entry.role, self.settings.site
         if role != "device" and len(id) > NAME_LENGTH:
             raise FedbusError(f"The name {id!r} is over {NAME_LENGTH} letters. Shorten it.")
-        if role in (*access.SEATS, "site") and "." in id:
+        if role in (*acl.SEATS, "site") and "." in id:
             raise FedbusError(f"The name {id!r} cannot have a dot, in this role. Use '-'.")
         if site != HUB and (
             role in ("coordinator", "operator", "viewer", "site") or entry.coordinates
@@ -238,7 +245,7 @@ class FleetFolder:
                     "Use another."
                 )
 
-    def _write_rules(self, register: Register) -> None:
+    def _write_rules(self, register: MembersDb) -> None:
         revoked = self.authority.revocation_list(register.revoked_serials())
         _write(self.broker, {RULES: self.rules(register), REVOKED: revoked})
         register.note_written()
@@ -256,7 +263,7 @@ class FleetFolder:
 
 def _is_of_site(id: str, site: str) -> bool:
     id, site = id.lower(), site.lower()
-    return id.startswith(access.site_prefix(site)) or id in access.site_servers(site)
+    return id.startswith(acl.site_prefix(site)) or id in acl.site_servers(site)
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:

@@ -10,8 +10,8 @@ from typing import Annotated, BinaryIO, Self
 
 from pydantic import Field, ValidationError
 
-from fedbus_broker.access import Kind
-from fedbus_broker.configuration import CA, CERT, KEY
+from fedbus_broker.security.acl import Kind
+from fedbus_broker.security.mosquitto_config import CA, CERT, KEY
 from fedbus_core.errors import FedbusError
 from fedbus_core.values import Id, Value
 
@@ -33,7 +33,7 @@ class Kit(Value):
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """From the kit's folder, or its kit.toml."""
-        from fedbus.job_file import read_toml
+        from fedbus.job.file import read_toml
 
         path = Path(path).expanduser().absolute()
         file = (

@@ -7,12 +7,12 @@ import structlog
 
 from fedbus.fleet.enrolment import Answer, Application, Renewal, fingerprint
 from fedbus.fleet.folder import FleetFolder
-from fedbus.fleet.register import Entry, Register
-from fedbus_broker.access import RENEWING, certified, certify, member_id, user_name
-from fedbus_broker.authority import DAY, requested_key
-from fedbus_core import wire
-from fedbus_core.machine import Machine, Publish, Subscribe, Work
-from fedbus_core.topics import Topics
+from fedbus.fleet.members_db import Entry, MembersDb
+from fedbus_broker.security.acl import RENEWING, certified, certify, member_id, user_name
+from fedbus_broker.security.certificates import DAY, requested_key
+from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
+from fedbus_core.protocol import wire
+from fedbus_core.protocol.topics import Topics
 
 log = structlog.get_logger()
 
@@ -70,7 +70,7 @@ class Registrar(Machine):
         self.effects.append(Work(lambda: self._decide(user, question), done, failed))
 
 
-class Desk:
+class EnrolmentPolicy:
     """The decisions. Each is on disk before it is answered, and a repeat gets the same answer."""
 
     def __init__(self, folder: FleetFolder, clock: Callable[[], float] = time.time) -> None:
@@ -90,7 +90,7 @@ class Desk:
             entitled = asker.role in RENEWING and user == user_name(asker.role, asker.id)
             return self._renew(register, asker, question) if entitled else None
 
-    def _enrol(self, register: Register, kit: Entry, application: Application) -> Answer:
+    def _enrol(self, register: MembersDb, kit: Entry, application: Application) -> Answer:
         id, now = application.id, self._clock()
         key, known = requested_key(application.request), register.find(id)
         new_kit = "Make another with `fedbus fleet add DIR enrolment NAME`."
@@ -122,7 +122,7 @@ class Desk:
         log.warning("refused", device=id, kit=kit.id, reason=reason)
         return Answer(ticket=application.ticket, refused=reason)
 
-    def _readmit(self, register: Register, user: str, certificate: str) -> Entry | None:
+    def _readmit(self, register: MembersDb, user: str, certificate: str) -> Entry | None:
         """A register from a backup lacks the devices that came later, yet the broker takes them."""
         held = self._folder.authority.holder(certificate)
         if held is None or held.user != user or "@" in user:
@@ -133,7 +133,7 @@ class Desk:
         log.warning("entered a device that the register lacked", device=user)
         return device
 
-    def _renew(self, register: Register, member: Entry, renewal: Renewal) -> Answer:
+    def _renew(self, register: MembersDb, member: Entry, renewal: Renewal) -> Answer:
         now = self._clock()
         if now >= (member.issued + member.expires) / 2:
             self._folder.issue(register, member, now, self._lifetime)

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 
 import structlog
 
-from fedbus.client.link import Link
+from fedbus.client.connection import ConnectionOptions
 from fedbus.fleet.folder import REGISTRAR, FleetFolder
-from fedbus.fleet.registrar import Desk, Registrar
-from fedbus_broker.child import child
-from fedbus_broker.local import MALLOC, START_SECONDS, find_mosquitto
-from fedbus_broker.shell import Shell
+from fedbus.fleet.registrar import EnrolmentPolicy, Registrar
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import MALLOC, START_SECONDS, find_mosquitto
+from fedbus_broker.shell.shell import Shell
 from fedbus_core.errors import FedbusError
 
 log = structlog.get_logger()
@@ -98,8 +98,10 @@ class _Mosquitto:
 
 async def _attend(folder: FleetFolder, broker: _Mosquitto) -> None:
     settings = folder.settings
-    link = Link(settings.local.origin, kit=folder.kit(REGISTRAR))
-    shell = Shell([Registrar(link.topics, Desk(folder))], link.endpoint, client_id=REGISTRAR)
+    link = ConnectionOptions(settings.local.origin, kit=folder.kit(REGISTRAR))
+    shell = Shell(
+        [Registrar(link.topics, EnrolmentPolicy(folder))], link.endpoint, client_id=REGISTRAR
+    )
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, shell.stop)
     await broker.ready()

@@ -6,11 +6,11 @@ from typing import Annotated, Self
 
 from pydantic import Field, ValidationError
 
-from fedbus.job_file import read_toml
-from fedbus_broker.address import Address, Broker
-from fedbus_broker.local import HOST
+from fedbus.job.file import read_toml
+from fedbus_broker.local.start import HOST
+from fedbus_broker.mqtt.address import Address, Broker
 from fedbus_core.errors import FedbusError
-from fedbus_core.topics import Topics
+from fedbus_core.protocol.topics import Topics
 from fedbus_core.values import Id, Value
 
 FORMAT = 1

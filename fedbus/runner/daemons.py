@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from fedbus.client.link import Link
-from fedbus_broker.child import child
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.local.child_process import child
 
 COORDINATOR = "coordinator"
 
@@ -17,7 +17,7 @@ COORDINATOR = "coordinator"
 class Daemons:
     """Their state and logs are in `scratch`. With a `log_level` they log to standard error."""
 
-    def __init__(self, link: Link, scratch: Path, log_level: str | None) -> None:
+    def __init__(self, link: ConnectionOptions, scratch: Path, log_level: str | None) -> None:
         self.servers: list[str] = []
         self._scratch, self._log_level = scratch, log_level
         # The user's own variables were meant for this run, not for each daemon in it.

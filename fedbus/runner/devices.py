@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from fedbus.client.link import Link
+from fedbus.client.connection import ConnectionOptions
 from fedbus.runner.trainers import Trainers
-from fedbus_broker.shell import Shell
-from fedbus_broker.workers import Workers
+from fedbus_broker.shell.shell import Shell
+from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
 
 AT_ONCE = 50  # attempts to connect; past a broker's listen queue, each would wait a second
@@ -16,7 +16,9 @@ BROKER_SECONDS = 10.0
 
 
 class Devices:
-    def __init__(self, link: Link, data: Mapping[str, Path | None], trainers: Trainers) -> None:
+    def __init__(
+        self, link: ConnectionOptions, data: Mapping[str, Path | None], trainers: Trainers
+    ) -> None:
         self.trainers = {id: trainers.for_device() for id in data}
         self._link, self._data = link, data
         self._workers = Workers(1 if trainers.is_function else None)

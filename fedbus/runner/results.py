@@ -9,20 +9,20 @@ from typing import Any
 
 from fedbus.client.status import Status
 from fedbus.dashboard.document import report
-from fedbus.model_files import replacing, write_model
+from fedbus.job.model_files import replacing, write_model
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.control import Summary
-from fedbus_core.record import Metrics
-from fedbus_core.weights import Weights
+from fedbus_core.protocol.control import Summary
+from fedbus_core.tensors.weights import Weights
+from fedbus_core.values import MetricValues
 
 
 @dataclass(frozen=True)
 class RunResult:
     history: list[dict[str, Any]] = field(repr=False)  # a line for each round
     weights: Weights = field(repr=False)
-    metrics: Metrics  # of the final model
+    metrics: MetricValues  # of the final model
     paths: dict[
         str, Path
     ]  # with `out`: "history", "report", "weights" and, for an ONNX job, "model"

@@ -12,27 +12,28 @@ from typing import Any
 
 import structlog
 
-from fedbus import logs, splits
-from fedbus.client.link import Link
-from fedbus.client.watcher import Watcher
-from fedbus.job_file import job_from, read_job
-from fedbus.runner import guest
+from fedbus.client.callbacks import Watcher
+from fedbus.client.connection import ConnectionOptions
+from fedbus.daemon import logs
+from fedbus.daemon.evaluator import Evaluator
+from fedbus.job.file import job_from, read_job
+from fedbus.job.submission import prepare
+from fedbus.runner import shared_broker
 from fedbus.runner.daemons import COORDINATOR, Daemons
 from fedbus.runner.devices import Devices
-from fedbus.runner.judge import Judge
 from fedbus.runner.loop import run_on_own_loop
+from fedbus.runner.partition.devices import DEFAULT_DEVICES, complete_job, device_data
 from fedbus.runner.results import RunResult, conclude, output_paths
 from fedbus.runner.session import Session
 from fedbus.runner.trainers import Evaluate, Train, Trainers
 from fedbus.runner.watchdog import check_devices
-from fedbus.submission import prepare
-from fedbus_broker.local import local_broker
+from fedbus_broker.local.start import local_broker
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
-from fedbus_core.job import Job
-from fedbus_core.topics import Peer
+from fedbus_core.protocol.topics import Peer
+from fedbus_core.settings.job import Job
 
 Place = str | PathLike[str]
 
@@ -61,7 +62,7 @@ def run(
     `connection` takes the shared options, such as `fleet`, `user` and `ca`. Nothing is printed
     without `log_level` or `watcher`, and nothing is written without `out`.
     """
-    link, watcher = Link(broker, **connection), watcher or Watcher()
+    link, watcher = ConnectionOptions(broker, **connection), watcher or Watcher()
     if link.kit:
         raise FedbusError("A run makes its own fleet. Leave out --kit, or use `fedbus submit`.")
     settings, folder = _read(job)
@@ -69,7 +70,7 @@ def run(
     trainers = Trainers(trainer, evaluate)
     is_onnx = settings.model.file.lower().endswith(".onnx")
     _check_options(trainers, is_onnx, data, split, devices, servers)
-    judge = Judge(test, trainers.own()) if test else None
+    judge = Evaluator(test, trainers.own()) if test else None
     model_file = folder / Path(settings.model.file).expanduser()
     paths = output_paths(out, is_onnx, (model_file, data, test)) if out else {}
 
@@ -85,8 +86,8 @@ def run(
         # Meanwhile the daemons are starting.
         shares: Mapping[str, Path | None] = dict.fromkeys(_numbered(devices))
         if data:
-            settings = splits.complete_job(settings, data)
-            shares = splits.device_data(
+            settings = complete_job(settings, data)
+            shares = device_data(
                 data.absolute(),
                 devices=devices,
                 split=split,
@@ -138,17 +139,17 @@ def _check_options(
 
 
 def _find_broker(
-    stack: ExitStack, link: Link, embedded: bool, members: list[Peer]
-) -> tuple[Link, str]:
+    stack: ExitStack, link: ConnectionOptions, embedded: bool, members: list[Peer]
+) -> tuple[ConnectionOptions, str]:
     """The link to use, and the broker's description. `members` may grow until the stack closes."""
     if link.broker is None:
         local = stack.enter_context(local_broker(embedded=embedded))
         return replace(link, broker=local.url), f"{local.kind} at {local.url}"
     if embedded:
         raise FedbusError("--embedded starts a broker, and --broker names one. Give one of them.")
-    run_on_own_loop(guest.check_vacant(link))
+    run_on_own_loop(shared_broker.check_vacant(link))
     own = replace(link, fleet=link.fleet or f"run-{secrets.token_hex(6)}")
-    stack.callback(lambda: run_on_own_loop(guest.sweep(own, members)))
+    stack.callback(lambda: run_on_own_loop(shared_broker.sweep(own, members)))
     return own, f"the broker at {own.endpoint}, as fleet {own.fleet}"
 
 
@@ -167,11 +168,11 @@ def _server_options(job: Job, test: Path | None, trainers: Trainers) -> list[str
 
 
 def _numbered(devices: int | None) -> list[str]:
-    count = devices or splits.DEFAULT_DEVICES
+    count = devices or DEFAULT_DEVICES
     return [f"device-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
 
-def _in_turn(judge: Judge, trainers: Trainers) -> Callable[[Brief, Buffer], dict[str, float]]:
+def _in_turn(judge: Evaluator, trainers: Trainers) -> Callable[[Brief, Buffer], dict[str, float]]:
     def score(brief: Brief, weights: Buffer) -> dict[str, float]:
         with trainers.turn:
             return judge.or_nothing(brief, weights)

@@ -5,32 +5,32 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fedbus.client.callbacks import Watcher
 from fedbus.client.client import Client
+from fedbus.client.connection import ConnectionOptions
 from fedbus.client.history import Follower, newest_metrics
-from fedbus.client.link import Link
 from fedbus.client.status import Status, status_of
-from fedbus.client.watcher import Watcher
+from fedbus.job.submission import Submission
 from fedbus.runner.daemons import Daemons
 from fedbus.runner.devices import BROKER_SECONDS, Devices
 from fedbus.runner.watchdog import Watchdog, explain
-from fedbus.submission import Submission
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.control import Summary
-from fedbus_core.record import Metrics
+from fedbus_core.protocol.control import Summary
+from fedbus_core.values import MetricValues
 
 if TYPE_CHECKING:
-    from fedbus_fl_server.primary import Judge
+    from fedbus_fl_server.round.proposal import Evaluator
 
 
 @dataclass
 class Session:
-    link: Link
+    link: ConnectionOptions
     daemons: Daemons
     devices: Devices
     submission: Submission
     watcher: Watcher
-    judge: "Judge | None"  # one that cannot be sent to the servers
+    judge: "Evaluator | None"  # one that cannot be sent to the servers
 
     async def run(self) -> tuple[Buffer, list[Summary], Status]:
         """The final weights, the history, and the fleet's status with those weights' metrics."""
@@ -78,7 +78,7 @@ class Session:
             metrics = newest_metrics(job) | await self._test(model)
             return model, lines, status_of(client) | {"metrics": metrics}
 
-    async def _test(self, model: Buffer) -> Metrics:
+    async def _test(self, model: Buffer) -> MetricValues:
         if self.judge is None:
             return {}
         return dict(await asyncio.to_thread(self.judge, self.submission.brief, model))

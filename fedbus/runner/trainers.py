@@ -9,9 +9,9 @@ from typing import Any
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_core.task import Result, Scores, Task, Trainer
-from fedbus_core.weights import Weights
-from fedbus_edge_client.onnx_trainer import OnnxTrainer
-from fedbus_edge_client.own_trainer import OwnTrainer
+from fedbus_core.tensors.weights import Weights
+from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
 Train = Callable[[Weights, Task], Result]
 Evaluate = Callable[[Weights, Task], Mapping[str, Any] | None]
@@ -26,7 +26,7 @@ class Trainers:
                 "`evaluate` goes with a `trainer` that is a function. "
                 "For FILE.py:NAME, put `evaluate` in that file."
             )
-        self._shared = OwnTrainer(trainer, evaluate) if callable(trainer) else None
+        self._shared = CustomTrainer(trainer, evaluate) if callable(trainer) else None
         self.file = None if trainer is None or callable(trainer) else fspath(trainer)
         self.is_own = trainer is not None
         self.is_function = self._shared is not None
@@ -35,9 +35,9 @@ class Trainers:
             threading.Lock() if self._shared else nullcontext()
         )
 
-    def own(self) -> OwnTrainer | None:
+    def own(self) -> CustomTrainer | None:
         """A file is loaded anew each time, so that devices share no globals."""
-        return self._shared if self.file is None else OwnTrainer.load(self.file)
+        return self._shared if self.file is None else CustomTrainer.load(self.file)
 
     def for_device(self) -> "DeviceTrainer":
         return DeviceTrainer(self.own() or OnnxTrainer(), self.turn)

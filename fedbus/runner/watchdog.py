@@ -7,10 +7,11 @@ from time import monotonic
 
 from fedbus.runner.daemons import COORDINATOR, Daemons
 from fedbus.runner.trainers import DeviceTrainer
-from fedbus_coordinator import advice, thresholds
+from fedbus_coordinator.round import thresholds
+from fedbus_coordinator.waiting import RECOVER
 from fedbus_core.errors import DeviceError, FedbusError
-from fedbus_core.job import RoundSettings
-from fedbus_core.messages.control import PACING, State, Summary
+from fedbus_core.protocol.control import PACING, State, Summary
+from fedbus_core.settings.round import RoundSettings
 
 HOPELESS_SKIPS = 3  # in a row, where every device that tried has failed
 MOST_SKIPS = 6  # in a row
@@ -40,7 +41,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, DeviceError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
-    after = [at for at, frame in enumerate(frames) if frame.filename.endswith("own_trainer.py")]
+    after = [at for at, frame in enumerate(frames) if frame.filename.endswith("custom_trainer.py")]
     own = frames[after[0] + 1 :] if after else []
     last = [frame for frame in own if frame.filename == own[0].filename][-1:]
     place = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in last)
@@ -64,7 +65,7 @@ class Watchdog:
         if now - self._looked < 0.1:
             return
         self._looked, ended = now, self._daemons.ended()
-        stuck = advice.RECOVER in (waiting or "") or ended.keys() >= set(self._daemons.servers)
+        stuck = RECOVER in (waiting or "") or ended.keys() >= set(self._daemons.servers)
         if ended and (stuck or COORDINATOR in ended or not self.started):
             causes = "; ".join(f"{id} {cause}" for id, cause in list(ended.items())[:2])
             raise FedbusError(f"The run cannot go on: {causes}.")

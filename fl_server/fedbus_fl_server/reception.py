@@ -1,6 +1,6 @@
 """All that devices say to a server, routed to the roster, the open round and the library."""
 
-from fedbus_core.messages.device import (
+from fedbus_core.protocol.device import (
     Announcement,
     Decline,
     Receipt,
@@ -8,11 +8,11 @@ from fedbus_core.messages.device import (
     RoundMessage,
     Status,
 )
-from fedbus_core.messages.transfer import Chunk, Pull
-from fedbus_core.topics import Peer
-from fedbus_fl_server.releases import Releases
-from fedbus_fl_server.replica import Replica
-from fedbus_fl_server.round import Round
+from fedbus_core.protocol.topics import Peer
+from fedbus_core.protocol.transfer import Chunk, Pull
+from fedbus_fl_server.checkpoints.replica import Replica
+from fedbus_fl_server.devices.releases import Releases
+from fedbus_fl_server.round.round import Round
 from fedbus_fl_server.station import Station
 
 
@@ -53,7 +53,7 @@ class Reception:
         elif device and round.on_request(sender.id, device):
             for pull in request.pulls:
                 round.on_pull(sender.id, pull)
-                if not (request.shared and round.convoy.join(sender.id, pull)):
+                if not (request.shared and round.broadcast.join(sender.id, pull)):
                     self._serve(sender, pull)
 
     def on_decline(self, sender: Peer, decline: Decline) -> None:
@@ -91,7 +91,7 @@ class Reception:
             self.round.intake.uploads.on_chunk(sender.id, chunk)
 
     def _serve(self, device: Peer, pull: Pull) -> None:
-        if not (self.round and self.round.convoy.extend(device.id, pull)):
+        if not (self.round and self.round.broadcast.extend(device.id, pull)):
             self._library.serve_device(device, pull)
 
     def _turn_away(self, device: Peer, message: RoundMessage, reason: str) -> None:

@@ -7,8 +7,9 @@ from random import Random
 
 from fedbus_core import limits
 from fedbus_core.blob import Blob
-from fedbus_core.folder import Folder
-from fedbus_core.messages.control import (
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import (
     SILENCE,
     FirstTrigger,
     Offer,
@@ -16,28 +17,27 @@ from fedbus_core.messages.control import (
     SecondTrigger,
     State,
 )
-from fedbus_core.messages.device import Announcement, Decline, Request, Status
-from fedbus_core.messages.operator import CensusQuery
-from fedbus_core.messages.transfer import Chunk, Missing, Pull
-from fedbus_core.role import Role
-from fedbus_core.topics import Peer, Topics, check_id
-from fedbus_core.uplink import Uplink
-from fedbus_fl_server.archive import Archive
-from fedbus_fl_server.census import census
-from fedbus_fl_server.eligibility import Eligibility
-from fedbus_fl_server.exchange import Exchange
-from fedbus_fl_server.library import Library
-from fedbus_fl_server.primary import Judge, Primary
-from fedbus_fl_server.privacy import Entropy
+from fedbus_core.protocol.device import Announcement, Decline, Request, Status
+from fedbus_core.protocol.operator import CensusQuery
+from fedbus_core.protocol.topics import Peer, Topics, check_id
+from fedbus_core.protocol.transfer import Chunk, Missing, Pull
+from fedbus_core.transfer.sender import Sender
+from fedbus_fl_server.aggregation.privacy import Entropy
+from fedbus_fl_server.checkpoints.archive import Archive
+from fedbus_fl_server.checkpoints.replica import Replica
+from fedbus_fl_server.checkpoints.store import KEEP, Store
+from fedbus_fl_server.devices.eligibility import Eligibility
+from fedbus_fl_server.devices.listing import census
+from fedbus_fl_server.devices.releases import Releases
+from fedbus_fl_server.devices.roster import Roster
+from fedbus_fl_server.heartbeat import Heartbeat
 from fedbus_fl_server.reception import Reception
-from fedbus_fl_server.releases import Releases
-from fedbus_fl_server.replica import Replica
-from fedbus_fl_server.reporter import Reporter
-from fedbus_fl_server.roster import Roster
-from fedbus_fl_server.round import Round
-from fedbus_fl_server.sketches import Sketches
+from fedbus_fl_server.round.exchange import Exchange
+from fedbus_fl_server.round.proposal import Evaluator, Primary
+from fedbus_fl_server.round.round import Round
 from fedbus_fl_server.station import Station
-from fedbus_fl_server.store import KEEP, Store
+from fedbus_fl_server.transfer.blob_server import BlobServer
+from fedbus_fl_server.transfer.sketches import Sketches
 
 ROUND_TICK = 0.1
 IDLE_TICK = 1.0
@@ -54,7 +54,7 @@ class Server(Role):
         site: str = "default",
         keep: int = KEEP,
         largest_chunk: int = limits.CHUNK_BYTES,
-        judge: Judge | None = None,
+        judge: Evaluator | None = None,
         clock: Callable[[], float] = time.time,
         entropy: Entropy = os.urandom,
         random: Random | None = None,
@@ -62,14 +62,14 @@ class Server(Role):
         super().__init__(Peer("server", id), topics, random)
         self.site = check_id(site, "the name of a site")
         self.roster = Roster(self)
-        self.uplink = Uplink(self, largest_chunk)
+        self.uplink = Sender(self, largest_chunk)
         self.replica = Replica(self, Store(folder, keep), self._follow)
         self.exchange: Exchange | None = None
         self._sketches = Sketches(self, self._follow)
-        self._library = Library(self, folder, self.replica, self._sketches, self.uplink)
+        self._library = BlobServer(self, folder, self.replica, self._sketches, self.uplink)
         self._archive = Archive(self, folder, self._peers)
         self._releases = Releases(self, self.roster)
-        self._reporter = Reporter(self, site, self.roster, self.replica)
+        self._reporter = Heartbeat(self, site, self.roster, self.replica)
         self._station = Station(
             self, folder, self.roster, self.uplink, self._library, self._sketches, self._advance
         )

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedbus_core.folder import Folder
-from fedbus_core.role import Role
-from fedbus_core.uplink import Uplink
-from fedbus_fl_server.library import Library
-from fedbus_fl_server.roster import Roster
-from fedbus_fl_server.sketches import Sketches
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.role import Role
+from fedbus_core.transfer.sender import Sender
+from fedbus_fl_server.devices.roster import Roster
+from fedbus_fl_server.transfer.blob_server import BlobServer
+from fedbus_fl_server.transfer.sketches import Sketches
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class Station:
     role: Role
     folder: Folder
     roster: Roster
-    uplink: Uplink
-    library: Library
+    uplink: Sender
+    library: BlobServer
     sketches: Sketches
     changed: Callable[[], None]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.job import Job
-from fedbus_core.learning_settings import Loss
-from fedbus_core.plan import GAIN, ExampleSpec, Y
+from fedbus_core.onnx.plan import GAIN, ExampleSpec, Y
+from fedbus_core.settings.job import Job
+from fedbus_core.settings.model import Loss
 from fedbus_model.graph import Network, Wire, constant, op
 from fedbus_model.probing import FREE_BATCH
 from fedbus_model.rules.shapes import reshape_like, size_of

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import FedbusError
-from fedbus_core.job import Job
-from fedbus_core.plan import LOSS, OUTPUT, THRESHOLD, UPDATE, Frozen, Plan, Template, X
-from fedbus_core.runtime import open_session
-from fedbus_core.weights import Kind, Weights
+from fedbus_core.onnx.plan import LOSS, OUTPUT, THRESHOLD, UPDATE, Frozen, Plan, Template, X
+from fedbus_core.onnx.session import open_session
+from fedbus_core.settings.data import DataSettings
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors.weights import TensorKind, Weights
 from fedbus_model.backward import differentiate
 from fedbus_model.graph import Network, Wire, nodes_behind, op, stored_behind
 from fedbus_model.objective import Objective, main_output, objective
@@ -32,7 +32,7 @@ INLINE_BYTES = 256  # a larger constant travels once, beside the graphs
 class Planned:
     plan: Plan
     weights: Weights
-    kinds: dict[str, Kind]
+    kinds: dict[str, TensorKind]
     frozen: list[str]
     untrainable: list[str]
     notes: list[str]
@@ -90,8 +90,8 @@ def _plan(network: Network, job: Job) -> Planned:
         dropouts=dropouts,
     )
     _check_loads(plan)
-    kinds = {wire.name: Kind.TRAINED for wire in chosen.trained}
-    kinds |= {wire.name: Kind.STATISTIC for wire in chosen.statistics}
+    kinds = {wire.name: TensorKind.TRAINED for wire in chosen.trained}
+    kinds |= {wire.name: TensorKind.STATISTIC for wire in chosen.statistics}
     if job.model.autoencoder and not job.data.holdout:
         notes.append("With holdout = 0 the model gets no anomaly threshold.")
     names = [[wire.name for wire in group] for group in (chosen.frozen, chosen.untrainable)]

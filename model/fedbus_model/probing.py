@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.runtime import Session, open_session
+from fedbus_core.onnx.session import Session, open_session
 from fedbus_model.graph import ABSENT, Network, Wire, nodes_behind, stored_behind
 from fedbus_model.writing import write
 

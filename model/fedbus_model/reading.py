@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, inliner, numpy_helpe
 
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
-from fedbus_core.onnx_bytes import DOMAINS
+from fedbus_core.onnx.protobuf import DOMAINS
 from fedbus_model.graph import ABSENT, Network, Node, Wire, constant
 from fedbus_model.writing import OPSET, UNNAMED
 

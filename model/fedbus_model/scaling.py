@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import FedbusError
+from fedbus_core.settings.data import DataSettings
 from fedbus_model.graph import Network, Wire, nodes_behind
 
 SCALED = "fedbus/scaled"  # what the user's graph reads

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.plan import NOISE, NOISE_LENGTH
+from fedbus_core.onnx.plan import NOISE, NOISE_LENGTH
 from fedbus_model.graph import Node, Wire, op
 from fedbus_model.rules.convolution import small_conv
 from fedbus_model.rules.normalisation import Channels

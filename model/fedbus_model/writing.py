@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from fedbus_core.onnx_bytes import field_head
-from fedbus_core.plan import Template
+from fedbus_core.onnx.plan import Template
+from fedbus_core.onnx.protobuf import field_head
 from fedbus_model.graph import ABSENT, Wire, nodes_behind
 
 OPSET, ML_OPSET, IR_VERSION = 20, 3, 9  # what onnxruntime 1.20 runs

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fedbus_broker.local import free_port, local_broker
+from fedbus_broker.local.start import free_port, local_broker
 from tests.brokers import Mosquitto, embedded, mosquitto  # noqa: F401
 
 

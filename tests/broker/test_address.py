@@ -2,7 +2,7 @@ import traceback
 
 import pytest
 
-from fedbus_broker.address import Address, Broker
+from fedbus_broker.mqtt.address import Address, Broker
 from fedbus_core.errors import FedbusError
 
 SECRET = "hunter2"

@@ -6,11 +6,11 @@ import tracemalloc
 import pytest
 from structlog.testing import capture_logs
 
-from fedbus_broker import connection
-from fedbus_broker.local import free_port
+from fedbus_broker.local.start import free_port
+from fedbus_broker.mqtt import connection
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
-from fedbus_core.machine import Publish, Subscribe
+from fedbus_core.machine.machine import Publish, Subscribe
 from tests.broker.conftest import tls_settings
 from tests.broker.toys import Toy, in_loop, running, shell_for, until
 from tests.brokers import Mosquitto

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from fedbus_broker import local
-from fedbus_broker.child import child
-from fedbus_broker.local import local_broker
+from fedbus_broker.local import start
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import local_broker
 from fedbus_core.errors import FedbusError
 from tests.broker.toys import Toy, in_loop, running, until
 from tests.brokers import Mosquitto
@@ -21,7 +21,7 @@ def listens(port, host="127.0.0.1"):
 
 @in_loop
 async def test_without_mosquitto_the_embedded_broker_serves(monkeypatch):
-    monkeypatch.setattr(local, "find_mosquitto", lambda: None)
+    monkeypatch.setattr(start, "find_mosquitto", lambda: None)
     with local_broker() as broker:
         assert broker.kind == "embedded amqtt"
         async with running(broker.url, Toy()):
@@ -54,7 +54,8 @@ def test_a_broker_that_cannot_start_says_why():
 
 PARENT = """
 import sys, time
-from fedbus_broker.local import local_broker
+from fedbus_broker.local import start
+from fedbus_broker.local.start import local_broker
 with local_broker(embedded=sys.argv[1] == "True") as broker:
     print(broker.port, flush=True)
     time.sleep(60)

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from fedbus_broker import shell
-from fedbus_broker.child import child
-from fedbus_broker.local import free_port
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import free_port
+from fedbus_broker.shell import shell
 from fedbus_core.errors import FedbusError
-from fedbus_core.machine import Publish, Subscribe, Unsubscribe, Work
+from fedbus_core.machine.machine import Publish, Subscribe, Unsubscribe, Work
 from tests.broker.toys import Toy, in_loop, running, shell_for, until
 
 
@@ -170,8 +170,8 @@ async def test_an_exception_ends_the_run_and_fires_the_first_machines_will(mosqu
 
 DAEMON = """
 import sys, threading
-from fedbus_broker.shell import run_daemon
-from fedbus_core.machine import Work
+from fedbus_broker.shell.shell import run_daemon
+from fedbus_core.machine.machine import Work
 from tests.broker.toys import Toy, shell_for
 
 class Hung(Toy):

@@ -4,9 +4,9 @@ import threading
 import weakref
 from functools import partial
 
-from fedbus_broker import workers
-from fedbus_broker.workers import Lane, Workers
-from fedbus_core.machine import Work
+from fedbus_broker.shell import workers
+from fedbus_broker.shell.workers import Lane, Workers
+from fedbus_core.machine.machine import Work
 from tests.broker.toys import in_loop, until
 
 

@@ -6,9 +6,9 @@ import math
 import time
 from contextlib import asynccontextmanager, suppress
 
-from fedbus_broker.address import Broker
-from fedbus_broker.shell import Shell
-from fedbus_core.machine import Machine, Publish, Subscribe
+from fedbus_broker.mqtt.address import Broker
+from fedbus_broker.shell.shell import Shell
+from fedbus_core.machine.machine import Machine, Publish, Subscribe
 
 
 class Toy(Machine):

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedbus_core import sketch
-from fedbus_core.aggregate_settings import CompressionSettings
-from fedbus_core.codecs import Malformed, UploadCodec
-from fedbus_core.weights import Manifest
+from fedbus_core.settings.compression import CompressionSettings
+from fedbus_core.tensors import sketch
+from fedbus_core.tensors.update_codec import Malformed, UpdateCodec
+from fedbus_core.tensors.weights import Manifest
 
 CODECS = st.sampled_from(["float16", "int8", "topk"])
 
@@ -28,7 +28,7 @@ def mixed(size, scale=1.0, seed=0):
 def codec_for(weights, name, **settings):
     manifest = Manifest.of(weights)
     delta = manifest.delta(weights, bytes(manifest.size))
-    return UploadCodec(manifest, CompressionSettings(upload=name, **settings)), delta
+    return UpdateCodec(manifest, CompressionSettings(upload=name, **settings)), delta
 
 
 @given(CODECS, st.integers(0, 700), st.sampled_from([0, 1e-30, 1e-6, 1, 1e12]))

@@ -9,14 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedbus_core import limits, sketch, stored, wire
+from fedbus_core import limits
 from fedbus_core.brief import Brief
-from fedbus_core.codecs import Malformed
 from fedbus_core.errors import DeviceError, FedbusError
-from fedbus_core.job import Job
-from fedbus_core.messages import control, device, operator, transfer
-from fedbus_core.onnx_bytes import check_self_contained, field_head
-from fedbus_core.weights import Manifest
+from fedbus_core.machine import stored
+from fedbus_core.onnx.protobuf import check_self_contained, field_head
+from fedbus_core.protocol import control, device, operator, transfer, wire
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors import sketch
+from fedbus_core.tensors.update_codec import Malformed
+from fedbus_core.tensors.weights import Manifest
 from fedbus_model.networks import mlp
 from tests.damage import VALUES, damaged, memory_cap, with_wrong_value
 

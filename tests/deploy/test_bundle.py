@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from deploy import bundle
-from fedbus_broker.child import child
+from fedbus_broker.local.child_process import child
 from tests.deploy.trial import DEPLOY, REPOSITORY, secure_fleet, train_alarm
 from tests.end_to_end import toy
 from tests.end_to_end.harness import wait_for

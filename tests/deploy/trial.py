@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedbus_broker.child import child
-from fedbus_broker.local import HOST, free_port
-from fedbus_core.runtime import open_session
+from fedbus_broker.local.child_process import child
+from fedbus_broker.local.start import HOST, free_port
+from fedbus_core.onnx.session import open_session
 from tests.end_to_end.harness import Fleet, environment, fedbus, wait_for
 
 REPOSITORY = Path(__file__).parents[2]

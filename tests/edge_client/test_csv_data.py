@@ -3,11 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import DeviceError
-from fedbus_core.plan import ExampleSpec
-from fedbus_edge_client import csv_reader
-from fedbus_edge_client.data_source import DataSource
+from fedbus_core.onnx.plan import ExampleSpec
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.source import DataSource
 
 CLASSES = ExampleSpec(shape=(2,), dtype="float32", target="class", outputs=(2,))
 VALUES = ExampleSpec(shape=(2,), dtype="float32", target="values", outputs=(1,))
@@ -27,7 +26,7 @@ def read(folder, content, spec=CLASSES, **settings):
 
 @pytest.fixture(params=[1, 5, 16_384])
 def any_batch(request, monkeypatch):
-    monkeypatch.setattr(csv_reader, "BATCH_CELLS", request.param)
+    monkeypatch.setattr("fedbus_edge_client.data.csv.reader.BATCH_CELLS", request.param)
 
 
 SPELLINGS = {

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import DeviceError
-from fedbus_core.plan import ExampleSpec
-from fedbus_edge_client.arrays import load_data
-from fedbus_edge_client.data_source import DataSource
+from fedbus_core.onnx.plan import ExampleSpec
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.arrays import load_data
+from fedbus_edge_client.data.source import DataSource
 
 
 def spec(*shape, target="class", outputs=(2,), dtype="float32"):

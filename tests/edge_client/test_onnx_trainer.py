@@ -9,10 +9,10 @@ from onnx import TensorProto, helper
 
 from fedbus_core import limits
 from fedbus_core.errors import DeviceError
-from fedbus_core.plan import Template
+from fedbus_core.onnx.plan import Template
 from fedbus_core.task import Task
-from fedbus_edge_client import plan_runner
-from fedbus_edge_client.onnx_trainer import OnnxTrainer, score_examples
+from fedbus_edge_client.training import onnx_steps
+from fedbus_edge_client.training.onnx_trainer import OnnxTrainer, score_examples
 from fedbus_model import networks
 from tests.model.harness import Arrays, Device, assert_close, node, numbers, predict
 
@@ -62,7 +62,7 @@ def test_seed_and_the_rounds_config_decide_the_result(data):
 
 
 def test_every_example_is_used_once_in_an_epoch(monkeypatch):
-    monkeypatch.setattr(plan_runner, "FETCH_NUMBERS", 100)
+    monkeypatch.setattr("fedbus_edge_client.training.onnx_steps.FETCH_NUMBERS", 100)
     device = Device(MLP)
     loss = device.train(X, Y, batch_size=7, learning_rate=1e-12)
     assert loss == pytest.approx(device.score(X, Y)["loss"], rel=1e-5)
@@ -112,10 +112,10 @@ def test_rows_with_empty_cells_are_reported(tmp_path):
 
 def test_trainers_on_several_threads_share_one_session(data):
     devices = [Device(MLP, train={"epochs": 5}) for _ in range(8)]
-    plan_runner._open.cache_clear()
+    onnx_steps._open.cache_clear()
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda seed: trained(devices[seed], data, seed), range(8)))
-    assert plan_runner._open.cache_info().misses == 1
+    assert onnx_steps._open.cache_info().misses == 1
     for seed, result in enumerate(results):
         assert (flat(result) == flat(trained(devices[0], data, seed))).all()
 
@@ -175,7 +175,7 @@ from pathlib import Path
 os.environ.pop("ORT_DISABLE_TELEMETRY", None)
 from fedbus_core.brief import Brief
 from fedbus_core.task import Task
-from fedbus_edge_client.onnx_trainer import OnnxTrainer
+from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 print("onnxruntime" in sys.modules)
 brief = Brief.decode(Path("brief").read_bytes())
 weights = brief.manifest.unpack(bytearray(brief.manifest.size))

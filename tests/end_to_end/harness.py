@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedbus_broker.child import child
+from fedbus_broker.local.child_process import child
 
 FEDBUS = [sys.executable, "-m", "fedbus"]
 SECONDS = 90  # for anything at all, on a busy machine

@@ -10,7 +10,7 @@ import signal
 import onnx
 import pytest
 
-from fedbus_broker.child import child
+from fedbus_broker.local.child_process import child
 from tests.end_to_end import toy
 from tests.end_to_end.harness import fedbus, json_lines, wait_for
 

@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver.common.keys import Keys
 
 from fedbus.dashboard.document import report
-from fedbus_core.messages.control import Summary
+from fedbus_core.protocol.control import Summary
 from tests.end_to_end import toy
 from tests.end_to_end.harness import json_lines, wait_for
 from tests.end_to_end.web import Browser, get

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fedbus_broker.local import free_port
+from fedbus_broker.local.start import free_port
 from tests.end_to_end import toy
 from tests.end_to_end.harness import FEDBUS, environment, fedbus, json_lines
 

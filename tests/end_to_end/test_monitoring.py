@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fedbus_broker.child import child
+from fedbus_broker.local.child_process import child
 from tests.end_to_end import toy
 from tests.end_to_end.harness import FEDBUS, environment, json_lines, wait_for
 from tests.end_to_end.web import get

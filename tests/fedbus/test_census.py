@@ -2,8 +2,8 @@ from itertools import permutations
 
 import pytest
 
-from fedbus.client.census import Sieve, merge
-from fedbus_core.messages.operator import DeviceView
+from fedbus.client.devices import DeviceFilter, merge
+from fedbus_core.protocol.operator import DeviceView
 
 
 def test_the_newest_that_any_server_knows_wins_in_any_order():
@@ -31,13 +31,13 @@ def test_the_newest_that_any_server_knows_wins_in_any_order():
 @pytest.mark.parametrize(
     ("sieve", "ids"),
     [
-        (Sieve(), "abc"),
-        (Sieve("EU  north"), "a"),
-        (Sieve("finite"), "b"),
-        (Sieve(site="north"), "ab"),
-        (Sieve(tags=frozenset(["eu", "pump"])), "c"),
-        (Sieve(online=False), "c"),
-        (Sieve(failing=True), "b"),
+        (DeviceFilter(), "abc"),
+        (DeviceFilter("EU  north"), "a"),
+        (DeviceFilter("finite"), "b"),
+        (DeviceFilter(site="north"), "ab"),
+        (DeviceFilter(tags=frozenset(["eu", "pump"])), "c"),
+        (DeviceFilter(online=False), "c"),
+        (DeviceFilter(failing=True), "b"),
     ],
 )
 def test_filters(sieve, ids):

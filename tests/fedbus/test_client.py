@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedbus.cli.tables import history_lines, write_csv
+from fedbus.cli.render.tables import history_lines, write_csv
 from fedbus.client.history import Follower, parse_history
 from fedbus.client.models import choose
 from fedbus_core.blob import Blob
 from fedbus_core.errors import FedbusError
-from fedbus_core.job import RoundSettings
-from fedbus_core.messages.control import Summary
-from fedbus_core.record import JobState
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import Summary
+from fedbus_core.settings.round import RoundSettings
 
 
 def model(round):

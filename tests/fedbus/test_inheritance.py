@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from fedbus.inheritance import inherit
-from fedbus.job_file import job_from
-from fedbus.submission import prepare
+from fedbus.job.file import job_from
+from fedbus.job.submission import prepare
+from fedbus.job.warm_start import inherit
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_model.networks import mlp

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedbus import FedbusError
-from fedbus.job_file import job_from, read_job
+from fedbus.job.file import job_from, read_job
 
 MINIMAL = 'rounds = 3\n[model]\nfile = "m.onnx"\n'
 
@@ -77,7 +77,7 @@ def test_script_may_pass_paths_and_arrays():
 
 
 def test_reading_a_job_needs_no_numpy():
-    code = "import sys, fedbus.job_file; sys.exit('numpy' in sys.modules)"
+    code = "import sys, fedbus.job.file; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

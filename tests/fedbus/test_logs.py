@@ -4,7 +4,7 @@ import sys
 import pytest
 import structlog
 
-from fedbus import logs
+from fedbus.daemon import logs
 from fedbus_core.errors import FedbusError
 
 HOSTILE = "pump\x1b[2J\x9b\nforged"

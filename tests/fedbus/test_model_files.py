@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from fedbus import FedbusError
-from fedbus.model_files import read_weights, write_model
-from fedbus.submission import prepare
+from fedbus.job.model_files import read_weights, write_model
+from fedbus.job.submission import prepare
 from fedbus_core import limits
 from fedbus_core.brief import Brief
-from fedbus_core.job import Job
-from fedbus_core.weights import Manifest
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors.weights import Manifest
 from fedbus_model import networks
 from tests.model.harness import Device, numbers, predict
 

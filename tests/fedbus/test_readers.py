@@ -11,15 +11,15 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedbus import model_files
-from fedbus.job_file import job_from, read_job
-from fedbus.sample import study
-from fedbus.submission import prepare, unnamed_data
+from fedbus.init.data_profile import study
+from fedbus.job import model_files
+from fedbus.job.file import job_from, read_job
+from fedbus.job.submission import prepare, unnamed_data
 from fedbus_core import limits
-from fedbus_core.data_settings import DataSettings
 from fedbus_core.errors import DeviceError, FedbusError
-from fedbus_core.job import Job
-from fedbus_edge_client.data_source import DataSource
+from fedbus_core.settings.data import DataSettings
+from fedbus_core.settings.job import Job
+from fedbus_edge_client.data.source import DataSource
 from fedbus_model.networks import mlp
 from tests.damage import damaged, memory_cap, with_wrong_value
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from fedbus import FedbusError, Task
-from fedbus.job_file import read_job
-from fedbus.scaffold import init
-from fedbus.submission import prepare
-from fedbus_edge_client.onnx_trainer import OnnxTrainer
+from fedbus.init.scaffold import init
+from fedbus.job.file import read_job
+from fedbus.job.submission import prepare
+from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
 
 def learn(told):

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from fedbus import FedbusError
-from fedbus.job_file import job_from
-from fedbus.splits import complete_job, device_data
+from fedbus.job.file import job_from
+from fedbus.runner.partition.devices import complete_job, device_data
 from fedbus_core.limits import ID_PATTERN
-from fedbus_edge_client.arrays import load_data
+from fedbus_edge_client.data.arrays import load_data
 
 
 def job(seed=0, loss="cross_entropy", **data):

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from fedbus.state_folder import StateFolder
+from fedbus.daemon.state_folder import StateFolder
 from fedbus_core.errors import FedbusError
 
 
@@ -74,7 +74,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(folder, monkeypatch
 
 CRASH = """
 import os, sys
-from fedbus.state_folder import StateFolder
+from fedbus.daemon.state_folder import StateFolder
 folder = StateFolder(sys.argv[1])
 folder.write("a", b"old")
 os.fsync = lambda _: os.kill(os.getpid(), 9)

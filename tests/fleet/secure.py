@@ -11,16 +11,16 @@ import pytest
 from paho.mqtt import client as mqtt
 
 from fedbus.client.client import Client
-from fedbus.client.link import Link
+from fedbus.client.connection import ConnectionOptions
 from fedbus.client.status import read_status
 from fedbus.fleet.folder import FleetFolder
 from fedbus.fleet.kit import Kit
 from fedbus.fleet.settings import Settings
-from fedbus_broker import local
-from fedbus_broker.address import Address
-from fedbus_broker.workers import Workers
+from fedbus_broker.local import start
+from fedbus_broker.mqtt.address import Address
+from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
-from fedbus_edge_client.own_trainer import OwnTrainer
+from fedbus_edge_client.training.custom_trainer import CustomTrainer
 from tests.end_to_end import toy
 from tests.end_to_end.harness import SECONDS, Fleet, wait_for
 
@@ -28,13 +28,13 @@ ROOT = "fedbus/default/"
 
 
 def new_fleet(path, days=730):
-    if not local.find_mosquitto():
+    if not start.find_mosquitto():
         pytest.skip("Mosquitto is not installed")
     settings = Settings(
         fleet="default",
         topic_prefix="fedbus",
-        hosts=[local.HOST],
-        port=local.free_port(),
+        hosts=[start.HOST],
+        port=start.free_port(),
         days=days,
     )
     with FleetFolder.create(path, settings) as folder:
@@ -45,7 +45,7 @@ def new_fleet(path, days=730):
 
 def bare_broker(folder):
     """Mosquitto on the folder's files, with no registrar. Gives its pid."""
-    return local.mosquitto(folder.configure().read_text())
+    return start.mosquitto(folder.configure().read_text())
 
 
 class SecureFleet(Fleet):
@@ -64,7 +64,9 @@ class SecureFleet(Fleet):
         """Without a process for each look."""
 
         async def look():
-            async with Client(Link(kit=self.hub.kit("me")), patience=SECONDS) as client:
+            async with Client(
+                ConnectionOptions(kit=self.hub.kit("me")), patience=SECONDS
+            ) as client:
                 return await read_status(client)
 
         time.sleep(0.1)
@@ -98,7 +100,7 @@ class Tool:
         client.on_subscribe = lambda *_: self._events.put("subscribed")
         client.on_disconnect = lambda *_: self._events.put("disconnected")
         client.on_publish = lambda _, __, ___, reason, ____: self._events.put(str(reason))
-        client.connect(local.HOST, port or Address.parse(kit.broker).port)
+        client.connect(start.HOST, port or Address.parse(kit.broker).port)
         client.loop_start()
         self._client = client
         self.admitted = self._events.get(timeout=SECONDS) == "subscribed"
@@ -122,8 +124,8 @@ def devices(kits, function=toy.TRAINER):
     """Agents, all on one thread of this process."""
 
     async def run():
-        workers, shells, trainer = Workers(), [], OwnTrainer.load(function)
-        for link in (Link(kit=kit) for kit in kits):
+        workers, shells, trainer = Workers(), [], CustomTrainer.load(function)
+        for link in (ConnectionOptions(kit=kit) for kit in kits):
             shells.append(link.shell([Agent(link.member.id, link.topics, trainer)], workers))
         running = asyncio.gather(*(shell.run() for shell in shells))
         await asyncio.to_thread(over.wait)

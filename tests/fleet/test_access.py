@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from fedbus.fleet.folder import FleetFolder
-from fedbus_broker import local
+from fedbus_broker.local import start
 from tests.end_to_end.harness import wait_for
 from tests.fleet.secure import ROOT, Tool, bare_broker, new_fleet
 
@@ -67,7 +67,7 @@ def made(tmp_path_factory):
         folder.add(role, id)
     folder.add("viewer", "tool")
     folder.add("enrolment", "image")
-    folder.add_site("north", (local.HOST,), local.free_port())
+    folder.add_site("north", (start.HOST,), start.free_port())
     return folder
 
 

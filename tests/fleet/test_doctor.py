@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from fedbus.cli.doctor import _credentials
-from fedbus.client.link import Link
-from fedbus.doctor import Examination, examine_data
-from fedbus_broker import local
-from fedbus_core.data_settings import DataSettings
+from fedbus.cli.commands.doctor import _credentials
+from fedbus.client.connection import ConnectionOptions
+from fedbus.fleet.doctor import Examination, examine_data
+from fedbus_broker.local import start
+from fedbus_core.settings.data import DataSettings
 from tests.brokers import Mosquitto
 from tests.end_to_end.harness import fedbus
 from tests.fleet.secure import bare_broker, new_fleet
@@ -17,7 +17,7 @@ from tests.fleet.secure import bare_broker, new_fleet
 
 @pytest.fixture(autouse=True)
 def no_wait_for_a_leader(monkeypatch):
-    monkeypatch.setattr("fedbus.doctor.HEARTBEAT", 0.01)
+    monkeypatch.setattr("fedbus.fleet.doctor.HEARTBEAT", 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,9 @@ def troubles(tmp_path, **options):
         return [f async for f in Examination(link, link.endpoint.addresses[0], member).findings()]
 
     with ExitStack() as stack:
-        found = asyncio.run(examine(*_credentials(stack, Link(**options), None, tmp_path / "none")))
+        found = asyncio.run(
+            examine(*_credentials(stack, ConnectionOptions(**options), None, tmp_path / "none"))
+        )
     return {
         f.check: f"{f.verdict}: {f.text}"
         for f in found
@@ -52,9 +54,9 @@ def test_a_generated_broker_has_no_fault(hub, tmp_path, id):
 
 
 def test_a_wrong_port(hub, tmp_path):
-    nobody = f"mqtt://{local.HOST}:{local.free_port()}"
+    nobody = f"mqtt://{start.HOST}:{start.free_port()}"
     assert "Nothing listens" in troubles(tmp_path, broker=nobody)["port"]
-    assert "scheme" in troubles(tmp_path, broker=f"mqtt://{local.HOST}:{hub.settings.port}")["port"]
+    assert "scheme" in troubles(tmp_path, broker=f"mqtt://{start.HOST}:{hub.settings.port}")["port"]
     with Mosquitto() as plain:
         assert "scheme" in troubles(tmp_path, broker=plain.url.replace("mqtt", "mqtts"))["port"]
 
@@ -64,7 +66,7 @@ def test_a_wrong_certificate(hub, tmp_path):
     stranger = new_fleet(tmp_path / "other").kit("s1")
     for options, cause in [
         ({"broker": url}, "--ca"),
-        ({"kit": kit, "broker": url.replace(local.HOST, "localhost")}, "mismatch"),
+        ({"kit": kit, "broker": url.replace(start.HOST, "localhost")}, "mismatch"),
         ({"broker": url, "ca": kit / "ca.pem"}, "--cert"),
         ({"kit": stranger, "broker": url, "ca": kit / "ca.pem"}, "authority"),
         ({"kit": hub.kit("gone")}, "revoked"),

@@ -9,19 +9,19 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from fedbus_broker import local
-from fedbus_broker.child import child
+from fedbus_broker.local import start
+from fedbus_broker.local.child_process import child
 from tests.end_to_end.harness import SECONDS, environment, wait_for
 
 GUIDE = Path(__file__).parents[2] / "docs" / "deployment.md"
 
 
 def test_from_fleet_init_to_a_trained_model_on_two_enrolled_agents(tmp_path):
-    if not local.find_mosquitto():
+    if not start.find_mosquitto():
         pytest.skip("Mosquitto is not installed")
     script = "".join(re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = environment(tmp_path, PATH=path, FEDBUS_PORT=str(local.free_port()))
+    variables = environment(tmp_path, PATH=path, FEDBUS_PORT=str(start.free_port()))
     with (
         (log := tmp_path / "log").open("wb") as out,
         child(["sh", "-ec", script], cwd=tmp_path, env=variables, stdout=out, stderr=out) as shell,

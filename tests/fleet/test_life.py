@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from fedbus.client.link import Link
-from fedbus_broker import local
-from fedbus_broker.authority import DAY, SKEW_SECONDS, public_key
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.local import start
+from fedbus_broker.security.certificates import DAY, SKEW_SECONDS, public_key
 from fedbus_core.errors import FedbusError
 from tests.end_to_end import toy
 from tests.end_to_end.harness import json_lines, wait_for
@@ -91,7 +91,7 @@ def test_a_device_whose_clock_is_behind_says_so_and_connects_once_it_has_caught_
             public_key((hub.broker / "key.pem").read_text()),
             time.time() + 2 * SKEW_SECONDS,
         )
-        certificate.write_text(hub.authority.issue("broker", key, future, DAY, [local.HOST]).pem)
+        certificate.write_text(hub.authority.issue("broker", key, future, DAY, [start.HOST]).pem)
         with bare_broker(hub) as pid:
             agent = fleet.member("agent", "d1", kit)
             found = json_lines(fleet.command("doctor", "--json", status=2).stdout)
@@ -104,7 +104,7 @@ def test_a_device_whose_clock_is_behind_says_so_and_connects_once_it_has_caught_
 
 def test_commands_on_one_kit_take_different_seats_and_give_them_back(tmp_path):
     with SecureFleet(tmp_path) as fleet:
-        link = Link(kit=fleet.hub.kit("me") / "kit.toml")
+        link = ConnectionOptions(kit=fleet.hub.kit("me") / "kit.toml")
         seats = [link.seat() for _ in range(8)]
         assert len({seat.id for seat in seats}) == len({s.link.endpoint.cert for s in seats}) == 8
         with pytest.raises(FedbusError, match="8 commands are already using"):

@@ -7,8 +7,8 @@ import pytest
 
 from fedbus.cli.main import app
 from fedbus.client.client import Client
-from fedbus.client.link import Link
-from fedbus_broker import local
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.local import start
 from fedbus_core.blob import Blob
 from fedbus_core.errors import FedbusError
 from tests.fleet.secure import new_fleet
@@ -19,7 +19,7 @@ def hub(tmp_path_factory):
     folder = new_fleet(tmp_path_factory.mktemp("place") / "f")
     for role, id in [("device", "d1"), ("server", "s2"), ("viewer", "tool")]:
         folder.add(role, id)
-    folder.add_site("north", (local.HOST,), local.free_port())
+    folder.add_site("north", (start.HOST,), start.free_port())
     return folder
 
 
@@ -63,7 +63,7 @@ def test_a_mistake_is_named_and_changes_nothing(hub, monkeypatch, command, cause
         return {path: path.is_file() and path.read_bytes() for path in hub.path.parent.rglob("*")}
 
     monkeypatch.chdir(hub.path.parent)
-    monkeypatch.setattr("fedbus.logs.configure", lambda _: None)
+    monkeypatch.setattr("fedbus.daemon.logs.configure", lambda _: None)
     monkeypatch.setattr("os.environ", {})
     before = contents()
     with pytest.raises(FedbusError, match=cause):
@@ -75,13 +75,13 @@ def test_a_kit_that_went_through_windows_works_and_a_newer_one_is_refused(hub, t
     kit = shutil.copytree(hub.kit("d1"), tmp_path / "kit")
     for file in kit.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
-    assert Link(kit=kit).member.id == "d1"
-    assert Link(kit=shutil.copy(kit / "kit.toml", kit / "KIT.TOML")).member.id == "d1"
+    assert ConnectionOptions(kit=kit).member.id == "d1"
+    assert ConnectionOptions(kit=shutil.copy(kit / "kit.toml", kit / "KIT.TOML")).member.id == "d1"
     (kit / "kit.toml").write_text("format = 2")
     with pytest.raises(FedbusError, match="newer Fedbus"):
-        Link(kit=kit)
+        ConnectionOptions(kit=kit)
 
 
 def test_a_viewer_is_told_that_it_cannot_fetch(hub):
     with pytest.raises(FedbusError, match="for the role viewer"):
-        asyncio.run(Client(Link(kit=hub.kit("tool"))).fetch(Blob.of(b"model")))
+        asyncio.run(Client(ConnectionOptions(kit=hub.kit("tool"))).fetch(Blob.of(b"model")))

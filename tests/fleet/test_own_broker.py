@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from fedbus.client.link import Link
-from fedbus_broker import local
-from fedbus_broker.child import child
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.local import start
+from fedbus_broker.local.child_process import child
 from fedbus_core.errors import FedbusError
 from tests.brokers import Mosquitto
 from tests.end_to_end import toy
@@ -15,7 +15,7 @@ from tests.end_to_end.harness import Fleet, fedbus, wait_for
 from tests.fleet.secure import new_fleet, password_file
 from tests.proxy import Proxy
 
-# A `Link` connects to nothing until it is given a role.
+# A `ConnectionOptions` connects to nothing until it is given a role.
 ELSEWHERE = [
     "mqtt://broker.invalid",
     "ws://192.0.2.1",
@@ -29,32 +29,32 @@ ELSEWHERE = [
 @pytest.mark.parametrize("url", ELSEWHERE)
 def test_plain_mqtt_beyond_loopback_needs_insecure(url):
     with pytest.raises(FedbusError, match=r"not encrypted.*--insecure"):
-        Link(url)
-    assert Link(url, insecure=True).endpoint.addresses
+        ConnectionOptions(url)
+    assert ConnectionOptions(url, insecure=True).endpoint.addresses
 
 
 def test_loopback_and_tls_need_no_option():
     urls = "mqtt://localhost,ws://127.0.0.2,mqtt://[::1],mqtts://a.invalid,wss://a.invalid"
-    assert len(Link(urls).endpoint.addresses) == 5
+    assert len(ConnectionOptions(urls).endpoint.addresses) == 5
 
 
 @pytest.mark.parametrize("saved", [b"p w", b"p w\n", b"\xef\xbb\xbfp w\r\n\r\n"])
 def test_a_password_file_as_editors_save_it(tmp_path, saved):
     (tmp_path / "password").write_bytes(saved)
-    link = Link(user="me", password_file=tmp_path / "password")
+    link = ConnectionOptions(user="me", password_file=tmp_path / "password")
     assert link.endpoint.password == "p w"
-    assert "p w" not in repr((Link(user="me", password="p w"), link.endpoint))
+    assert "p w" not in repr((ConnectionOptions(user="me", password="p w"), link.endpoint))
 
 
 def test_a_stray_space_in_a_password_file_is_named(tmp_path):
     (tmp_path / "password").write_bytes(b"secret \r\n")  # as cmd.exe's `echo secret > FILE` saves
     with pytest.raises(FedbusError, match="ends with a space"):
-        Link(user="me", password_file=tmp_path / "password")
+        ConnectionOptions(user="me", password_file=tmp_path / "password")
 
 
 def test_a_capped_job_over_websockets_with_passwords_costs_other_users_nothing(tmp_path):
     size, rate, readings = 100_000, 1_000_000, 2000
-    tls, port = new_fleet(tmp_path / "pki").broker, local.free_port()
+    tls, port = new_fleet(tmp_path / "pki").broker, start.free_port()
     members = ["--server", "s1", "--coordinator", "s1", "--operator", "me", "--device", "d1,d2"]
     rules = fedbus(tmp_path, "fleet", "acl", *members).stdout
     (tmp_path / "acl").write_text(f"user meter\ntopic meters/#\n{rules}")
@@ -65,7 +65,7 @@ def test_a_capped_job_over_websockets_with_passwords_costs_other_users_nothing(t
         user root
         password_file {tmp_path / "users"}
         acl_file {tmp_path / "acl"}
-        listener {port} {local.HOST}
+        listener {port} {start.HOST}
         socket_domain ipv4
         protocol websockets
         certfile {tls / "cert.pem"}
@@ -75,7 +75,7 @@ def test_a_capped_job_over_websockets_with_passwords_costs_other_users_nothing(t
         Proxy(broker.url) as link,
         Fleet(tmp_path, broker.url) as fleet,
     ):
-        secure = ("--broker", f"wss://{local.HOST}:{port}", "--ca", tls / "ca.pem")
+        secure = ("--broker", f"wss://{start.HOST}:{port}", "--ca", tls / "ca.pem")
         fleet.agent(
             "d1", *secure, "--user=d1", "--password-file=d1.password", "--trainer", toy.TRAINER
         )
@@ -86,7 +86,7 @@ def test_a_capped_job_over_websockets_with_passwords_costs_other_users_nothing(t
         fleet.server("s1", "--coordinator", "--broker", link.url, *capped)
         fleet.variables |= {"FEDBUS_USER": "me@operator", "FEDBUS_PASSWORD": "secret-me@operator"}
 
-        meter = ["-h", local.HOST, "-p", str(broker.port), "-u", "meter", "-P", "secret-meter"]
+        meter = ["-h", start.HOST, "-p", str(broker.port), "-u", "meter", "-P", "secret-meter"]
         subprocess.run(["mosquitto_pub", *meter, "-t", "meters/a", "-r", "-m", "ready"], check=True)
         with (
             (heard := tmp_path / "heard").open("wb") as out,

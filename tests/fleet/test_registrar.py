@@ -10,14 +10,14 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedbus.cli.identity import new_id
+from fedbus.daemon.identity import new_id
 from fedbus.fleet.enrolment import Applicant, Application, Renewal, Renewer
 from fedbus.fleet.folder import FleetFolder
-from fedbus.fleet.registrar import Desk, Registrar
-from fedbus_broker.authority import DAY, new_key, signing_request
+from fedbus.fleet.registrar import EnrolmentPolicy, Registrar
+from fedbus_broker.security.certificates import DAY, new_key, signing_request
 from fedbus_core.errors import FedbusError
-from fedbus_core.machine import Publish, Work
-from fedbus_core.topics import Topics
+from fedbus_core.machine.machine import Publish, Work
+from fedbus_core.protocol.topics import Topics
 from tests.fleet.secure import new_fleet
 
 IMAGE = "image.7@enrolment"
@@ -32,7 +32,7 @@ def hub(tmp_path):
 
 def ask(hub, user, question, days=0):
     """Each time a new registrar, as after a restart."""
-    return Desk(FleetFolder(hub.path), lambda: time.time() + days * DAY)(user, question)
+    return EnrolmentPolicy(FleetFolder(hub.path), lambda: time.time() + days * DAY)(user, question)
 
 
 def application(id, key=None):
@@ -142,7 +142,7 @@ def test_a_device_that_boots_in_1970_can_check_the_broker(hub):
 def converse(hub, member, days):
     """Every other message from each side is lost, and the rest arrive twice."""
     began = time.time()
-    registrar = Registrar(Topics(), Desk(hub, lambda: began + member.now))
+    registrar = Registrar(Topics(), EnrolmentPolicy(hub, lambda: began + member.now))
     sent = {member: 0, registrar: 0}
     member.on_connect()
     while not member.stopped and member.deadline < days * DAY:

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from fedbus.fleet.folder import FleetFolder
-from fedbus_broker import local
+from fedbus_broker.local import start
 from tests.end_to_end import toy
 from tests.end_to_end.harness import wait_for
 from tests.fleet.secure import SecureFleet, devices
@@ -16,7 +16,7 @@ SITES = {"east": range(1, 9), "north": range(9, 10), "west": range(10, 11)}
 
 def add_site(fleet, stack, name):
     """Returns its folder, and the link that its bridge goes through."""
-    site = FleetFolder(fleet.hub.add_site(name, (local.HOST,), local.free_port()))
+    site = FleetFolder(fleet.hub.add_site(name, (start.HOST,), start.free_port()))
     link = stack.enter_context(Proxy(fleet.hub.settings.url))
     kit = site.path / "bridge" / "kit.toml"
     kit.write_text(kit.read_text().replace(fleet.hub.settings.url, link.url))

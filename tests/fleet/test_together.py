@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from fedbus.client.client import Client
-from fedbus.client.link import Link
+from fedbus.client.connection import ConnectionOptions
 from fedbus.fleet.folder import FleetFolder
-from fedbus_broker import local
+from fedbus_broker.local import start
 from fedbus_core import sampling
-from fedbus_fl_server.ledger import entries
+from fedbus_fl_server.aggregation.participation_counts import entries
 from tests.end_to_end.harness import SECONDS
 from tests.fleet import blocks
 from tests.fleet.secure import SecureFleet, devices
@@ -30,7 +30,7 @@ privacy = {{ epsilon = 1000.0, clip = 1.0, participations = {ROUNDS} }}
 
 
 async def job_record(kit):
-    async with Client(Link(kit=kit), patience=SECONDS) as client:
+    async with Client(ConnectionOptions(kit=kit), patience=SECONDS) as client:
         return (await client.staffed()).committed.job
 
 
@@ -39,7 +39,7 @@ def test_every_feature_in_one_job_whose_primary_is_killed(tmp_path):
     (tmp_path / "job.toml").write_text(JOB)
     with SecureFleet(tmp_path) as fleet:
         hub = fleet.hub
-        site = FleetFolder(hub.add_site("north", (local.HOST,), local.free_port()))
+        site = FleetFolder(hub.add_site("north", (start.HOST,), start.free_port()))
         kits = {"a": hub.add("server", "a"), "s1": hub.kit("s1"), "north-1": site.kit("north-1")}
         fleet.member("coordinator", "c", hub.add("coordinator", "c"))
         servers = [fleet.member("server", id, kit) for id, kit in kits.items()]

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from fedbus.submission import prepare
+from fedbus.job.submission import prepare
 from fedbus_core.brief import Brief
-from fedbus_core.job import Job
-from fedbus_core.runtime import open_session
-from fedbus_edge_client.plan_runner import score_examples, train_examples
+from fedbus_core.onnx.session import open_session
+from fedbus_core.settings.job import Job
+from fedbus_edge_client.training.onnx_steps import score_examples, train_examples
 
 node = helper.make_node
 

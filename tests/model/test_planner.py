@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from fedbus import FedbusError
-from fedbus_core.weights import Kind
+from fedbus_core.tensors.weights import TensorKind
 from fedbus_model import networks
 from tests.model.harness import Device, assert_close, node, numbers, onnx_file, predict
 
@@ -112,8 +112,8 @@ def batch_norm(**options):
 def test_merged_batch_norm_tensors_are_separated_and_statistics_are_unbiased():
     device = Device(batch_norm(momentum=0.0), loss="mse")
     kinds = {tensor.name: tensor.kind for tensor in device.brief.manifest.tensors}
-    assert kinds == dict.fromkeys(["ones", "zeros"], Kind.TRAINED) | dict.fromkeys(
-        ["zeros#2", "ones#2"], Kind.STATISTIC
+    assert kinds == dict.fromkeys(["ones", "zeros"], TensorKind.TRAINED) | dict.fromkeys(
+        ["zeros#2", "ones#2"], TensorKind.STATISTIC
     )
     device.train(X + 1000, X, weight_decay=0.5)
     assert_close(device.weights["zeros#2"], X.mean(0) + 1000)

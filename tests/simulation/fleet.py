@@ -10,11 +10,11 @@ from fedbus import Result
 from fedbus.client.operator import Operator
 from fedbus_coordinator.coordinator import Coordinator
 from fedbus_core.brief import Brief
-from fedbus_core.job import Job
-from fedbus_core.topics import Topics
-from fedbus_core.weights import Manifest
+from fedbus_core.protocol.topics import Topics
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors.weights import Manifest
 from fedbus_edge_client.agent import Agent
-from fedbus_edge_client.own_trainer import OwnTrainer
+from fedbus_edge_client.training.custom_trainer import CustomTrainer
 from fedbus_fl_server.server import Server
 from tests.simulation.world import Process, World
 
@@ -72,7 +72,7 @@ class Fleet:
             return self.train(weights, task)
 
         def build(disk, random):
-            trainer, tags = OwnTrainer(train, self.evaluate), self.tags.get(id, ())
+            trainer, tags = CustomTrainer(train, self.evaluate), self.tags.get(id, ())
             options = {"folder": disk, "tags": tags, "allowance": self.allowance(id, disk)}
             return [Agent(id, TOPICS, trainer, random=random, **options)]
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedbus import Result
 from fedbus_core.blob import digest
-from fedbus_core.stored import unframe
-from fedbus_fl_server.ledger import entries
+from fedbus_core.machine.stored import unframe
+from fedbus_fl_server.aggregation.participation_counts import entries
 from tests.simulation.fleet import TOPICS, number
 
 ROUNDS = 32

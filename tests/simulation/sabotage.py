@@ -1,10 +1,10 @@
 """Ways to break the product on purpose, to show that the simulator notices."""
 
-from fedbus_coordinator import quorum
+from fedbus_coordinator.consensus import quorum
 from fedbus_coordinator.coordinator import Coordinator
-from fedbus_core.vote import Ballot
-from fedbus_fl_server.admission import Admission
-from fedbus_fl_server.tally import Tally
+from fedbus_core.consensus.vote import Ballot
+from fedbus_fl_server.aggregation.round_stats import RoundStats
+from fedbus_fl_server.round.participants import Admission
 
 
 def fencing(patch):
@@ -27,7 +27,7 @@ def majority(patch):
 def once_only(patch):
     """A server keeps its sum even when its devices have moved to another."""
     patch(Admission, "stays_home", lambda self, servers: True)
-    patch(Tally, "counts_twice", lambda self: False)
+    patch(RoundStats, "counts_twice", lambda self: False)
 
 
 def adoption(patch):

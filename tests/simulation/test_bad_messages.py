@@ -7,7 +7,7 @@ import msgpack
 import pytest
 
 from fedbus_core import limits
-from fedbus_core.machine import Publish
+from fedbus_core.machine.machine import Publish
 from tests.simulation.fleet import TOPICS, Fleet
 
 ODD = [

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.messages.operator import Choice
+from fedbus_core.protocol.operator import Choice
 from tests.simulation.fleet import Fleet
 from tests.simulation.test_method import INITIAL, fedavg, uneven
 

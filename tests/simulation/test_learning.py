@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedbus import FedbusError, Result
-from fedbus_fl_server.ledger import entries
+from fedbus_fl_server.aggregation.participation_counts import entries
 from tests.simulation.fleet import Fleet, number
 from tests.simulation.test_method import INITIAL, local_model, trained_in, uneven
 

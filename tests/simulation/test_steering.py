@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fedbus import Result
-from fedbus_core.record import JobState
-from fedbus_edge_client.allowance import Allowance
+from fedbus_core.job_state import JobState
+from fedbus_edge_client.limits import DeviceLimits
 from tests.simulation.fleet import Fleet, add_one, number
 from tests.simulation.test_method import trained_in
 
@@ -80,7 +80,7 @@ def test_a_device_trains_only_while_its_condition_holds():
     fleet = Fleet()
 
     def allowance(device, disk):
-        return Allowance(lambda: device != "d0" or bool(fleet.triggers("second", 1)))
+        return DeviceLimits(lambda: device != "d0" or bool(fleet.triggers("second", 1)))
 
     fleet.allowance = allowance
     history = fleet.run(2)
@@ -96,7 +96,7 @@ def test_a_device_keeps_to_its_daily_bytes_through_a_reboot():
 
     def allowance(device, disk):
         limit = 500_000 if device == "d0" else None
-        return Allowance(daily_bytes=limit, folder=disk, clock=lambda: fleet.world.now + day[0])
+        return DeviceLimits(daily_bytes=limit, folder=disk, clock=lambda: fleet.world.now + day[0])
 
     fleet.allowance, day = allowance, [0]
     fleet.world.observers.append(lambda p, _, payload: p.name == "d0" and sent.append(len(payload)))
@@ -169,5 +169,5 @@ def test_resume_goes_on_with_a_fleet_that_has_shrunk():
 
 def test_devices_that_declined_are_asked_again():
     fleet = Fleet()
-    fleet.allowance = lambda device, disk: Allowance(lambda: fleet.world.now > 1000)
+    fleet.allowance = lambda device, disk: DeviceLimits(lambda: fleet.world.now > 1000)
     assert fleet.run(1)[-1]["time"] < 1035

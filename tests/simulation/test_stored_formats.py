@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedbus_core.stored import FORMAT
-from fedbus_core.weights import Manifest
+from fedbus_core.machine.stored import FORMAT
+from fedbus_core.tensors.weights import Manifest
 from tests.simulation.fleet import Fleet
 from tests.simulation.test_learning import by_the_paper
 from tests.simulation.test_method import INITIAL, uneven

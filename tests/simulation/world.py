@@ -9,7 +9,7 @@ from random import Random
 
 import structlog
 
-from fedbus_core.machine import Publish, Subscribe, Work
+from fedbus_core.machine.machine import Publish, Subscribe, Work
 from tests.simulation.disk import Disk, Killed
 
 

@@ -1,0 +1,128 @@
+"""paho's client with its I/O taken out. Every reach into its internals is here, with its reason."""
+
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+from paho.mqtt import client as mqtt
+from paho.mqtt._packet import decode_publish
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+from paho.mqtt.exception import MalformedPacket
+from paho.mqtt.properties import VariableByteIntegers
+
+from fedbus_broker.mqtt.address import Version
+from fedbus_core import limits
+from fedbus_core.blob import Buffer
+
+log = structlog.get_logger()
+
+PACKET_BYTES = 2 * limits.MESSAGE_BYTES  # a larger inbound packet is never held in memory
+HEAD_BYTES = 512  # of a publish; enough for any topic of ours
+
+OK = MQTTErrorCode.MQTT_ERR_SUCCESS
+PUBLISH, SUBACK, UNSUBACK = int(mqtt.PUBLISH), int(mqtt.SUBACK), int(mqtt.UNSUBACK)
+
+
+class _Inbox:
+    """Stands in for paho's socket, which it reads a byte at a time."""
+
+    __slots__ = ("data", "position")
+
+    def __init__(self) -> None:
+        self.data: Buffer = b""
+        self.position = 0
+
+    def recv(self, size: int) -> Buffer:
+        start = self.position
+        self.position = start + size
+        if data := self.data[start : start + size]:
+            return data
+        raise BlockingIOError
+
+    def setblocking(self, blocking: bool) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class PahoAdapter(mqtt.Client):
+    """`send` gets each packet for the broker, and `deliver` each message that `feed` finds."""
+
+    def __init__(
+        self,
+        client_id: str,
+        version: Version,
+        send: Callable[[Buffer], None],
+        deliver: Callable[[str, bytes, bool], None],
+    ) -> None:
+        self._five = version == "5"
+        super().__init__(
+            CallbackAPIVersion.VERSION2,
+            client_id,
+            protocol=mqtt.MQTTv5 if self._five else mqtt.MQTTv311,
+            reconnect_on_failure=False,
+        )
+        self._inbox = _Inbox()
+        self._send = send
+        self._deliver = deliver
+
+    def feed(self, data: Buffer) -> bool:
+        """Handle these bytes from the broker. False if they are not MQTT."""
+        inbox = self._inbox
+        inbox.data, inbox.position = data, 0
+        size = len(data)
+        while inbox.position < size:
+            if self._packet_read() > 0:
+                return False
+        inbox.data = b""
+        # MQTT 3.1.1 cannot ask the broker to hold back a huge packet, so it is let go as it comes.
+        if self._in_packet["remaining_length"] > PACKET_BYTES:
+            self._in_packet["packet"].clear()
+        return True
+
+    def awaited(self) -> int:
+        """The bytes that the packet in progress still lacks."""
+        return self._in_packet["to_process"]
+
+    def post(self, topic: bytes, payload: bytes, retain: bool) -> None:
+        # `publish` makes a threading.Condition for each message, which doubles its cost.
+        self._raise_for_invalid_topic(topic)
+        self._send_publish(0, topic, payload, 0, retain)
+
+    def ping(self) -> None:
+        # paho's own keepalive wants to be polled, and takes a slow upload for a dead link.
+        self._send_pingreq()
+
+    def _create_socket(self) -> Any:
+        # paho would block to look up, connect and shake hands.
+        return self._inbox
+
+    def _packet_queue(self, command: int, packet: Buffer, *_: Any, **__: Any) -> MQTTErrorCode:
+        # paho would make a system call for each packet, and copy the rest after each partial one.
+        self._send(packet)
+        return OK
+
+    def _packet_handle(self) -> MQTTErrorCode:
+        # paho copies a payload four times, and builds its table of MQTT 5 properties for each
+        # packet. So it decodes only the head of a publish, as 3.1.1, and no plain receipt. The
+        # properties are skipped: paho would hang up over some that any device can send.
+        incoming = self._in_packet
+        command, packet = incoming["command"], incoming["packet"]
+        if incoming["remaining_length"] > PACKET_BYTES:
+            log.warning("dropped an oversized message", bytes=incoming["remaining_length"])
+            return OK
+        if command & 0xF0 == PUBLISH:
+            head = packet[:HEAD_BYTES]
+            try:
+                publish = decode_publish(command, head, mqtt.MQTTv311)
+            except MalformedPacket:  # a longer topic
+                head, publish = packet, decode_publish(command, packet, mqtt.MQTTv311)
+            rest = memoryview(packet)[len(head) - len(publish.payload) :]
+            if self._five:
+                rest = rest[sum(VariableByteIntegers.decode(rest)) :]  # type: ignore[no-untyped-call]
+            self._deliver(publish.topic.decode(), bytes(rest), publish.retain)
+            return OK
+        if command == UNSUBACK or (command == SUBACK and packet[-1] == 0):
+            return OK
+        return super()._packet_handle()

@@ -1,0 +1,102 @@
+"""A connection that asks for receipts, to learn what a broker allows and how it answers."""
+
+import asyncio
+import secrets
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+from typing import Any, NamedTuple
+
+from paho.mqtt.reasoncodes import ReasonCode
+
+from fedbus_broker.mqtt.address import Address, Broker, Version
+from fedbus_broker.mqtt.connection import Connection
+from fedbus_broker.mqtt.errors import Failure, cause
+
+ALERT_SECONDS = 2.0
+RECEIPT_SECONDS = 10.0
+SLOWEST_RATE = 20_000  # bytes a second that are waited for
+
+
+class Receipt(NamedTuple):
+    reason: str  # MQTT 3.1.1 always says "Success"
+    at: float
+
+
+class Probe(Connection):
+    def __init__(self, broker: Broker, address: Address, version: Version) -> None:
+        super().__init__(broker, address, version, f"fedbus:doctor:{secrets.token_hex(4)}", self)
+        self.version = version
+        self.heard: asyncio.Queue[bytes] = asyncio.Queue(1)
+        self._receipts: dict[int, asyncio.Future[Receipt]] = {}
+        self._paho.on_publish = self._on_receipt
+
+    async def send(self, *messages: tuple[str, bytes]) -> list[Receipt]:
+        """They leave together. Raises `Failure` if the broker hangs up, or stays silent."""
+        if self._failure:
+            raise self._failure
+        receipts = []
+        for topic, payload in messages:
+            receipts.append(self._loop.create_future())
+            self._receipts[self._paho.publish(topic, payload, qos=1).mid] = receipts[-1]
+        seconds = RECEIPT_SECONDS + sum(len(payload) for _, payload in messages) / SLOWEST_RATE
+        await asyncio.wait(receipts, timeout=seconds)
+        if not all(receipt.done() and not receipt.cancelled() for receipt in receipts):
+            raise self._failure or Failure("no answer")
+        return [receipt.result() for receipt in receipts]
+
+    def connected(self, connection: Connection) -> None:
+        pass
+
+    def received(self, topic: str, payload: bytes, retained: bool) -> None:
+        if payload and not retained and self.heard.empty():
+            self.heard.put_nowait(payload)
+
+    def disconnected(self) -> None:
+        for receipt in self._receipts.values():
+            receipt.cancel()
+
+    def _on_receipt(self, _client: Any, _data: Any, mid: int, reason: ReasonCode, _: Any) -> None:
+        if receipt := self._receipts.pop(mid, None):
+            receipt.set_result(Receipt(str(reason), monotonic()))
+
+
+@asynccontextmanager
+async def probe(broker: Broker, address: Address) -> AsyncIterator[Probe]:
+    """Raises `Failure`."""
+    try:
+        connection = await _open(broker, address, broker.version or "5")
+    except Failure as failure:
+        if failure.maybe_version and address.secure:
+            await _hear_alert(broker, address)
+        if broker.version or not failure.maybe_version:
+            raise
+        connection = await _open(broker, address, "3.1.1")
+    try:
+        yield connection
+    finally:
+        await connection.close()
+
+
+async def _open(broker: Broker, address: Address, version: Version) -> Probe:
+    connection = Probe(broker, address, version)
+    await connection.open(None)
+    return connection
+
+
+async def _hear_alert(broker: Broker, address: Address) -> None:
+    """TLS 1.3 refuses a client after the handshake. One that writes first may never learn why."""
+    try:
+        async with asyncio.timeout(ALERT_SECONDS):
+            reader, writer = await asyncio.open_connection(
+                address.host, address.port, ssl=broker.tls()
+            )
+            try:
+                await reader.read(1)
+            finally:
+                writer.transport.abort()
+    except ssl.SSLError as error:
+        raise Failure(cause(error)) from None
+    except OSError:
+        pass

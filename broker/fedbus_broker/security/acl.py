@@ -1,0 +1,175 @@
+"""Who may read and write which topics, and which topics cross a site's bridge.
+
+A device's user name at the broker is its id. Every other user name is ID@ROLE, which is no id, so
+that a rule for "whoever has this name" can never make a device of a server, or the reverse.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from fedbus_core.protocol.topics import Peer, Topics
+
+Kind = Literal[
+    "device", "server", "coordinator", "operator", "viewer", "enrolment", "site", "registrar"
+]
+
+# The broker allows one connection to a user name. A kit that is used by several programs at once
+# has a name, and a certificate, for each of its seats.
+SEATS: dict[Kind, int] = {"operator": 8, "viewer": 8, "enrolment": 32}
+RENEWING: tuple[Kind, ...] = ("device", "server", "coordinator")
+SITE_SERVERS = 8
+WHOEVER = "%u"  # in a Mosquitto pattern, the user's name
+
+
+class Rule(NamedTuple):
+    access: Literal["read", "write"]
+    topic: str
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    role: Kind
+    id: str
+    coordinates: bool = False  # a server that may run a coordinator too
+    revoked: bool = False
+
+
+def seat_id(id: str, seat: int) -> str:
+    return id if seat == 1 else f"{id}.{seat}"
+
+
+def seat_ids(member: Member) -> list[str]:
+    return [seat_id(member.id, seat + 1) for seat in range(SEATS.get(member.role, 1))]
+
+
+def user_name(role: Kind, id: str) -> str:
+    return id if role == "device" else f"{id}@{role}"
+
+
+def member_id(user: str) -> str:
+    """The member that a user name belongs to."""
+    id, _, role = user.partition("@")
+    return id.partition(".")[0] if role in SEATS else id
+
+
+def site_servers(site: str) -> list[str]:
+    """Fixed in advance, so that a new server needs no change to the bridge or the hub."""
+    return [f"{site}-{number + 1}" for number in range(SITE_SERVERS)]
+
+
+def site_prefix(site: str) -> str:
+    """Begins the id of each of a site's devices, since sites cannot see each other's names."""
+    return f"{site}."
+
+
+def certify(topics: Topics, user: str) -> str:
+    return f"{topics.root}certify/{user}"
+
+
+def certified(topics: Topics, user: str) -> str:
+    return f"{topics.root}certified/{user}"
+
+
+def rules(topics: Topics, role: Kind, id: str, coordinates: bool = False) -> list[Rule]:
+    """What a role needs for its work, certificates aside."""
+    t, reads, writes = topics, [], []
+    watched = [t.state, t.status("+", "+"), t.round("+", "trigger", "+"), t.round("+", "summary")]
+    if role == "device":
+        reads = [t.inbox(Peer(role, id), "server", "+"), t.rollcall("+")]
+        reads += [t.round("+", "model", "+")]
+        writes = [t.round("+", kind, "+", id) for kind in ("update", "request")]
+        writes += [t.inbox(Peer("server", "+"), role, id), t.status(role, id)]
+    elif role == "server":
+        reads = [t.round("+", kind, id, "+") for kind in ("update", "request", "aggregate")]
+        reads += [t.inbox(Peer(role, id), "+", "+"), t.round("+", "merged", "+"), *watched]
+        writes = [t.inbox(Peer(to, "+"), role, id) for to in ("device", "server", "operator")]
+        writes += [t.round("+", "model", id), t.rollcall(id), *_server_says(t, id)]
+    elif role == "operator":
+        reads = [t.inbox(Peer(role, id), "+", "+"), t.census("+"), *watched]
+        writes = [t.command(id), t.inbox(Peer("server", "+"), role, id)]
+    elif role == "viewer":
+        reads = [t.census("+"), *watched]
+    elif role == "registrar":
+        reads, writes = [certify(t, "+")], [certified(t, "+")]
+    elif role == "site":
+        reads, writes = crossing(t, id)
+    if role in ("server", "operator"):
+        reads, writes = [*reads, t.echo(role, id)], [*writes, t.echo(role, id)]
+    if role == "coordinator" or coordinates:
+        reads += [t.report("+", "+"), t.command("+"), t.state]
+        reads += [t.status("server", "+"), t.status("coordinator", "+")]
+        writes += [t.state, t.round("+", "trigger", "+"), t.round("+", "summary")]
+        writes += [t.report("coordinator", id), t.status("coordinator", id)]
+        writes += [t.inbox(Peer("operator", "+"), "coordinator", id)]
+    found = [Rule("read", topic) for topic in reads] + [Rule("write", topic) for topic in writes]
+    return list(dict.fromkeys(found))
+
+
+def crossing(topics: Topics, site: str) -> tuple[list[str], list[str]]:
+    """The topics that go from the hub to a site, and back. None is a device's."""
+    t = topics
+    inward = [t.state, t.round("+", "trigger", "+"), t.round("+", "merged", "+")]
+    inward += [t.status("coordinator", "+")]
+    outward = []
+    for id in site_servers(site):
+        inward += [t.inbox(Peer("server", id), sender, "+") for sender in ("server", "operator")]
+        inward += [t.round("+", "aggregate", id, "+")]
+        outward += [t.inbox(Peer(to, "+"), "server", id) for to in ("server", "operator")]
+        outward += _server_says(t, id)
+    return inward, outward
+
+
+def _server_says(t: Topics, id: str) -> list[str]:
+    exchange = [t.round("+", "aggregate", "+", id), t.round("+", "merged", id)]
+    return [t.report("server", id), t.status("server", id), t.census(id), *exchange]
+
+
+def fleet_rules(topics: Topics, members: Iterable[Member]) -> Iterator[str]:
+    """The lines of an ACL file for a fleet's own broker. Only revoked devices need be listed."""
+    devices = rules(topics, "device", WHOEVER) + _certificates(topics, WHOEVER)
+    yield "# Devices"
+    yield from (f"pattern {access} {topic}" for access, topic in devices)
+    for member in members:
+        for id in seat_ids(member):
+            user = user_name(member.role, id)
+            if member.revoked:
+                yield from ("", f"user {user}", "topic deny #")
+                continue
+            own = rules(topics, member.role, id, member.coordinates)
+            if member.role in (*RENEWING, "enrolment"):
+                own += _certificates(topics, user)
+            yield from _section(user, own)
+            if member.role != "device":
+                yield from _no_device(devices, member.role, user, own)
+
+
+def shared_broker_rules(topics: Topics, members: Iterable[Member], anyone: bool) -> Iterator[str]:
+    """The lines to add on a broker that has other users. With `anyone`, all those are devices."""
+    devices = rules(topics, "device", WHOEVER) if anyone else []
+    yield from (f"pattern {access} {topic}" for access, topic in devices)
+    for member in members:
+        user = user_name(member.role, member.id)
+        # Without a kit, each command of an operator draws an id.
+        id = "+" if member.role == "operator" else member.id
+        own = rules(topics, member.role, id, member.coordinates)
+        yield from _section(user, own)
+        if member.role != "device":
+            yield from _no_device(devices, member.role, user, own)
+
+
+def _certificates(topics: Topics, user: str) -> list[Rule]:
+    return [Rule("write", certify(topics, user)), Rule("read", certified(topics, user))]
+
+
+def _section(user: str, own: list[Rule]) -> list[str]:
+    return ["", f"user {user}", *(f"topic {access} {topic}" for access, topic in own)]
+
+
+def _no_device(patterns: list[Rule], role: Kind, user: str, own: list[Rule]) -> Iterator[str]:
+    """Mosquitto applies patterns to every user, so each who is no device is denied them."""
+    for access, pattern in patterns:
+        topic = pattern.replace(WHOEVER, user)
+        # A denial covers writing too, and servers write what all devices read.
+        if Rule(access, topic) not in own and not (role == "server" and topic == pattern):
+            yield f"topic deny {topic}"

@@ -1,0 +1,272 @@
+"""Drives state machines on one connection, as `fedbus_core.machine` lays down. It knows no role."""
+
+import asyncio
+import ctypes
+import gc
+import math
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import structlog
+from paho.mqtt.matcher import MQTTMatcher
+
+from fedbus_broker.mqtt.address import Broker
+from fedbus_broker.mqtt.connection import Connection
+from fedbus_broker.mqtt.reconnect import Reconnector
+from fedbus_broker.shell.throttle import Throttle
+from fedbus_broker.shell.workers import Lane, Workers
+from fedbus_core import limits
+from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
+
+log = structlog.get_logger()
+
+STOP_SECONDS = 5.0  # for each machine
+SWITCH_SECONDS = 0.0005
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+
+
+class Shell:
+    """Its methods are for the event loop's thread. A machine that has stopped gets no events."""
+
+    def __init__(
+        self,
+        machines: Sequence[Machine],
+        broker: Broker,
+        *,
+        client_id: str,
+        workers: Workers | None = None,
+        patience: float | None = None,
+        throttle: Throttle | None = None,
+    ) -> None:
+        """With `patience`, `run` gives up after that many seconds without a connection."""
+        self._machines = list(machines)  # those that have not stopped
+        self._first = machines[0]
+        self._workers = workers or Workers()
+        self._lanes = {machine: Lane(partial(self.call, machine)) for machine in machines}
+        self._dialer = Reconnector(broker, client_id, self, self._will, patience)
+        self._connection: Connection | None = None
+        self._throttle = throttle
+        self._routes = _Routes() if len(machines) > 1 else None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._started = False
+        self._stopping: Machine | None = None
+        self._stop_timer: asyncio.TimerHandle | None = None
+        self._over = asyncio.Event()
+        self._error: BaseException | None = None
+
+    async def run(self) -> None:
+        """Returns when every machine has stopped. An exception from one ends it, with the will."""
+        self._start()
+        dialing = asyncio.create_task(self._dial())
+        try:
+            await self._over.wait()
+            dialing.cancel()
+            if self._error:
+                raise self._error
+            if self._connection:
+                await self._connection.close()
+        finally:
+            dialing.cancel()
+            self._finish()
+            if self._connection:
+                self._connection.abort()
+
+    def stop(self) -> None:
+        """Stop the machines one after another, in their order."""
+        self._start()
+        if not self._stopping:
+            self._stop_next()
+
+    def call(self, machine: Machine, event: Callable[..., object], *arguments: Any) -> None:
+        """Hand `machine` an event: set its time, call `event`, and carry out the effects."""
+        if not self._started:
+            self._start()
+        if machine not in self._machines:
+            return
+        machine.now = monotonic()
+        try:
+            event(*arguments)
+            if machine.effects:
+                self._carry_out(machine)
+        except Exception as error:
+            self._finish(error)
+            return
+        if machine.stopped:
+            self._retire(machine)
+        elif machine.deadline < self._timer_at:
+            self._arm(machine.deadline)
+
+    # What the connection reports
+
+    def connected(self, connection: Connection) -> None:
+        self._connection = connection
+        if self._throttle:
+            self._throttle.use(connection)
+        if not self._machines:  # the broker's answer crossed the end of `run`
+            connection.abort()
+        for machine in self._machines:
+            self.call(machine, machine.on_connect)
+
+    def received(self, topic: str, payload: bytes, retained: bool) -> None:
+        machines = self._machines
+        if self._throttle:
+            self._throttle.received(topic, len(payload))
+        if self._routes:
+            wanting = self._routes.match(topic)
+            machines = [machine for machine in machines if machine in wanting]
+        for machine in machines:
+            self.call(machine, machine.on_message, topic, payload, retained)
+
+    def disconnected(self) -> None:
+        self._connection = None
+        if self._throttle:
+            self._throttle.use(None)
+        if self._routes:
+            self._routes = _Routes()
+        for machine in self._machines:
+            self.call(machine, machine.on_disconnect)
+
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            for machine in self._machines:
+                self.call(machine, machine.on_start)
+
+    async def _dial(self) -> None:
+        try:
+            if self._machines:
+                await self._dialer.run()
+        except Exception as error:
+            self._finish(error)
+
+    def _will(self) -> Publish | None:
+        wills: dict[Machine, Publish | None] = {}
+        for machine in self._machines:
+            self.call(machine, lambda asked: wills.update({asked: asked.will()}), machine)
+        return wills.get(self._first)
+
+    def _carry_out(self, machine: Machine) -> None:
+        effects = machine.effects.copy()
+        machine.effects.clear()
+        connection, routes = self._connection, self._routes
+        for effect in effects:
+            if isinstance(effect, Work):
+                self._workers.submit(self._lanes[machine], effect)
+            elif connection is None:
+                continue
+            elif isinstance(effect, Publish):
+                (self._throttle or connection).publish(effect.topic, effect.payload, effect.retain)
+            elif isinstance(effect, Subscribe):
+                # Even if another machine holds the filter: this one needs the retained messages.
+                connection.subscribe(effect.filter)
+                if routes:
+                    routes.add(effect.filter, machine)
+            elif not routes or routes.remove(effect.filter, machine):
+                connection.unsubscribe(effect.filter)
+
+    def _arm(self, deadline: float) -> None:
+        """Only ever brought forward. A deadline that moved back costs one idle wake-up."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = deadline
+        delay = max(0.0, deadline - monotonic())
+        self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at = None, math.inf
+        for machine in self._machines:
+            if machine.deadline <= monotonic():
+                self.call(machine, machine.on_timer)
+            elif machine.deadline < self._timer_at:
+                self._arm(machine.deadline)
+
+    def _stop_next(self) -> None:
+        if self._stop_timer:
+            self._stop_timer.cancel()
+        if self._machines:
+            machine = self._stopping = self._machines[0]
+            loop = asyncio.get_running_loop()
+            self._stop_timer = loop.call_later(STOP_SECONDS, self._abandon, machine)
+            self.call(machine, machine.on_stop)
+
+    def _abandon(self, machine: Machine) -> None:
+        log.warning("did not stop in time", role=type(machine).__name__)
+        self._retire(machine)
+
+    def _retire(self, machine: Machine) -> None:
+        self._lanes[machine].closed = True
+        # A new list, since a caller may be going through the old one.
+        self._machines = [other for other in self._machines if other is not machine]
+        if not self._machines:
+            self._finish()
+        elif machine is self._stopping:
+            self._stop_next()
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        self._error = self._error or error
+        self._machines = []
+        for lane in self._lanes.values():
+            lane.closed = True
+        for timer in (self._timer, self._stop_timer):
+            if timer:
+                timer.cancel()
+        self._over.set()
+
+
+class _Routes:
+    """Which machines hold which filters, where several share a connection."""
+
+    def __init__(self) -> None:
+        self._holders: dict[str, set[Machine]] = {}
+        self._tree: Any = MQTTMatcher()  # type: ignore[no-untyped-call]
+
+    def add(self, filter: str, machine: Machine) -> None:
+        self._tree[filter] = holders = self._holders.setdefault(filter, set())
+        holders.add(machine)
+
+    def remove(self, filter: str, machine: Machine) -> bool:
+        """True if that was the filter's last holder."""
+        holders = self._holders.get(filter, set())
+        if holders != {machine}:
+            holders.discard(machine)
+            return False
+        del self._holders[filter], self._tree[filter]
+        return True
+
+    def match(self, topic: str) -> set[Machine]:
+        return set().union(*self._tree.iter_match(topic))
+
+
+def prepare_process() -> None:
+    """Settings for a process whose main job is to run shells."""
+    # The loop gives up the GIL at each system call, and by default waits 5 ms to get it back
+    # from a worker that runs Python.
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # By default glibc hands a round's buffers back, and faulting them in again is a fifth of it.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 * limits.MIB)
+        mallopt(M_TRIM_THRESHOLD, 128 * limits.MIB)
+        mallopt(M_ARENA_MAX, 1)  # so that a worker reuses what the loop has freed
+    gc.set_threshold(10_000)  # most of what a message makes is freed without the collector
+    gc.freeze()  # or each full collection would walk all that the imports have made
+
+
+def run_daemon(*shells: Shell) -> None:
+    """Run shells as the main job of this process. SIGTERM and SIGINT stop them cleanly."""
+    prepare_process()
+
+    def stop() -> None:
+        for shell in shells:
+            shell.stop()
+
+    async def main() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        await asyncio.gather(*(shell.run() for shell in shells))
+
+    asyncio.run(main())

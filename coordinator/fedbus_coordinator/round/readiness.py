@@ -1,0 +1,61 @@
+"""Whether enough devices are there to open a round."""
+
+from collections.abc import Collection
+
+from fedbus_coordinator import waiting
+from fedbus_coordinator.round import thresholds
+from fedbus_core.job_state import JobState
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import Report, ServerView
+
+SETTLE_SECONDS = 2.0  # round 1 opens when the number of devices has stood for this long
+ROLLCALL_SECONDS = 3.0  # for a server that has just connected to learn of the devices
+RETURN_SECONDS = 20.0  # for devices to come back after an outage
+LONGEST_BACK_OFF = 10.0
+
+
+def by_site(servers: Collection[Report]) -> dict[str, ServerView]:
+    """Every server hears all devices on its broker, so the best informed speaks for it."""
+    views = sorted((server.view for server in servers), key=lambda v: (v.devices, -v.eligible))
+    return {view.site: view for view in views}
+
+
+class Readiness:
+    def __init__(self, role: Role) -> None:
+        self.online = 0
+        self.connected = 0  # of those, the ones that the job may invite
+        self._role = role
+        self._changed = role.now
+
+    def count(self, servers: Collection[Report]) -> None:
+        sites = by_site(servers).values()
+        self.online = sum(site.devices for site in sites)
+        connected = sum(site.eligible for site in sites)
+        if connected != self.connected:
+            self.connected, self._changed = connected, self._role.now
+
+    def waiting_for(self, job: JobState, servers: Collection[Report], ended: float) -> str | None:
+        """What the next round waits for, if anything. `ended` is when the last one did."""
+        settings, previous, connected = job.settings, job.measures, self.connected
+        if job.phase == "running":
+            wanted = thresholds.updates_wanted(settings, previous, connected)
+            needed = thresholds.min_updates(settings, previous, wanted)
+            if previous is None:
+                needed = max(needed, job.fleet_size or settings.min_devices)
+            if connected < needed:
+                return waiting.few_devices(job, self.online, connected, needed)
+        sites, young = by_site(servers), [s.view for s in servers if s.age < ROLLCALL_SECONDS]
+        if any(view.devices < sites[view.site].devices for view in young):
+            return "a new server to hear from the devices"
+        if previous is None:
+            if job.fleet_size or self._role.due(self._changed + SETTLE_SECONDS):
+                return None
+            return f"the number of devices to settle: {connected} online"
+        age = max(server.age for server in servers)
+        after_outage = age < RETURN_SECONDS and ended < self._role.now - age
+        if after_outage and self.online < previous.connected:
+            return f"devices to come back: {self.online} of {previous.connected} online"
+        back_off = min(0.1 * 2 ** min(previous.skips, 10), LONGEST_BACK_OFF)
+        if previous.skips and not self._role.due(ended + back_off):
+            return "a moment, after a skipped round"
+        return None

@@ -1,0 +1,49 @@
+"""The two thresholds, as pure functions of the settings and the previous round."""
+
+import math
+
+from fedbus_core import limits
+from fedbus_core.job_state import PreviousRound
+from fedbus_core.settings.round import RoundSettings
+
+FEWEST_WANTED = 100
+FIRST_SECONDS = 60.0
+SHORTEST_SECONDS = 5.0
+LONGEST_SECONDS = 6 * 3600.0
+SLOW_LINK = 125_000  # bytes a second that a device is assumed to manage before it is measured
+SERVER_LINK = 50_000_000  # bytes a second, for the traffic of all devices together
+
+
+def updates_wanted(settings: RoundSettings, previous: PreviousRound | None, connected: int) -> int:
+    if settings.devices != "auto":
+        return settings.devices
+    # A share of the devices that were admitted, not connected, would shrink to nothing.
+    fleet = (previous.connected if previous else 0) or connected
+    share = max(FEWEST_WANTED, math.ceil(round(settings.fraction * fleet, 6)))
+    return max(1, min(fleet, share, limits.DEVICES_IN_ROUND))
+
+
+def min_updates(settings: RoundSettings, previous: PreviousRound | None, wanted: int) -> int:
+    """Follows the most ever wanted, so that an outage leaves no handful to rewrite the model."""
+    if settings.min_updates != "auto":
+        return settings.min_updates
+    return math.ceil(max(wanted, previous.most_wanted if previous else 0) / 2)
+
+
+def first_threshold(settings: RoundSettings, wanted: int, connected: int) -> int:
+    return min(connected, math.ceil(round(wanted * settings.over_select, 6)))
+
+
+def second_threshold(
+    settings: RoundSettings, previous: PreviousRound | None, requests: int, download_bytes: int
+) -> float:
+    if settings.seconds != "auto":
+        return settings.seconds
+    if previous is None:
+        seconds = FIRST_SECONDS + 2 * download_bytes / SLOW_LINK
+    elif previous.skips:
+        seconds = max(previous.timer * (2 if previous.timed_out else 1), 2 * previous.slowest)
+    else:
+        growth = max(1.0, requests / max(1, previous.requests))
+        seconds = growth * (2 * previous.slowest + previous.bytes / SERVER_LINK)
+    return round(min(max(seconds, SHORTEST_SECONDS), LONGEST_SECONDS), 2)

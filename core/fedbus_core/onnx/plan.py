@@ -1,0 +1,77 @@
+"""The plan: what `submit` makes of an ONNX file, so that a device can train it.
+
+The training and the scoring graph take the manifest's tensors as inputs, under their own names,
+beside the inputs named here.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from fedbus_core.onnx.protobuf import check_self_contained, metadata_entry
+from fedbus_core.tensors.weights import Weights
+from fedbus_core.values import Count, Value
+
+X, Y = "fedbus/x", "fedbus/y"
+GAIN = "fedbus/gain"  # training: a scalar that multiplies every gradient, at no cost
+NOISE = "fedbus/noise"  # training: float32 [dropouts, NOISE_LENGTH], uniform in [0, 1)
+NOISE_LENGTH = 8191  # a prime, so that a mask that repeats lines up with no axis
+LOSS = "fedbus/loss"  # training: of the batch. Scoring: of each example
+OUTPUT = "fedbus/output"  # scoring: logits, predicted values, or an autoencoder's errors
+UPDATE = "fedbus/update/"  # training, before a tensor's name: its gradient, or a statistic's next
+THRESHOLD = "anomaly_threshold"  # a score, and a key in the inference file's metadata
+
+
+class ExampleSpec(Value):
+    """What the graphs take for one example. A data reader must deliver exactly this."""
+
+    shape: tuple[int | None, ...]  # of the input, without the batch; None is a free axis
+    dtype: str  # of the input, by numpy's name
+    # "class": y is int64 [batch], below `outputs[0]`. "values": y is float32 [batch, *outputs].
+    # "input": there is no y, since the model learns to reproduce its input.
+    target: Literal["class", "values", "input"]
+    outputs: tuple[int, ...]
+
+
+class Frozen(Value):
+    """A tensor that no round changes."""
+
+    name: str
+    shape: tuple[Count, ...]
+    dtype: str
+    data: bytes
+
+
+class Template(Value):
+    """An ONNX file with the bytes of some tensors cut out."""
+
+    data: bytes
+    holes: tuple[tuple[Count, str], ...]  # offset into `data`, and the tensor that belongs there
+
+    def fill(self, tensors: Weights, ending: bytes = b"") -> bytes:
+        data, start, parts = memoryview(self.data), 0, []
+        for offset, name in self.holes:
+            parts += [data[start:offset], np.ascontiguousarray(tensors[name]).data]
+            start = offset
+        return b"".join([*parts, data[start:], ending])
+
+
+class Plan(Value):
+    example: ExampleSpec
+    training: Template
+    scoring: Template
+    inference: Template
+    frozen: tuple[Frozen, ...] = ()
+    dropouts: Count = 0
+
+    def frozen_weights(self) -> Weights:
+        return {t.name: np.frombuffer(t.data, t.dtype).reshape(t.shape) for t in self.frozen}
+
+    def inference_file(self, weights: Weights, scores: Mapping[str, float]) -> bytes:
+        """The user's ONNX file with these weights. `scores` are the fleet's metrics for them."""
+        known = THRESHOLD in scores
+        ending = metadata_entry(THRESHOLD, repr(float(scores[THRESHOLD]))) if known else b""
+        model = self.inference.fill(self.frozen_weights() | weights, ending)
+        check_self_contained(model)
+        return model

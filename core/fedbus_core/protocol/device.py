@@ -1,0 +1,147 @@
+"""Messages between a device and a server."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedbus_core import limits
+from fedbus_core.blob import Blob, Digest
+from fedbus_core.consensus.vote import Ballot
+from fedbus_core.job_state import RoundOf
+from fedbus_core.protocol.transfer import ChunkSize, Pull
+from fedbus_core.protocol.wire import Message
+from fedbus_core.release import Edition, Release
+from fedbus_core.screening import Norm, UpdateStats
+from fedbus_core.values import Count, Id, MetricName, Value
+
+Duty = Literal["train", "score"]
+Reason = Annotated[str, Field(pattern="^[A-Za-z0-9_:.]{1,64}$")]
+LARGEST_METRIC = 1e30
+Score = tuple[Annotated[float, Field(ge=-LARGEST_METRIC, le=LARGEST_METRIC)], Norm]
+
+
+class Status(Message):
+    """Everyone's hello, goodbye and last will."""
+
+    type = "status"
+    senders = ("device", "server", "coordinator")
+    readable = True
+
+    online: bool
+    session: Id  # drawn for each connection
+    clean: bool | None = None  # a goodbye, not a will
+    version: Annotated[str, Field(max_length=32)] | None = None
+    # From devices only.
+    boot: Id | None = None  # drawn at each start, so that two devices with one id show
+    released: Edition | None = None  # the release that it holds
+    model: RoundOf | None = None  # and where that release's model is from
+    counted: RoundOf | None = None  # its last update that a server took
+    tags: Annotated[tuple[Id, ...], Field(max_length=limits.TAGS)] | None = None
+    error: Reason | None = None  # the kind of a device's last error
+
+
+class Rollcall(Message):
+    """Asks every device for its status, at a random moment within `spread` seconds."""
+
+    type = "rollcall"
+    senders = ("server",)
+    readable = True
+
+    spread: Annotated[float, Field(ge=0, le=600)]
+
+
+class RoundMessage(Message):
+    job: Id
+    round: Count
+
+
+class Difference(Value):
+    base: Digest
+    packed: Blob
+
+
+class Sketch(Value):
+    """The rounded model that a device trains from, where the job compresses downloads."""
+
+    digest: Digest
+    packed: Blob
+    difference: Difference | None = None
+
+
+class Invite(RoundMessage):
+    type = "invite"
+    senders = ("server",)
+
+    ballot: Ballot
+    duty: Duty
+    brief: Blob
+    weights: Blob
+    sketch: Sketch | None = None
+    oldest: Count | None = None  # an uncounted update from this round or later is still wanted
+    upload: Count = 0  # the most bytes that an update can have
+    chunk: ChunkSize  # the largest that this broker lets pass
+    credit: Count = 0  # an update up to this size may travel inside its announcement
+    everyone: bool = False  # all devices are invited, so staying subscribed to the model is free
+
+
+class Request(RoundMessage):
+    type = "request"
+    senders = ("device",)
+
+    pulls: Annotated[tuple[Pull, ...], Field(max_length=4)] = ()
+    shared: bool = False  # the device listens to the server's model topic
+
+
+class Decline(RoundMessage):
+    """The device may still send a request later in the round."""
+
+    type = "decline"
+    senders = ("device",)
+
+    reason: Reason
+
+
+class Announcement(RoundMessage):
+    """What a device made of its duty: an update, only scores, or a failure."""
+
+    type = "announcement"
+    senders = ("device",)
+
+    failure: Reason | None = None
+    update: Blob | None = None
+    seconds: Annotated[float, Field(ge=0, le=1e7)] = 0  # from its request until it had trained
+    staleness: Count = 0  # rounds since the one that it was trained in
+    examples: Count = 0
+    norms: tuple[Norm, Norm, Norm] = (0, 0, 0)
+    scores: Annotated[dict[MetricName, Score], Field(max_length=limits.METRICS)] = Field(
+        default_factory=dict
+    )
+    data: bytes | None = None
+
+    @property
+    def trained(self) -> int:
+        """The round that it was trained in."""
+        return max(0, self.round - self.staleness)
+
+    @property
+    def claim(self) -> UpdateStats:
+        return UpdateStats(self.examples, self.norms)
+
+
+class Receipt(RoundMessage):
+    """Not a commit: the device keeps its update until the round is over."""
+
+    type = "receipt"
+    senders = ("server",)
+
+    ballot: Ballot
+    refused: Reason | None = None
+
+
+class Delivery(Message):
+    """A released model, for the device's application."""
+
+    type = "delivery"
+    senders = ("server",)
+
+    release: Release

@@ -1,0 +1,60 @@
+"""A job's settings, as the job file gives them."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from fedbus_core.settings.aggregate import AggregateSettings
+from fedbus_core.settings.compression import CompressionSettings
+from fedbus_core.settings.data import DataSettings
+from fedbus_core.settings.model import ModelSettings
+from fedbus_core.settings.privacy import PrivacySettings
+from fedbus_core.settings.round import RoundSettings
+from fedbus_core.settings.stop import StopSettings
+from fedbus_core.settings.train import TrainSettings
+from fedbus_core.values import Section
+
+
+class Job(Section):
+    name: str = Field(default="job", min_length=1, max_length=100)
+    """Shown in status and logs."""
+    rounds: int = Field(ge=1, lt=2**31)
+    """How many rounds to commit. Skipped rounds do not count."""
+    seed: int = Field(default=0, ge=0, lt=2**53)
+    """Fixes the sample of devices and the order of their examples."""
+    model: ModelSettings
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    round: RoundSettings = RoundSettings()
+    compression: CompressionSettings = CompressionSettings()
+    aggregate: AggregateSettings = AggregateSettings()
+    stop: StopSettings | None = None
+    privacy: PrivacySettings | None = None
+
+    @model_validator(mode="after")
+    def _sound_together(self) -> Self:
+        if self.privacy and self.aggregate.method == "median":
+            raise ValueError(
+                '[privacy] needs [aggregate] method = "mean": its noise hides one device\'s '
+                "share of a sum, and a median is no sum"
+            )
+        if self.round.fair_share and (self.privacy or self.aggregate.method == "median"):
+            raise ValueError(
+                "[round] fair_share lets one update weigh more than another, which [privacy] and "
+                'method = "median" rule out'
+            )
+        if self.compression.upload == "topk" and self.aggregate.optimizer == "momentum":
+            raise ValueError(
+                'upload = "topk" delays most changes, and optimizer = "momentum" can then diverge; '
+                'use upload = "int8"'
+            )
+        if self.round.fair_share and not self.round.max_staleness:
+            raise ValueError("[round] fair_share is for late updates; set max_staleness too")
+        if self.privacy and self.aggregate.clip:
+            raise ValueError("[privacy] clips every update itself; remove [aggregate] clip")
+        if self.privacy and self.stop and not self.stop.metric.startswith("test_"):
+            raise ValueError(
+                "under [privacy] devices publish no metrics, so [stop] can watch only one of the "
+                "server's own, such as test_accuracy"
+            )
+        return self

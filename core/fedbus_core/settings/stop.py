@@ -1,0 +1,22 @@
+"""The job file's [stop] table."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedbus_core.values import Section
+
+
+class StopSettings(Section):
+    metric: str = Field(default="loss", min_length=1)
+    """The metric to watch. The job ends with the model that was best by it."""
+    goal: Literal["min", "max"] | None = None
+    """By default `"min"` if the name has loss, error, mae or mse in it, else `"max"`."""
+    target: float | None = None
+    """Stop when the metric reaches this."""
+    patience: int | None = Field(default=None, ge=1)
+    """Stop after this many rounds without a better model."""
+
+    def better(self, value: float, than: float) -> bool:
+        lower = any(word in self.metric.lower() for word in ("loss", "error", "mae", "mse"))
+        return value < than if (self.goal == "min" if self.goal else lower) else value > than

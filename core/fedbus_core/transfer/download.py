@@ -1,0 +1,124 @@
+"""The receiving end of a transfer. The receiver grants all credit and repairs all loss.
+
+Bytes are taken in order only. After a gap or a silence the receiver pulls again from the first byte
+that it lacks, with a smaller window, so a sender keeps no state.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from fedbus_core import limits
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.protocol.transfer import Chunk, Pull
+
+SMALLEST_WINDOW = 32 * limits.KIB
+FIRST_WINDOW = 128 * limits.KIB
+LARGEST_WINDOW = 8 * limits.MIB
+QUEUE_SECONDS = 0.5  # a window grows while its chunks queue for less, and shrinks past twice this
+FIRST_PATIENCE = 2.0
+LONGEST_PATIENCE = 16.0
+
+
+@dataclass(slots=True)
+class Window:
+    """How much may be in flight on a link: enough to fill it, too little to hold up a heartbeat."""
+
+    size: int = FIRST_WINDOW
+    least_delay: float = math.inf
+
+    def arrived(self, count: int, delay: float, total: float = math.inf) -> None:
+        self.least_delay = min(self.least_delay, delay)
+        queued = delay - self.least_delay
+        if queued > 2 * QUEUE_SECONDS:
+            self.size = max(SMALLEST_WINDOW, self.size - count // 2)
+        elif queued < QUEUE_SECONDS and self.size < 4 * total:  # a small blob proves little
+            self.size = min(LARGEST_WINDOW, self.size + count)
+
+    def lost(self) -> None:
+        self.size = max(SMALLEST_WINDOW, self.size // 2)
+
+
+class Download:
+    def __init__(self, name: str, blob: Blob, window: Window) -> None:
+        self.name = name
+        self.blob = blob
+        self.window = window
+        self.have = 0
+        self.retry_at = math.inf
+        self.setbacks = 0
+        self._data: bytes | memoryview = b""
+        self._kept = 0  # bytes in it
+        self._asked: deque[tuple[int, float]] = deque()  # the end of each open pull, and its time
+        self._repairing = -1
+        self._patience = FIRST_PATIENCE
+
+    @property
+    def complete(self) -> bool:
+        return self.have == self.blob.size
+
+    def take(self) -> Buffer:
+        """What has come since the last call."""
+        data, self._data, self._kept = self._data[: self._kept], b"", 0
+        return data
+
+    def restart(self, now: float) -> Pull:
+        """Ask from the first byte that is lacking, whatever was asked before."""
+        self._asked.clear()
+        self._repairing = self.have
+        return self._pull(self.have, now)
+
+    def retry(self, now: float) -> Pull:
+        """After a silence."""
+        self._patience = min(2 * self._patience, LONGEST_PATIENCE)
+        return self._repair(now)
+
+    def receive(self, chunk: Chunk, now: float) -> Pull | None:
+        end = chunk.offset + len(chunk.data)
+        if end > self.blob.size or not chunk.data or not self._asked:
+            return None
+        self.retry_at = now + self._patience
+        if chunk.offset > self.have:
+            return None if self._repairing == self.have else self._repair(now)
+        if end <= self.have:
+            return None
+        self._append(chunk.data[self.have - chunk.offset :])
+        self._patience = FIRST_PATIENCE
+        self.window.arrived(len(chunk.data), now - self._asked[0][1], self.blob.size)
+        asked = max(self._asked[-1][0], self.have)
+        while self._asked and self._asked[0][0] <= self.have:
+            self._asked.popleft()
+        if asked < self.blob.size and asked - self.have <= self.window.size * 3 // 4:
+            return self._pull(asked, now)
+        return None
+
+    def _append(self, data: bytes) -> None:
+        kept = self._kept
+        if not kept:
+            self._data = data  # a blob of one chunk is never copied
+        else:
+            if isinstance(self._data, bytes):
+                first, self._data = self._data, _allocate(self.blob.size - self.have + kept)
+                self._data[:kept] = first
+            self._data[kept : kept + len(data)] = data
+        self._kept += len(data)
+        self.have += len(data)
+
+    def _repair(self, now: float) -> Pull:
+        self.setbacks += 1
+        self.window.lost()
+        return self.restart(now)
+
+    def _pull(self, start: int, now: float) -> Pull:
+        end = min(self.blob.size, self.have + self.window.size)
+        self._asked.append((end, now))
+        self.retry_at = now + self._patience
+        chunk = min(self.window.size // 4, limits.CHUNK_BYTES)
+        return Pull(name=self.name, start=start, end=end, chunk=chunk)
+
+
+def _allocate(size: int) -> memoryview:
+    """Takes memory only as it is filled, and in huge pages where it can."""
+    import numpy as np  # which a command that fetches little does without
+
+    return np.empty(size, np.uint8).data

@@ -1,0 +1,50 @@
+"""A device's data as plain arrays, for a trainer of the user's own."""
+
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.errors import DeviceError
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.source import DataSource
+
+# One process may run many devices, so a source is kept for each path.
+_sources: dict[Path, tuple[DataSettings, DataSource]] = {}
+_lock = threading.Lock()
+
+
+class Arrays(NamedTuple):
+    x: NDArray[np.float32]
+    y: NDArray[Any] | None
+
+
+def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool = False) -> Arrays:
+    """The examples to train on, or the held-out ones, as the job's [data] table describes them.
+
+    `x` is scaled by `mean` and `scale`, and a window is [features, window]. `y` holds each label's
+    place among `classes`, or else the targets as they are. Only changed files are read again.
+    """
+    if path is None:
+        raise DeviceError("no_data", "This device has no data. Start its agent with --data PATH.")
+    path = Path(path)
+    with _lock:
+        if path not in _sources or _sources[path][0] != settings:
+            _sources[path] = settings, DataSource(path, settings, None)
+        dataset = _sources[path][1].load()
+    examples = dataset.held_out if held_out else dataset.train
+    x, y = examples.take(np.arange(len(examples)))
+    x = x.astype(np.float32, copy=False)
+    for numbers, apply in (settings.mean, np.subtract), (settings.scale, np.divide):
+        if numbers is None:
+            continue
+        if len(numbers) != 1 and x.shape[1:2] != (len(numbers),):
+            raise DeviceError(
+                "wrong_shape",
+                f"{path} gives examples of shape {list(x.shape[1:])}, and mean or scale has "
+                f"{len(numbers)} numbers. Give one for each feature.",
+            )
+        apply(x, np.array(numbers, np.float32).reshape(-1, *[1] * (x.ndim - 2)), out=x)
+    return Arrays(x, y.astype(np.int64) if y is not None and settings.classes else y)

@@ -1,0 +1,186 @@
+"""A device's data: a CSV or .npz file, or a folder of them, read again when it changes."""
+
+import json
+import os
+import string
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fedbus_core.errors import DeviceError
+from fedbus_core.onnx.plan import ExampleSpec
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.csv.cells import Labels
+from fedbus_edge_client.data.csv.file import CSV_ENDINGS, CsvFile, known_names
+from fedbus_edge_client.data.csv.reader import CsvReader
+from fedbus_edge_client.data.csv.schema import find_features
+from fedbus_edge_client.data.dataset import Dataset
+from fedbus_edge_client.data.holdout import Series
+from fedbus_edge_client.data.npz import read_npz
+from fedbus_edge_client.data.table import Table
+from fedbus_edge_client.data.windows import CutExamples, Part, cut
+
+HIDDEN = (".", "~$", "__MACOSX")  # how the names of lock files and other litter begin
+
+
+class Version(NamedTuple):
+    """One state of a file. Versions sort from old to new."""
+
+    modified: int
+    path: str
+    size: int
+    inode: int
+
+
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def is_data_file(name: str) -> bool:
+    """`log.csv.1` is one too: that is how logrotate names them."""
+    name = name.lower()
+    return name.endswith(".npz") or name.rstrip("0123456789-.").endswith(CSV_ENDINGS)
+
+
+def data_files(path: Path) -> list[str]:
+    """The file itself, or the data files in the folder and the folders below it."""
+    if not path.is_dir():
+        return [str(path)]
+    found = []
+    for folder, folders, names in os.walk(path, onerror=_fail):
+        folders[:] = [name for name in folders if not name.startswith(HIDDEN)]
+        found += [
+            os.path.join(folder, name)
+            for name in names
+            if is_data_file(name) and not name.startswith(HIDDEN)
+        ]
+    return sorted(found)
+
+
+def _fail(error: OSError) -> None:
+    raise error
+
+
+class DataSource:
+    """Without a `spec`, examples keep the shape and the dtype that the files give them."""
+
+    def __init__(self, path: Path, settings: DataSettings, spec: ExampleSpec | None) -> None:
+        self._path, self._settings, self._spec = path, settings, spec
+        self._labels = None
+        if settings.classes:
+            self._labels = Labels(settings.classes)
+        elif spec and spec.target == "class":
+            self._labels = Labels([str(at) for at in range(spec.outputs[0])])
+        self._features = settings.features
+        self._parts: dict[Version, list[Part]] = {}
+        self._series: dict[Version, list[Series]] = {}  # outlasts a read that fails
+        self._first_seen: dict[str, Version] = {}
+        self._loaded: tuple[list[Version], Dataset] | None = None
+
+    def load(self) -> Dataset:
+        """The same object for as long as no file changes."""
+        try:
+            versions = sorted(map(_version, data_files(self._path)))
+            if self._loaded is None or self._loaded[0] != versions:
+                self._loaded = None  # frees the old arrays before the new ones are read
+                self._loaded = versions, self._assemble(self._newest(versions))
+        except OSError as error:
+            raise DeviceError(
+                "no_data" if isinstance(error, FileNotFoundError) else "unreadable_data",
+                f"{error.filename or self._path} cannot be read: {error.strerror}. Check --data.",
+            ) from None
+        return self._loaded[1]
+
+    def _newest(self, versions: list[Version]) -> list[Part]:
+        """Reads the files that changed, and none that are too old to be used."""
+        known = {version: self._parts[version] for version in versions if version in self._parts}
+        self._parts = {}
+        self._first_seen = {v.path: self._first_seen.get(v.path, v) for v in versions}
+        gone = self._series.keys() - versions
+        earlier = [series for version in sorted(gone) for series in self._series[version]]
+        room = self._settings.max_examples
+        chosen: list[tuple[str, Part]] = []
+        for version in reversed(versions):
+            if room == 0:
+                break
+            if (parts := known.get(version)) is None:
+                path, first_seen = Path(version.path), self._first_seen[version.path]
+                tables = self._read(path, is_live=version.size != first_seen.size)
+                parts = [cut(table, self._settings, self._spec, path, earlier) for table in tables]
+            self._parts[version] = parts
+            if room is not None and (total := sum(map(len, parts))):
+                # A file's own held-out part shrinks in step with the rest.
+                first = -(-room * len(parts[0]) // total)
+                parts = [p.newest(n) for p, n in zip(parts, (first, room - first), strict=False)]
+                room -= sum(map(len, parts))
+            chosen += [(version.path, part) for part in parts]
+        self._series = {
+            version: [part.series for part in parts if part.series]
+            for version, parts in self._parts.items()
+        }
+        # By name, so that the order of examples does not depend on when files were copied.
+        return [part for _, part in sorted(chosen, key=lambda pair: pair[0])]
+
+    def _assemble(self, parts: list[Part]) -> Dataset:
+        skipped = sum(part.skipped_rows for part in parts)
+        parts = [part for part in parts if len(part)]
+        if not parts:
+            cause = "It needs rows of data, in CSV or .npz files."
+            if skipped:
+                cause = f"{skipped} rows have an empty cell; leave empty columns out of features."
+            elif self._settings.window:
+                cause = f"It needs a CSV or .npz file of at least {self._settings.window} rows."
+            raise DeviceError("no_data", f"{self._path} holds no examples. {cause}")
+        if len(shapes := {part.shape for part in parts}) > 1:
+            raise DeviceError(
+                "wrong_shape",
+                f"The files in {self._path} give examples of shapes {sorted(shapes)}. "
+                "Give them all one shape.",
+            )
+        return Dataset(
+            train=CutExamples(parts, self._spec, held_out=False),
+            held_out=CutExamples(parts, self._spec, held_out=True),
+            skipped_rows=skipped,
+        )
+
+    def _read(self, path: Path, *, is_live: bool) -> list[Table]:
+        settings, spec = self._settings, self._spec
+        with_y = spec.target != "input" if spec else None
+        if is_npz(path):
+            return read_npz(path, self._labels, with_y=with_y)
+        file = CsvFile(path, known_names(settings))
+        if file.is_new or next(file.rows(), None) is None:
+            return []
+        if with_y and not settings.target:
+            raise DeviceError(
+                "no_target", f"The job names no column of {path} to predict. Set target in [data]."
+            )
+        self._features = self._features or _numbered_features(file, settings.target)
+        target = None if with_y is False else settings.target
+        reader = CsvReader(
+            file, self._features, target, self._labels, settings.decimal, is_live=is_live
+        )
+        # float32 holds whole numbers, such as an embedding's tokens, only up to 2**24.
+        narrow = spec is None or spec.dtype in ("float16", "float32")
+        return [reader.read(np.float32 if narrow else np.float64)]
+
+
+def _version(path: str) -> Version:
+    status = os.stat(path)
+    return Version(status.st_mtime_ns, path, status.st_size, status.st_ino)
+
+
+def _numbered_features(file: CsvFile, target: str | None) -> tuple[str, ...]:
+    """A device cannot see another's header, so it trusts only names that are places: x1, x2."""
+    features, _ = find_features(file, target)
+    stem = features[0].rstrip(string.digits)
+    numbers = [name.removeprefix(stem).lstrip("0") or "0" for name in features]
+    counts = ([str(first + at) for at in range(len(features))] for first in (0, 1))
+    if stem == features[0] or numbers not in counts:
+        raise DeviceError(
+            "no_features",
+            f"The job does not say which columns of {file.path} the model takes. "
+            f"Add this under [data]: features = {json.dumps(features, ensure_ascii=False)}",
+        )
+    return tuple(features)

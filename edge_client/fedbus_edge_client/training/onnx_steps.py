@@ -1,0 +1,185 @@
+"""Runs a plan's graphs on onnxruntime: steps of training, and scoring."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.brief import Brief
+from fedbus_core.errors import DeviceError
+from fedbus_core.onnx.plan import GAIN, LOSS, NOISE, NOISE_LENGTH, OUTPUT, UPDATE, Plan, X, Y
+from fedbus_core.onnx.session import Session, open_session
+from fedbus_core.settings.train import TrainSettings
+from fedbus_core.task import Scores
+from fedbus_core.tensors.weights import Manifest, TensorKind, Weights
+from fedbus_edge_client.data.dataset import Examples
+from fedbus_edge_client.training.metrics import Metrics
+from fedbus_edge_client.training.optimisers import Optimiser
+
+FETCH_NUMBERS = 65_536  # of input at a time: few calls to the reader, and little memory
+
+_opening = threading.Lock()
+
+
+def plan_of(brief: Brief) -> Plan:
+    if brief.plan is None:
+        raise DeviceError(
+            "no_plan",
+            "This job starts from bare weights, which the built-in trainer cannot train. "
+            "Start the agent with --trainer, or submit an ONNX file.",
+        )
+    return brief.plan
+
+
+def train_examples(
+    brief: Brief,
+    weights: Weights,
+    examples: Examples,
+    settings: TrainSettings,
+    seed: int,
+    threads: int = 1,
+) -> float:
+    """Trains `weights` in place. Returns the mean loss of all steps' examples."""
+    random = np.random.default_rng(seed)
+    stepper = _Stepper(brief, weights, settings, threads, random)
+    total = 0.0
+    with _runtime_errors(), np.errstate(all="ignore"):
+        for _ in range(settings.epochs):
+            order = random.permutation(len(examples))
+            for x, y in _batches(examples, order, settings.batch_size, stepper.has_statistics):
+                total += stepper.step(x, y) * len(x)
+    _check_finite(total)
+    for name, tensor in stepper.weights.items():
+        weights[name][...] = tensor  # free where it is the same memory
+    return total / (settings.epochs * len(examples))
+
+
+def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: int = 1) -> Scores:
+    """The model's metrics on these examples, or none if there are none."""
+    plan = plan_of(brief)
+    if not len(examples):
+        return {}
+    session, tally = _session(plan, threads, training=False), Metrics(brief.job, plan.example)
+    size = max(_fetch_size(examples) // 4, brief.job.train.batch_size)
+    with _runtime_errors(), np.errstate(all="ignore"):
+        for start in range(0, len(examples), size):
+            x, y = examples.take(np.arange(start, min(start + size, len(examples))))
+            batch = {X: x} if y is None else {X: x, Y: y}
+            losses, output = session.run([LOSS, OUTPUT], weights | batch)
+            tally.add(losses, output, y)
+        scores = tally.scores()
+    _check_finite(scores["loss"][0])
+    return scores
+
+
+class _Stepper:
+    """Weights and gradients lie in two flat vectors, which onnxruntime uses in place."""
+
+    def __init__(
+        self,
+        brief: Brief,
+        weights: Weights,
+        settings: TrainSettings,
+        threads: int,
+        random: np.random.Generator,
+    ) -> None:
+        plan, manifest = plan_of(brief), brief.manifest
+        self._session, self._random = _session(plan, threads, training=True), random
+        now = np.frombuffer(_buffer_of(weights, manifest), np.float32)
+        update = np.empty_like(now)
+        self.weights = manifest.unpack(now.data)
+        trained = sum(run.count for run in manifest.runs if run.kind == TensorKind.TRAINED)
+        self.has_statistics = trained < len(now)
+        self._statistics, self._next_statistics = now[trained:], update[trained:]
+        self._optimiser = Optimiser(settings, now[:trained], update[:trained])
+        self._gain = np.array(self._optimiser.gain, np.float32)
+        self._loss = np.zeros((), np.float32)
+        # Each mask is a window at a random place in one pool, far cheaper than new numbers.
+        self._noise = np.empty((plan.dropouts, NOISE_LENGTH), np.float32)
+        self._pool = random.random(8 * NOISE_LENGTH if plan.dropouts else 0, np.float32)
+
+        inputs = self.weights | {GAIN: self._gain} | ({NOISE: self._noise} if plan.dropouts else {})
+        outputs = {UPDATE + name: view for name, view in manifest.unpack(update.data).items()}
+        self._binding = self._session.io_binding()
+        for bind, arrays in (
+            (self._binding.bind_input, inputs),
+            (self._binding.bind_output, outputs | {LOSS: self._loss}),
+        ):
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+
+    def step(self, x: NDArray[Any], y: NDArray[Any] | None) -> float:
+        self._binding.bind_cpu_input(X, x)
+        if y is not None:
+            self._binding.bind_cpu_input(Y, y)
+        for row in self._noise:
+            start = int(self._random.random() * (len(self._pool) - NOISE_LENGTH))
+            row[:] = self._pool[start : start + NOISE_LENGTH]
+        self._session.run_with_iobinding(self._binding)
+        self._optimiser.step()
+        if self.has_statistics:
+            self._statistics[:] = self._next_statistics
+        return float(self._loss)
+
+
+def _buffer_of(weights: Weights, manifest: Manifest) -> bytearray:
+    """The buffer that `weights` are views of, as an agent's are, or else a packed copy."""
+    buffer = next(iter(weights.values())).base
+    if isinstance(buffer, bytearray) and len(buffer) == manifest.size:
+        views = manifest.unpack(buffer)
+        if all(weights[n].__array_interface__ == v.__array_interface__ for n, v in views.items()):
+            return buffer
+    return manifest.pack(weights)
+
+
+def _fetch_size(examples: Examples) -> int:
+    return min(FETCH_NUMBERS // max(examples.take(np.arange(1))[0].size, 1), 1024)
+
+
+def _batches(
+    examples: Examples, order: NDArray[np.intp], size: int, needs_two: bool
+) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
+    edges = [*range(0, len(order), size), len(order)]
+    if needs_two and len(edges) > 2 and edges[-1] - edges[-2] == 1 < size:
+        del edges[-2]  # BatchNorm finds no variance in a last batch of one
+    together = max(_fetch_size(examples) // size, 1)
+    for first in range(0, len(edges) - 1, together):
+        cuts = edges[first : first + together + 1]
+        x, y = examples.take(order[cuts[0] : cuts[-1]])
+        for start, end in pairwise(cut - cuts[0] for cut in cuts):
+            yield x[start:end], None if y is None else y[start:end]
+
+
+def _session(plan: Plan, threads: int, *, training: bool) -> Session:
+    """Equal plans share a session. It holds no weights, and any number of threads may run it."""
+    with _opening, _runtime_errors("bad_plan"):
+        return _open(plan, threads, training)
+
+
+@lru_cache(maxsize=3)
+def _open(plan: Plan, threads: int, training: bool) -> Session:
+    template = plan.training if training else plan.scoring
+    return open_session(template.fill(plan.frozen_weights()), threads)
+
+
+@contextmanager
+def _runtime_errors(kind: str = "bad_data") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no base class
+        if not isinstance(error, RuntimeError) and "onnxruntime" not in type(error).__module__:
+            raise
+        raise DeviceError(kind, f"The model cannot run: {error}") from error
+
+
+def _check_finite(loss: float) -> None:
+    if not np.isfinite(loss):
+        raise DeviceError(
+            "diverged",
+            "The loss is not finite. Lower [train] learning_rate, or set [data] mean and scale.",
+        )

@@ -1,0 +1,40 @@
+"""The built-in trainer: a job's plan on the device's data files, with no code from the user."""
+
+from fedbus_core.brief import Brief
+from fedbus_core.errors import DeviceError
+from fedbus_core.onnx.session import require_onnxruntime
+from fedbus_core.task import SKIPPED_ROWS, Result, Scores, Task
+from fedbus_core.tensors.weights import Weights
+from fedbus_edge_client.data.dataset import Dataset
+from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, train_examples
+
+__all__ = ["OnnxTrainer", "score_examples"]
+
+
+class OnnxTrainer:
+    def __init__(self, threads: int = 1) -> None:
+        require_onnxruntime()  # now, and not in the first round of a job weeks later
+        self._threads = threads
+        self._source: tuple[object, DataSource] | None = None  # after what it was opened with
+
+    def train(self, brief: Brief, weights: Weights, task: Task) -> Result:
+        data = self._load(brief, task)
+        if not len(data.train):
+            raise DeviceError("no_data", f"{task.data} holds no example to train on yet.")
+        settings = brief.job.train.model_copy(update=task.config)
+        loss = train_examples(brief, weights, data.train, settings, task.seed, self._threads)
+        skipped = {SKIPPED_ROWS: data.skipped_rows} if data.skipped_rows else {}
+        return Result(weights, len(data.train), {"train_loss": loss, **skipped})
+
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
+        return score_examples(brief, weights, self._load(brief, task).held_out, self._threads)
+
+    def _load(self, brief: Brief, task: Task) -> Dataset:
+        spec = plan_of(brief).example
+        if task.data is None:
+            raise DeviceError("no_data", "The agent has no data. Start it with --data PATH.")
+        wanted = task.data, brief.job.data, spec
+        if self._source is None or self._source[0] != wanted:
+            self._source = wanted, DataSource(*wanted)
+        return self._source[1].load()

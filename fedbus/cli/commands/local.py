@@ -1,0 +1,114 @@
+"""The commands that need no fleet."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedbus.cli.commands.daemons import limit_threads
+from fedbus.cli.commands.views import PORT, Dashboard, Port, page_of_run
+from fedbus.cli.options import Embedded, JobFile, Json, Trainer, option
+from fedbus.cli.render.output import Output
+from fedbus.cli.render.text import figures
+
+if TYPE_CHECKING:
+    from fedbus.client.connection import ConnectionOptions
+
+Out = Annotated[Path, option("--out", "DIR", "The folder for the results.")]
+
+
+class Template(StrEnum):
+    onnx = "onnx"
+    torch = "torch"
+    numpy = "numpy"
+
+
+def demo(
+    rounds: Annotated[int, option("--rounds", "N", "Rounds to train.", min=1, max=10_000)] = 30,
+    out: Out = Path("fedbus-demo"),
+    dashboard: Dashboard = False,
+    port: Port = PORT,
+    embedded: Embedded = False,
+    json: Json = False,
+    log_level: str | None = None,
+) -> None:
+    """Watch ten smartwatches learn from real data, on this machine."""
+    limit_threads(1)
+    from fedbus.cli.render.demo import show_demo
+
+    output = Output(json)
+    with page_of_run(output, dashboard, port) as board:
+        show_demo(output, board, rounds, out.expanduser(), embedded, log_level)
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")],
+    data: Annotated[Path | None, option("--data", "SAMPLE.csv", "A sample of your data.")] = None,
+    target: Annotated[str | None, option("--target", "COLUMN", "The column to predict.")] = None,
+    template: Annotated[
+        Template, option("--template", None, "With torch or numpy you get a trainer to edit.")
+    ] = Template.onnx,
+) -> None:
+    """Write a job and a model for your data."""
+    from fedbus.init import scaffold
+
+    sample = data and data.expanduser()
+    told = scaffold.init(folder.expanduser(), data=sample, target=target, template=template.value)
+    Output(as_json=False).say(*told.split("\n"))
+
+
+def run(
+    link: "ConnectionOptions",
+    job_file: JobFile,
+    data: Annotated[
+        Path | None,
+        option("--data", "PATH", "A file to split, or a folder with an entry for each device."),
+    ] = None,
+    devices: Annotated[
+        int | None, option("--devices", "N", "By default 10, or as many as the data names.")
+    ] = None,
+    split: Annotated[
+        str, option("--split", "HOW", "iid, shards, dirichlet:ALPHA or by:COLUMN.")
+    ] = "iid",
+    test: Annotated[
+        Path | None, option("--test", "FILE", "Score each round's model on this data.")
+    ] = None,
+    servers: Annotated[int, option("--servers", "N", "How many servers.")] = 1,
+    trainer: Trainer = None,
+    out: Out = Path("fedbus-out"),
+    dashboard: Dashboard = False,
+    port: Port = PORT,
+    embedded: Embedded = False,
+    json: Json = False,
+    log_level: str | None = None,
+) -> None:
+    """Train a job on this machine, with the whole system."""
+    output = Output(json)
+    limit_threads(1)  # the devices already train side by side
+    from dataclasses import asdict
+
+    from fedbus.cli.render.progress import Progress
+    from fedbus.runner.run import run
+
+    with page_of_run(output, dashboard, port) as board, Progress(output, board) as progress:
+        result = run(
+            job_file,
+            data=data,
+            devices=devices,
+            split=split,
+            test=test,
+            servers=servers,
+            trainer=trainer,
+            out=out,
+            embedded=embedded,
+            log_level=log_level,
+            watcher=progress,
+            **asdict(link),
+        )
+        output.result(
+            {"metrics": result.metrics, "paths": result.paths},
+            "",
+            f"Final model: {figures(result.metrics) or 'no metrics'}",
+            f"Wrote {', '.join(map(str, result.paths.values()))}.",
+        )

@@ -1,0 +1,129 @@
+"""The commands that tell how a fleet and its job are doing."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedbus.cli.commands.models import Job
+from fedbus.cli.options import Json, option
+from fedbus.cli.render.output import Output
+from fedbus_core.errors import FedbusError
+
+if TYPE_CHECKING:
+    from fedbus.client.connection import ConnectionOptions
+
+
+def status(link: "ConnectionOptions", json: Json = False) -> None:
+    """Show the fleet, its job, and what it waits for."""
+    import asyncio
+
+    from fedbus.cli.render.tables import status_lines
+    from fedbus.client.client import Client
+    from fedbus.client.status import read_status
+
+    output = Output(json)
+
+    async def show() -> None:
+        async with Client(link) as client:
+            status = await read_status(client)
+        output.result(status, *status_lines(status))
+
+    asyncio.run(show())
+
+
+def history(
+    link: "ConnectionOptions",
+    job: Job = None,
+    json: Json = False,
+    csv: Annotated[bool, option("--csv", None, "Print CSV, for a spreadsheet.")] = False,
+) -> None:
+    """Show each round of the job."""
+    import asyncio
+    import sys
+
+    from fedbus.cli.render.tables import history_lines, write_csv
+    from fedbus.client.client import Client
+    from fedbus.client.history import read_history
+    from fedbus.client.jobs import find_job
+
+    if json and csv:
+        raise FedbusError("--json and --csv are two forms of the same thing. Give one of them.")
+    output = Output(json)
+
+    async def show() -> None:
+        async with Client(link) as client:
+            lines = await read_history(client, await find_job(client, job))
+        if csv:
+            write_csv(lines, sys.stdout)
+        elif json:
+            for line in lines:
+                output.record(line.model_dump(exclude_none=True))
+        else:
+            output.say(*history_lines(lines))
+
+    asyncio.run(show())
+
+
+def jobs(link: "ConnectionOptions", json: Json = False) -> None:
+    """List the fleet's jobs, the newest first."""
+    import asyncio
+
+    from fedbus.cli.render.tables import jobs_lines
+    from fedbus.client.client import Client
+    from fedbus.client.jobs import all_jobs
+    from fedbus.client.status import describe_job
+
+    output, found = Output(json), []
+
+    async def gather() -> None:
+        async with Client(link) as client:
+            async for job in all_jobs(client):
+                found.append(describe_job(job))
+                output.record(found[-1])
+
+    try:
+        asyncio.run(gather())
+    finally:  # the oldest may be out of reach
+        if found and not json:
+            output.say(*jobs_lines(found))
+    if not found:
+        output.say("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
+
+
+def devices(
+    link: "ConnectionOptions",
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WORD]...", help="Part of an id, site, version, tag or error."),
+    ] = None,
+    site: Annotated[str | None, option("--site", "NAME", "Only those at this site.")] = None,
+    tag: Annotated[list[str] | None, option("--tag", "NAME", "Only those with the tag.")] = None,
+    online: Annotated[
+        bool | None, option("--online/--offline", None, "Only those.", show_default=False)
+    ] = None,
+    failing: Annotated[bool, option("--failing", None, "Only those with an error.")] = False,
+    json: Json = False,
+) -> None:
+    """List the devices, online or not."""
+    import asyncio
+
+    from fedbus.cli.render.tables import device_lines
+    from fedbus.client.client import Client
+    from fedbus.client.devices import DeviceFilter, read_devices
+    from fedbus.client.status import status_of
+
+    output = Output(json)
+    tags = frozenset(",".join(tag or ()).replace(",", " ").split())
+    sieve = DeviceFilter(" ".join(words or ()), site, tags, online, failing)
+
+    async def show() -> None:
+        async with Client(link) as client:
+            known = await read_devices(client)
+            job = status_of(client)["job"]
+        if json:
+            for device in sieve.apply(known):
+                output.record(device)
+        else:
+            output.say(*device_lines(known, sieve, job and job["id"]))
+
+    asyncio.run(show())

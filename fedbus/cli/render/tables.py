@@ -1,0 +1,133 @@
+"""Status, history, jobs and devices as text, and history as CSV."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any, TextIO
+
+from fedbus.cli.render.text import ago, count, figure, figures, headline, printable, table
+from fedbus.client.devices import Device, DeviceFilter
+from fedbus.client.status import Status
+from fedbus_core.protocol.control import Summary
+
+COLUMNS = (
+    *("round", "outcome", "closed_by", "requests", "updates", "examples", "scaled", "primary"),
+    *("seconds", "time", "bytes_up", "bytes_down", "digest"),
+)
+OPTIONAL = ("late", "first_trigger", "epsilon")
+# Where a spreadsheet could see a formula begin, whichever separator it assumes.
+FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[=+\-@])")
+
+
+def status_lines(status: Status) -> Iterator[str]:
+    rows = [("Fleet", f"{status['fleet']} at {status['broker']}")]
+    if status["leader"] is None:
+        rows.append(("Leader", "none answers"))
+        if last := status["last_known"]:
+            rows.append(("Last known", f"{job_line(last)}; led by {last['leader']}"))
+    else:
+        rows += _fleet(status)
+    if status["waiting"]:
+        rows.append(("Waiting for", f"{status['waiting']}."))
+    return table(rows + [("Warning", warning) for warning in status["warnings"]])
+
+
+def _fleet(status: Status) -> Iterator[tuple[str, str]]:
+    yield "Job", job_line(status)
+    if now := status["progress"]:
+        limits = now["thresholds"]
+        yield (
+            "Round",
+            f"{status['round']}: {now['requests']} of {count(limits['devices'], 'request')}, "
+            f"{count(now['updates'], 'update')}, {now['elapsed']:.0f} of {limits['seconds']:.0f} s",
+        )
+    if metrics := figures(status["metrics"]):
+        yield "Metrics", metrics
+    if released := status["released"]:
+        earlier = not status["job"] or released["job"] != status["job"]["id"]
+        yield "Released", f"round {released['round']}{' of an earlier job' * earlier}"
+    standby = ", ".join(id for id in status["coordinators"] if id != status["leader"])
+    yield "Leader", status["leader"] + (f"; standing by: {standby}" if standby else "")
+    yield "Devices", f"{status['devices_online']:,} online"
+    for id, view in status["servers"].items():
+        held = (
+            f"round {view['round']}, model {view['digest'][:8]}" if view["digest"] else "no model"
+        )
+        yield "Server", f"{id}: {held}, site {view['site']}"
+
+
+def job_line(status: Status) -> str:
+    if not (job := status["job"]):
+        return "none"
+    done = f"{job['committed']} of {count(job['rounds'], 'round')} committed"
+    return f"{job['name']}: {status['phase']}, {done}"
+
+
+def history_lines(lines: Sequence[Summary]) -> Iterator[str]:
+    if not lines:
+        return iter(["No round has ended yet."])
+    names = headline({name: None for line in lines for name in line.metrics})
+    rows: list[Sequence[object]] = [
+        ("round", "outcome", "closed by", "updates", "seconds", *names, "refused")
+    ]
+    for line in lines:
+        metrics = (figure(n, line.metrics[n]) if n in line.metrics else "" for n in names)
+        refused = ", ".join(f"{number} {reason}" for reason, number in line.refused.items())
+        counts = line.round, line.outcome, line.closed_by, line.updates, f"{line.seconds:.2f}"
+        rows.append((*counts, *metrics, refused))
+    return table(rows)
+
+
+def jobs_lines(jobs: Sequence[dict[str, Any]]) -> Iterator[str]:
+    rows = [("id", "name", "phase", "rounds", "last round", "metrics")]
+    for job in jobs:
+        ended = f"{datetime.fromtimestamp(job['time']):%Y-%m-%d %H:%M}" if job["time"] else ""
+        done, metrics = f"{job['committed']:,} of {job['rounds']:,}", figures(job["metrics"], 2)
+        rows.append((job["id"], job["name"], job["phase"], done, ended, metrics))
+    return table(rows)
+
+
+def device_lines(known: Sequence[Device], sieve: DeviceFilter, job: str | None) -> Iterator[str]:
+    def round_of(round: dict[str, Any] | None) -> str:
+        if round is None:
+            return "-"
+        return f"round {round['round']}" + (f" of {round['job']}" if round["job"] != job else "")
+
+    if not known:
+        yield "No device has said hello. Start one with `fedbus agent`."
+        return
+    rows = [("device", "state", "heard", "site", "version", "tags", "counted", "holds", "error")]
+    for device in (shown := sieve.apply(known)):
+        state = "online" if device["online"] else "offline"
+        about = device["site"], device["version"] or "-", ",".join(device["tags"]) or "-"
+        work = round_of(device["counted"]), round_of(device["released"]), device["error"] or "-"
+        rows.append((device["id"], state, ago(device["heard"]), *about, *work))
+    if shown:
+        yield from (*table(rows), "")
+    online, failing = (sum(bool(device[key]) for device in known) for key in ("online", "error"))
+    yield (
+        f"{count(len(known), 'device')}: {online:,} online, {len(known) - online:,} offline, "
+        f"{failing:,} with an error."
+        + (f" The filter leaves {len(shown):,}." if sieve != DeviceFilter() else "")
+    )
+
+
+def write_csv(lines: Sequence[Summary], file: TextIO) -> None:
+    rows = [_flat(line) for line in lines]
+    columns = [*COLUMNS, *sorted({name for row in rows for name in row}.difference(COLUMNS))]
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name, "")) for name in columns] for row in rows)
+
+
+def _flat(line: Summary) -> dict[str, Any]:
+    fields = line.model_dump()
+    row = {name: fields[name] for name in (*COLUMNS, *OPTIONAL) if fields[name] is not None}
+    for group in ("metrics", "refused", "servers", "thresholds"):
+        row |= {f"{group}.{name}": value for name, value in fields[group].items()}
+    return row | {"faults": " ".join(f"{id}:{fault}" for id, fault in line.faults.items())}
+
+
+def _cell(value: object) -> object:
+    return FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value

@@ -1,0 +1,65 @@
+"""`fedbus watch`, as a live view and as plain lines. Both outlast any outage."""
+
+import math
+
+from fedbus.cli.render.output import Output
+from fedbus.cli.render.progress import Progress
+from fedbus.cli.render.tables import job_line, status_lines
+from fedbus.client.client import Client
+from fedbus.client.connection import ConnectionOptions
+from fedbus.client.history_feed import HistoryFeed
+from fedbus.client.status import read_status, status_of
+from fedbus_core.protocol.control import Summary
+
+
+async def draw(link: ConnectionOptions) -> None:
+    import structlog
+
+    from fedbus.cli.render.display import fleet_view, live
+
+    def drop(*_: object) -> str:
+        raise structlog.DropEvent  # a log line would tear the view, which tells the same
+
+    structlog.configure(processors=[drop])
+    async with Client(link, patience=None, timeout=math.inf) as client:
+        feed = HistoryFeed(client)
+        with live(lambda: fleet_view(status_of(client), feed.volume.lines), screen=True):
+            await feed.follow()
+
+
+async def narrate(link: ConnectionOptions, output: Output) -> None:
+    progress = Progress(output)
+    told: set[str] = set()  # of what still holds
+    begun = False
+
+    def on_look(waiting: str | None) -> None:
+        progress.waiting(waiting)
+        if begun and client.state and feed.is_current():
+            news = _news(client)
+            for text in news:
+                if text not in told:
+                    output.say(text)
+            told.clear()
+            told.update(news)
+
+    def on_line(line: Summary) -> None:
+        if not past or line.job != past.id or line.round > past.round:
+            progress.line(line)
+
+    async with Client(link, patience=None, timeout=math.inf, on_look=on_look) as client:
+        feed = HistoryFeed(client)
+        status = await read_status(client)
+        output.say(*status_lines(status), "")
+        progress.told(status["waiting"])
+        past = client.state.committed.job if client.state and client.state.committed else None
+        told.update(_news(client))
+        begun = True
+        await feed.follow(on_line)
+
+
+def _news(client: Client) -> list[str]:
+    status = status_of(client)
+    job = status["job"]
+    running = job and f"{job['name']}: running"  # its count changes with each round
+    phase = running if status["phase"] in ("running", "scoring") else job and job_line(status)
+    return [*([phase] if phase else []), *(f"Warning: {text}" for text in status["warnings"])]

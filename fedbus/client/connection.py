@@ -1,0 +1,153 @@
+"""The way to a fleet, as the shared options give it. It joins a role to the network."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from fedbus.fleet.kit import Kit
+from fedbus_broker.mqtt.address import Broker
+from fedbus_broker.security.acl import Kind, seat_id
+from fedbus_broker.shell.shell import Shell
+from fedbus_broker.shell.throttle import Throttle
+from fedbus_broker.shell.workers import Workers
+from fedbus_core.errors import FedbusError
+from fedbus_core.machine.machine import Machine
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.topics import Topics
+
+
+class Seat(NamedTuple):
+    """An operator's id and way in, for one connection."""
+
+    id: str
+    link: "ConnectionOptions"
+    leave: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class ConnectionOptions:
+    """Each field is an option of that name. None is one that was not given: a kit may give it."""
+
+    broker: str | None = field(default=None, repr=False)
+    fleet: str | None = None
+    topic_prefix: str | None = None
+    keepalive: int = 30
+    mqtt_version: str | None = None
+    kit: Path | None = None
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    password_file: Path | None = None
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    insecure: bool = False
+
+    def __post_init__(self) -> None:
+        _ = self.topics, self.endpoint  # so that a mistake shows before anything starts
+
+    @cached_property
+    def member(self) -> Kit | None:
+        return Kit.read(self.kit) if self.kit else None
+
+    @property
+    def fleet_name(self) -> str:
+        return self.settle("fleet", self.fleet, "default")
+
+    @cached_property
+    def topics(self) -> Topics:
+        return Topics(self.fleet_name, self.settle("topic_prefix", self.topic_prefix, "fedbus"))
+
+    @cached_property
+    def endpoint(self) -> Broker:
+        urls, files = "mqtt://127.0.0.1:1883", dict[str, Path]()
+        if kit := self.member:
+            urls, files = kit.broker, {"ca": kit.ca, "cert": kit.certificate(), "key": kit.key}
+        given = {"ca": self.ca, "cert": self.cert, "key": self.key}
+        broker = Broker.parse(
+            urls if self.broker is None else self.broker,
+            keepalive=self.keepalive,
+            version=self.mqtt_version,
+            user=self.user,
+            password=self._password(),
+            **files | {name: Path(file).expanduser() for name, file in given.items() if file},
+        )
+        for address in broker.addresses:
+            if not (address.secure or address.loopback or self.insecure):
+                raise FedbusError(
+                    f"{address} is not encrypted, so others on the network could read and change "
+                    "the model. Use mqtts:// or wss://, or add --insecure."
+                )
+        return broker
+
+    def settle(self, name: str, given: str | None, default: str) -> str:
+        """The value of an option that a kit fixes."""
+        if self.member is None:
+            return default if given is None else given
+        fixed: str = getattr(self.member, name)
+        if given not in (None, fixed):
+            flag = "--" + name.replace("_", "-")
+            raise FedbusError(f"{flag} is {given!r}, but the kit is for {fixed!r}. Leave it out.")
+        return fixed
+
+    def require(self, *roles: Kind) -> None:
+        """The broker would drop the messages of any other role without a word."""
+        if self.member:
+            self.member.require(*roles)
+
+    def seat(self) -> Seat:
+        if self.member is None:
+            return Seat(secrets.token_hex(6), self, lambda: None)
+        self.require("operator", "viewer")
+        number, lock = self.member.take_seat()
+        link = replace(self, cert=self.member.certificate(number))
+        return Seat(seat_id(self.member.id, number), link, lock.close)
+
+    def shell(
+        self,
+        roles: Sequence[Role],
+        workers: Workers | None = None,
+        patience: float | None = None,
+        *,
+        beside: Sequence[Machine] = (),
+        throttle: Throttle | None = None,
+    ) -> Shell:
+        # No part may hold a colon, so no two fleets, roles or ids give the same client id.
+        client_id = (self.topics.root + "/".join(roles[0].me)).replace("/", ":")
+        return Shell(
+            [*roles, *beside],
+            self.endpoint,
+            client_id=client_id,
+            workers=workers,
+            patience=patience,
+            throttle=throttle,
+        )
+
+    def environment(self) -> dict[str, str]:
+        """For a child daemon. Any user could read a password on its command line."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return {f"FEDBUS_{name.upper()}": str(value) for name, value in given.items()}
+
+    def _password(self) -> str | None:
+        if self.password_file is None:
+            return self.password
+        if self.password is not None:
+            raise FedbusError("There is both a password and a --password-file. Give one of them.")
+        path = Path(self.password_file).expanduser()
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                password = file.readline(65536).rstrip("\n")
+        except OSError as error:
+            raise FedbusError(f"Cannot read the password in {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise FedbusError(f"{path} is not UTF-8 text. Save the password in UTF-8.") from None
+        if not password.strip():
+            raise FedbusError(f"{path} has no password. Put it on the first line.")
+        if password != password.strip():
+            raise FedbusError(
+                f"The password in {path} begins or ends with a space. Remove it, or if it is "
+                "meant, give the password in FEDBUS_PASSWORD."
+            )
+        return password

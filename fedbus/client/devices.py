@@ -1,0 +1,84 @@
+"""The fleet's devices, merged from what each server knows."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fedbus.client.client import Client
+from fedbus_core.job_state import RoundOf
+from fedbus_core.protocol.operator import DeviceView
+
+Device = dict[str, Any]  # a line of `fedbus devices --json`
+DeviceReport = tuple[str, DeviceView]  # with the site
+
+
+@dataclass(frozen=True)
+class DeviceFilter:
+    """A device passes if it meets all that is given."""
+
+    text: str = ""  # each of its words is part of the id, site, version, error, or a tag
+    site: str | None = None
+    tags: frozenset[str] = frozenset()
+    online: bool | None = None
+    failing: bool = False
+
+    def apply(self, devices: Iterable[Device]) -> list[Device]:
+        words = self.text.lower().split()
+        return [
+            device
+            for device in devices
+            if self.site in (None, device["site"]) and self.online in (None, device["online"])
+            if self.tags.issubset(device["tags"]) and (device["error"] or not self.failing)
+            if all(word in _text(device) for word in words)
+        ]
+
+
+async def read_devices(client: Client) -> list[Device]:
+    """By id. It needs a leader and a server, but no quorum."""
+    state = await client.staffed()
+    pages = await asyncio.gather(*(_ask(client, server) for server in state.servers))
+    job = state.committed.job.id if state.committed and state.committed.job else None
+    return merge((sighting for found in pages for sighting in found), job)
+
+
+def merge(sightings: Iterable[DeviceReport], job: str | None) -> list[Device]:
+    """Each server hears every hello at its site, but only a device's home sees it work."""
+
+    def recency(counted: RoundOf) -> tuple[bool, int]:
+        return counted.job == job, counted.round
+
+    def freshness(sighting: DeviceReport) -> tuple[bool, bool, float]:
+        view = sighting[1]
+        return not view.online, view.heard is None, view.heard or 0
+
+    by_id: dict[str, list[DeviceReport]] = {}
+    for sighting in sightings:
+        by_id.setdefault(sighting[1].id, []).append(sighting)
+    devices = []
+    for _, seen in sorted(by_id.items()):
+        seen.sort(key=freshness)
+        site, view = seen[0]
+        counted = max((v.counted for _, v in seen if v.counted), key=recency, default=None)
+        error = next((v.error for at, v in seen if v.error and at == site), None)
+        merged = {"counted": _named(counted), "released": _named(view.released), "error": error}
+        devices.append({"id": view.id, "site": site} | vars(view) | merged)
+    return devices
+
+
+async def _ask(client: Client, server: str) -> list[DeviceReport]:
+    found: list[DeviceReport] = []
+    while page := await client.census(server, found[-1][1].id if found else ""):
+        found += [(page.site, view) for view in page.devices]
+        if not (page.more and page.devices):
+            break
+    return found
+
+
+def _named(round: RoundOf | None) -> dict[str, Any] | None:
+    return round._asdict() if round else None
+
+
+def _text(device: Device) -> str:
+    fields = (device[name] or "" for name in ("id", "site", "version", "error"))
+    return " ".join([*fields, *device["tags"]]).lower()

@@ -1,0 +1,68 @@
+"""The history of whichever job the fleet has, through outages, more rounds and new jobs."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+from fedbus.client.client import Client
+from fedbus.client.history import Follower
+from fedbus_core.errors import FedbusError
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import HEARTBEAT, Summary
+
+
+class JobHistory(NamedTuple):
+    """Its lines only ever grow, so another thread may read them."""
+
+    key: str | None  # the job and the era, since recovery may take rounds back
+    lines: list[Summary]
+
+    @property
+    def last_round(self) -> int:
+        return self.lines[-1].round if self.lines else 0
+
+
+class HistoryFeed:
+    def __init__(self, client: Client) -> None:
+        self.volume = JobHistory(None, [])
+        self._client = client
+        self._end: object = None  # what was present when a job had been read to its end
+
+    async def follow(self, on_line: Callable[[Summary], None] = lambda _: None) -> NoReturn:
+        """A line that is read again after a recovery is not told again."""
+        told = 0
+        while True:
+            await self._client.until(lambda: self._present() not in ((None, None), self._end))
+            key, job = self._present()
+            if job is None:
+                continue
+            if key != self.volume.key:
+                recovered = bool(self.volume.lines) and self.volume.lines[0].job == job.id
+                told = min(job.round, self.volume.last_round) if recovered else 0
+                self.volume = JobHistory(key, [])
+            after, kit = self.volume.last_round, self._client.link.member
+            if kit and kit.role == "viewer":  # it may fetch nothing, but a state has the last line
+                after = max(after, job.round - 1)
+            follower = Follower(self._client, job.id, after)
+            try:
+                async for line in follower:
+                    if self._present()[0] not in (None, key):
+                        break
+                    self.volume.lines.append(line)
+                    if line.round > told:
+                        on_line(line)
+                else:
+                    self._end = key, follower.job
+            except FedbusError:  # the job has been replaced, or its history is out of reach
+                await asyncio.sleep(HEARTBEAT)
+
+    def is_current(self) -> bool:
+        key, job = self._present()
+        return job is None or (key, job.round) == (self.volume.key, self.volume.last_round)
+
+    def _present(self) -> tuple[str | None, JobState | None]:
+        state = self._client.state
+        record = state.committed if state and state.settled else None
+        if record is None or record.job is None:
+            return None, None
+        return f"{record.job.id}-{record.era[1]}", record.job

@@ -1,0 +1,67 @@
+"""Scores a round's model on a test file, which no device trains on."""
+
+import math
+import os
+from pathlib import Path
+
+import structlog
+
+from fedbus_core import limits
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.task import Scores, Task
+from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_edge_client.training.onnx_steps import plan_of, score_examples
+
+ALL = math.nextafter(1, 0)  # the largest share that can be held out
+
+log = structlog.get_logger()
+
+
+class Evaluator:
+    """With `trainer`, by its `evaluate`. Otherwise as the built-in trainer scores."""
+
+    def __init__(self, test: Path, trainer: CustomTrainer | None = None) -> None:
+        self._test, self._trainer = test.expanduser().absolute(), trainer
+        self._source: tuple[object, DataSource] | None = None  # after what it was opened with
+        if not os.path.exists(self._test):
+            raise FedbusError(f"There is no {test}. Give --test a file that exists.")
+        if trainer and trainer.evaluate_function is None:
+            raise FedbusError(
+                "--test needs a function `evaluate(weights, task)` beside your trainer. It finds "
+                "the file in task.data, and returns a dict of metrics."
+            )
+
+    def __call__(self, brief: Brief, weights: Buffer) -> dict[str, float]:
+        try:
+            scores = self._score(brief, weights).items()
+            metrics = {f"test_{name}": float(value) for name, (value, _) in scores}
+        except DeviceError as error:
+            raise FedbusError(f"Cannot score --test: {error}".replace("--data", "--test")) from None
+        except Exception as error:
+            raise FedbusError(f"Cannot score --test: {type(error).__name__}: {error}") from error
+        fit = (n for n, value in metrics.items() if math.isfinite(value))
+        names = [name for name in fit if len(name) <= limits.METRIC_NAME_LENGTH]
+        return {name: metrics[name] for name in names[: limits.METRICS]}
+
+    def or_nothing(self, brief: Brief, weights: Buffer) -> dict[str, float]:
+        """For a server, which must not stop a fleet over its test file."""
+        try:
+            return self(brief, weights)
+        except FedbusError as error:
+            log.error("no test metrics", cause=str(error))
+            return {}
+
+    def _score(self, brief: Brief, buffer: Buffer) -> Scores:
+        job, weights = brief.job, brief.manifest.unpack(buffer)
+        if self._trainer:
+            held_out = job.data.model_copy(update={"holdout": ALL, "max_examples": None})
+            task = Task(0, "test", self._test, job.train.config(), job.seed, held_out)
+            return self._trainer.score(brief, weights, task)
+        whole = job.data.model_copy(update={"holdout": 0, "max_examples": None})
+        wanted = self._test, whole, plan_of(brief).example
+        if self._source is None or self._source[0] != wanted:
+            self._source = wanted, DataSource(*wanted)
+        return score_examples(brief, weights, self._source[1].load().train)

@@ -1,0 +1,87 @@
+"""A daemon's state folder, and the id and the certificate that it keeps there."""
+
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedbus.client.connection import ConnectionOptions
+from fedbus.daemon.state_folder import StateFolder
+from fedbus.fleet.credentials import Credentials
+from fedbus.fleet.settings import HUB
+from fedbus_broker.security.acl import site_prefix
+from fedbus_broker.shell.shell import run_daemon
+from fedbus_broker.shell.throttle import Throttle
+from fedbus_core.errors import FedbusError
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.topics import check_id
+
+ID_FILE = "id"
+
+
+class Identity:
+    def __init__(self, link: ConnectionOptions, id: str, folder: StateFolder) -> None:
+        self.id, self.folder = id, folder
+        self.credentials = Credentials(link, link.member, id, folder) if link.member else None
+        self._link = link
+
+    def serve(self, roles: Sequence[Role], throttle: Throttle | None = None) -> None:
+        """Run the roles until the process is told to stop."""
+        link, log, renewers = self._link, roles[0].log, []
+        log.info("started", fleet=link.fleet_name, state=str(self.folder.path))
+        if self.credentials:
+            self.credentials.obtain()
+            link, renewers = self.credentials.link(), [self.credentials.renewer()]
+        run_daemon(link.shell(roles, beside=renewers, throttle=throttle))
+        log.info("stopped")
+
+
+@contextmanager
+def identity(
+    role: str, link: ConnectionOptions, id: str | None, state: Path | None
+) -> Iterator[Identity]:
+    if link.member and link.member.role != "enrolment":
+        id = link.settle("id", id, "")
+    if id is not None:
+        check_id(id, "an --id")
+    with StateFolder(state or default_state(role, link.fleet_name, id)) as folder:
+        try:
+            kept = _kept_id(folder)
+            if id and kept and id != kept and role != "agent":  # its votes are in that name
+                raise FedbusError(
+                    f"{folder.path} is the state folder of {kept!r}. "
+                    f"Start with --id {kept}, or give {id!r} its own folder with --state."
+                )
+            id = id or kept or new_id(link.member.site if link.member else HUB)
+            if id != kept:
+                folder.write(ID_FILE, f"{id}\n".encode())
+        except OSError as error:
+            raise FedbusError(
+                f"Cannot keep the id in {folder.path}: {error.strerror}. Check --state."
+            ) from None
+        yield Identity(link, id, folder)
+
+
+def default_state(role: str, fleet: str, id: str | None) -> Path:
+    if systemd := os.environ.get("STATE_DIRECTORY"):
+        base = Path(systemd.split(":")[0])
+    else:
+        base = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedbus")
+    return base / fleet / (f"{role}-{id}" if id else role)
+
+
+def new_id(site: str) -> str:
+    """Devices that boot from one image share a host name, so that alone would not do."""
+    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname().partition(".")[0])[:40].strip("-")
+    name = ("" if site == HUB else site_prefix(site)) + (host or "host")
+    return f"{name[:53]}-{secrets.token_hex(5)}"  # an id has at most 64 letters
+
+
+def _kept_id(folder: StateFolder) -> str | None:
+    if ID_FILE not in folder.names():
+        return None
+    text = folder.read(ID_FILE, 0, 200).decode("utf-8-sig", "replace").strip()
+    return check_id(text, f"the id in {folder.path / ID_FILE}") if text else None

@@ -1,0 +1,222 @@
+"""Checks of the way to a broker and of a device's data. Each finding names a cause and a cure.
+
+What it publishes on a fleet's topics is empty, and every role ignores an empty message.
+"""
+
+import asyncio
+import secrets
+import statistics
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fedbus.client.connection import ConnectionOptions
+from fedbus_broker.mqtt.address import Address
+from fedbus_broker.mqtt.errors import Failure
+from fedbus_broker.mqtt.probe import probe
+from fedbus_broker.security import acl
+from fedbus_broker.security.acl import Member
+from fedbus_core import limits
+from fedbus_core.errors import FedbusError
+from fedbus_core.protocol.control import HEARTBEAT
+from fedbus_core.protocol.topics import Peer
+from fedbus_core.settings.data import DataSettings
+from fedbus_core.transfer.sender import CHUNK_SIZES
+
+DELAY_SECONDS = 0.025  # Nagle's algorithm waits for a delayed acknowledgement, 40 ms on Linux
+DENIED = "Not authorized"
+PORTS = "Check the port and the scheme: mqtt:// is usually 1883, and mqtts:// 8883."
+
+# The first whose text is in the cause of a failure to connect.
+CURES = (
+    ("clock", "clock", "Set the clock. If it is right, renew the broker's certificate."),
+    ("mismatch", "certificate", "Use a name that the broker's certificate lists."),
+    ("certificate:", "certificate", "Give the broker's authority with --ca, or this fleet's kit."),
+    ("revoked", "certificate", "This member has been revoked. It needs a new kit."),
+    (
+        "certificate expired",
+        "certificate",
+        "It needs a new kit, unless the broker's clock is wrong.",
+    ),
+    ("certificate required", "certificate", "Give --kit, or --cert and --key."),
+    ("unknown ca", "certificate", "The broker does not know this client's authority."),
+    ("bad certificate", "certificate", "Check the broker's clock, and that the kit is its own."),
+    ("not authorised", "login", "Give --user, and --password-file or FEDBUS_PASSWORD."),
+    ("no such host", "host", "Check the name, and this machine's DNS."),
+    ("refused", "port", f"Nothing listens on that port. Check that the broker runs. {PORTS}"),
+    ("no answer", "port", f"A firewall may be in the way. {PORTS}"),
+    ("unreachable", "host", "Check this machine's network."),
+    ("", "port", f"What listens there may speak another protocol, or want a certificate. {PORTS}"),
+)
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: Literal["ok", "warning", "fault"]
+    text: str
+
+
+class Examination:
+    """Of one of the link's addresses. Without a `member`, its own rules are not checked."""
+
+    def __init__(self, link: ConnectionOptions, address: Address, member: Member | None) -> None:
+        self._topics, self._broker = link.topics, link.endpoint
+        self._address, self._member = address, member
+        self._nowhere = f"{link.topics.root}doctor"  # which nobody reads
+
+    async def findings(self) -> AsyncIterator[Finding]:
+        try:
+            async with probe(self._broker, self._address) as connection:
+                version = connection.version
+        except Failure as failure:
+            _, part, cure = next(row for row in CURES if row[0] in str(failure).lower())
+            yield Finding(part, "fault", f"Cannot connect to {self._address}: {failure}. {cure}")
+            return
+        yield Finding("connection", "ok", f"{self._address} speaks MQTT {version}.")
+        checks: list[Callable[[], Awaitable[Finding | None]]] = [self._delay, self._packet_limit]
+        if version == "5":
+            checks += [self._own_rules, self._others_rules]
+        else:
+            yield Finding("access", "warning", "Not checked: MQTT 3.1.1 hides what it refuses.")
+        for check in (*checks, self._leader):
+            try:
+                if finding := await check():
+                    yield finding
+            except Failure as failure:
+                yield Finding(
+                    "connection",
+                    "fault",
+                    f"It broke during a check: {failure}. Stop any daemon that has this identity, "
+                    "since the two push each other off the broker.",
+                )
+                return
+
+    async def _delay(self) -> Finding:
+        """Of two receipts that are due together, a broker without TCP_NODELAY holds one back."""
+        gaps, message = [], (self._nowhere, b"")
+        async with probe(self._broker, self._address) as connection:
+            for _ in range(9):
+                first, second = await connection.send(message, message)
+                gaps.append(second.at - first.at)
+        if (gap := statistics.median(gaps)) < DELAY_SECONDS:
+            return Finding("delay", "ok", "The broker sends small messages at once.")
+        return Finding(
+            "delay",
+            "warning",
+            f"The broker holds small messages back for {gap * 1000:.0f} ms, at each step of a "
+            "round. For Mosquitto, add `set_tcp_nodelay true`.",
+        )
+
+    async def _packet_limit(self) -> Finding:
+        passed = 0
+        for size in (*CHUNK_SIZES, limits.CHUNK_BYTES):
+            # Once may be chance, as when a daemon takes its identity back.
+            if not (await self._passes(size + 512) or await self._passes(size + 512)):
+                break
+            passed = size
+        else:
+            return Finding("packet limit", "ok", f"Chunks of {passed // limits.KIB} KiB pass.")
+        limit = f"The broker's packet limit stops chunks of {size // limits.KIB} KiB."
+        cure = "For Mosquitto, raise max_packet_size and message_size_limit to 2097152"
+        if not passed:
+            return Finding("packet limit", "fault", f"{limit} Fedbus needs 16 KiB. {cure}.")
+        smaller = f"or start the servers with --chunk-size {passed // limits.KIB}KiB"
+        return Finding("packet limit", "warning", f"{limit} {cure}, {smaller}.")
+
+    async def _passes(self, size: int) -> bool:
+        async with probe(self._broker, self._address) as connection:
+            try:
+                (receipt,) = await connection.send((self._nowhere, bytes(size)))
+            except Failure:
+                return False
+        return receipt.reason in ("Success", "No matching subscribers", DENIED)
+
+    async def _own_rules(self) -> Finding | None:
+        if (member := self._member) is None:
+            return Finding("access", "warning", "Not checked: give --kit, or --user as a member.")
+        own = acl.rules(self._topics, member.role, member.id, member.coordinates)
+        needed = [topic.replace("+", "0") for kind, topic in own if kind == "write"]
+        if member.role == "enrolment":
+            needed = [acl.certify(self._topics, acl.user_name(member.role, member.id))]
+        if not needed:
+            return None
+        who = f"the {member.role} {member.id}"
+        if denied := [topic for topic in needed if not await self._may_write(topic)]:
+            return Finding(
+                "access",
+                "fault",
+                f"An access rule keeps {who} from writing to {denied[0]}. "
+                "`fedbus fleet acl` prints the rules that it needs.",
+            )
+        return Finding("access", "ok", f"The broker lets {who} write what it must.")
+
+    async def _others_rules(self) -> Finding:
+        topics, other, member = self._topics, f"doctor-{secrets.token_hex(4)}", self._member
+        foreign = [topics.status("device", other), topics.round(0, "update", other, other)]
+        foreign += [
+            topics.report("server", other),
+            topics.inbox(Peer("device", other), "server", other),
+        ]
+        if member and member.role != "operator":
+            foreign += [topics.command(other)]
+        if member and member.role not in ("server", "coordinator"):
+            foreign += [topics.state, topics.report("server", member.id)]
+        if not (allowed := [topic for topic in foreign if await self._may_write(topic)]):
+            return Finding("isolation", "ok", "This client cannot write as another.")
+        trial = self._address.loopback and not (self._broker.cert or member)
+        return Finding(
+            "isolation",
+            "warning" if trial else "fault",
+            f"The broker lets this client write as another, to {allowed[0]}. "
+            "For a real fleet, use `fedbus fleet init` or the rules of `fedbus fleet acl`.",
+        )
+
+    async def _may_write(self, topic: str) -> bool:
+        async with probe(self._broker, self._address) as connection:
+            try:
+                (receipt,) = await connection.send((topic, b""))
+            except Failure as failure:
+                if "not authorised" in str(failure):  # some brokers hang up to say so
+                    return False
+                raise
+        return receipt.reason != DENIED
+
+    async def _leader(self) -> Finding | None:
+        if self._member and self._member.role in ("device", "enrolment"):
+            return None  # it may not read the state
+        async with probe(self._broker, self._address) as connection:
+            connection.subscribe(self._topics.state)
+            try:
+                await asyncio.wait_for(connection.heard.get(), 2 * HEARTBEAT)
+            except TimeoutError:
+                return Finding(
+                    "leader",
+                    "warning",
+                    f"Nothing came on {self._topics.state}. Start a coordinator, or check --fleet "
+                    "and that an access rule lets this client read that topic.",
+                )
+        return Finding("leader", "ok", "The fleet has a leader.")
+
+
+def examine_data(path: Path, settings: DataSettings | None) -> Finding:
+    """As an agent reads it for a job with these settings. Without any, its numeric columns."""
+    from fedbus_edge_client.data.csv.file import CsvFile
+    from fedbus_edge_client.data.csv.schema import find_features
+    from fedbus_edge_client.data.source import DataSource, data_files, is_npz
+
+    try:
+        if settings is None:
+            settings = DataSettings()
+            for file in (CsvFile(p, []) for p in map(Path, data_files(path)) if not is_npz(p)):
+                if file.names and any(file.rows()):
+                    settings = DataSettings(features=tuple(find_features(file, None)[0]))
+                    break
+        dataset = DataSource(path, settings, None).load()
+    except OSError as error:
+        return Finding("data", "fault", f"{error.filename} cannot be read: {error.strerror}.")
+    except FedbusError as error:
+        return Finding("data", "fault", str(error))
+    text = f"{path} gives {len(dataset.train) + len(dataset.held_out):,} examples."
+    if dataset.skipped_rows:
+        return Finding("data", "warning", f"{text} {dataset.skipped_rows:,} rows are left out.")
+    return Finding("data", "ok", text)

@@ -1,0 +1,105 @@
+"""A fleet's members and their certificates, in SQLite, which commands share with `fleet serve`."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from fedbus_broker.security.acl import Kind, Member
+from fedbus_core.errors import FedbusError
+
+SCHEMA = """
+CREATE TABLE members (
+    id TEXT PRIMARY KEY COLLATE NOCASE, role TEXT NOT NULL, public_key TEXT NOT NULL,
+    certificate TEXT NOT NULL, issued REAL NOT NULL, expires REAL NOT NULL,
+    coordinates INTEGER NOT NULL, places INTEGER, via TEXT, revoked INTEGER NOT NULL
+);
+CREATE TABLE serials (serial TEXT PRIMARY KEY, id TEXT NOT NULL COLLATE NOCASE);
+CREATE TABLE broker (written INTEGER NOT NULL, loaded INTEGER NOT NULL);
+INSERT INTO broker VALUES (0, 0);
+"""
+
+
+@dataclass(slots=True)
+class Entry:
+    """An id is never given out again, not even once it is revoked."""
+
+    id: str
+    role: Kind
+    public_key: str = ""  # empty for a site's device, which is here only to be revoked
+    certificate: str = ""  # the newest
+    issued: float = 0
+    expires: float = 0
+    coordinates: bool = False
+    places: int | None = None  # how many more devices an enrolment kit lets in
+    via: str | None = None  # the enrolment kit that let it in
+    revoked: bool = False
+
+    @property
+    def member(self) -> Member:
+        return Member(self.role, self.id, bool(self.coordinates), bool(self.revoked))
+
+
+class MembersDb:
+    """One transaction. All of it is on disk when the block ends, or none of it."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._run = database.execute
+
+    @staticmethod
+    def create(file: Path) -> None:
+        file.touch(0o600, exist_ok=False)
+        with closing(sqlite3.connect(file)) as database:
+            database.executescript(f"BEGIN; {SCHEMA} COMMIT;")
+
+    @classmethod
+    @contextmanager
+    def open(cls, file: Path, *, write: bool = False) -> Iterator["MembersDb"]:
+        try:
+            address = f"{file.as_uri()}?mode=rw"  # a lost register must not become an empty one
+            with closing(sqlite3.connect(address, 30, uri=True)) as database, database:
+                database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield cls(database)
+        except sqlite3.Error as error:
+            raise FedbusError(f"Cannot use the fleet's register {file}: {error}.") from None
+
+    def find(self, id: str) -> Entry | None:
+        row = self._run("SELECT * FROM members WHERE id = ?", (id,)).fetchone()
+        return Entry(*row) if row else None
+
+    def entries(self) -> list[Entry]:
+        return [Entry(*row) for row in self._run("SELECT * FROM members ORDER BY rowid")]
+
+    def ruled(self) -> list[Member]:
+        """Those that need access rules of their own."""
+        rows = self._run("SELECT * FROM members WHERE role != 'device' OR revoked ORDER BY rowid")
+        return [Entry(*row).member for row in rows]
+
+    def add(self, entry: Entry) -> None:
+        self._run("INSERT INTO members VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(entry))
+
+    def update(self, entry: Entry) -> None:
+        self._run(
+            "UPDATE members SET certificate = ?, issued = ?, expires = ?, places = ?, revoked = ? "
+            "WHERE id = ?",
+            (entry.certificate, entry.issued, entry.expires, entry.places, entry.revoked, entry.id),
+        )
+
+    def note_serial(self, serial: str, id: str) -> None:
+        self._run("INSERT INTO serials VALUES (?, ?)", (serial, id))
+
+    def revoked_serials(self) -> list[str]:
+        rows = self._run("SELECT serial FROM serials JOIN members USING (id) WHERE revoked")
+        return [serial for (serial,) in rows]
+
+    def editions(self) -> tuple[int, int]:
+        """Of the broker's files: the last that was written, and the last that it has loaded."""
+        written, loaded = self._run("SELECT written, loaded FROM broker").fetchone()
+        return written, loaded
+
+    def note_written(self) -> None:
+        self._run("UPDATE broker SET written = written + 1")
+
+    def note_loaded(self, edition: int) -> None:
+        self._run("UPDATE broker SET loaded = ?", (edition,))

@@ -1,0 +1,83 @@
+"""From a job and its model file to what the fleet is sent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedbus.job.model_files import read_weights
+from fedbus_core.brief import Brief
+from fedbus_core.errors import FedbusError
+from fedbus_core.settings.job import Job
+from fedbus_core.tensors.weights import Manifest, TensorKind
+
+NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Submission:
+    brief: Brief
+    weights: bytes | bytearray
+    frozen: Sequence[str] = ()
+    untrainable: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    def describe(self) -> str:
+        """Which tensors train, and what becomes of the others."""
+        tensors = self.brief.manifest.tensors
+        counts = {tensor.name: tensor.count for tensor in tensors}
+        if self.brief.plan:
+            counts |= {name: array.size for name, array in self.brief.plan.frozen_weights().items()}
+        groups = {
+            "Trained": [tensor.name for tensor in tensors if tensor.kind == TensorKind.TRAINED],
+            "Statistics": [
+                tensor.name for tensor in tensors if tensor.kind == TensorKind.STATISTIC
+            ],
+            "Counters": [tensor.name for tensor in tensors if tensor.kind == TensorKind.COUNTER],
+            "Frozen": self.frozen,
+            "Not trainable": self.untrainable,
+        }
+        lines = [_line(title, names, counts) for title, names in groups.items() if names]
+        return "\n".join([*lines, *self.notes])
+
+
+def prepare(job: Job, folder: Path) -> Submission:
+    """`folder` is where the job file lies."""
+    path = folder / Path(job.model.file).expanduser()
+    if path.suffix.lower() != ".onnx":
+        weights = read_weights(path)
+        if job.model.freeze:
+            raise FedbusError(
+                f"[model] freeze needs an ONNX file. Leave the frozen tensors out of {path.name}, "
+                "and load them in your trainer."
+            )
+        manifest = Manifest.of(weights)
+        return Submission(Brief(job=job, manifest=manifest), manifest.pack(weights))
+
+    from fedbus_model.planner import make_plan  # imports onnx
+
+    planned = make_plan(path, job)
+    manifest = Manifest.of(planned.weights, planned.kinds)
+    brief = Brief(job=job, manifest=manifest, plan=planned.plan)
+    packed = manifest.pack(planned.weights)
+    return Submission(brief, packed, planned.frozen, planned.untrainable, planned.notes)
+
+
+def unnamed_data(job: Job) -> str | None:
+    """What a job for CSV files should add. `submit` has no data to fill it in from."""
+    data, lines = job.data, []
+    if data.target and not data.features:
+        lines.append('  features = ["...", "..."]   # unless the columns are numbered: x1, x2, ...')
+    if data.target and not data.classes and job.model.loss.endswith("cross_entropy"):
+        lines.append('  classes = ["...", "..."]    # unless the labels count from 0')
+    if not lines:
+        return None
+    opening = "Devices with CSV files will refuse this job until it has, under [data]:"
+    cure = "`fedbus init DIR --data SAMPLE.csv --target COLUMN` writes these lists."
+    return "\n".join([opening, *lines, cure])
+
+
+def _line(title: str, names: Sequence[str], counts: dict[str, int]) -> str:
+    shown = names if len(names) <= NAMES_SHOWN else [*names[: NAMES_SHOWN - 2], "...", names[-1]]
+    tensors = f"{len(names)} tensor{'s' * (len(names) > 1)}"
+    count = sum(counts[name] for name in names)
+    return f"{title}: {count:,} number{'s' * (count != 1)} in {tensors} ({', '.join(shown)})"

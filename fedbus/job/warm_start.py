@@ -1,0 +1,55 @@
+"""A job that starts from an earlier job's model."""
+
+from dataclasses import replace
+
+from fedbus.job.submission import Submission
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.errors import FedbusError
+from fedbus_core.tensors.weights import Weights
+
+
+def inherit(submission: Submission, earlier: Brief, buffer: Buffer) -> Submission:
+    """The same job with the earlier one's values, also in the tensors that either job freezes."""
+    brief, source = submission.brief, repr(earlier.job.name)
+    learned = earlier.manifest.unpack(buffer)
+    old, frozen = _frozen(earlier) | learned, _frozen(brief)
+    new = frozen | brief.manifest.unpack(submission.weights)
+    # What else is fixed in the new model is a constant of its graph, and stays.
+    constants = frozen.keys() - submission.frozen - learned.keys()
+    names = [name for name in new if name not in constants]
+
+    def refuse(name: str, fault: str) -> FedbusError:
+        return FedbusError(
+            f"Cannot start from {source}: tensor {name!r} {fault}. "
+            "Give a model with the same tensors, or leave --from out."
+        )
+
+    for name in names:
+        if name not in old:
+            raise refuse(name, "is not in its model")
+        there, here = (f"{w[name].dtype} {list(w[name].shape)}" for w in (old, new))
+        if there != here:
+            raise refuse(name, f"is {there} there, and {here} in {brief.job.model.file}")
+    for name in learned:
+        if name not in new:
+            raise refuse(name, f"is not in {brief.job.model.file}")
+
+    if plan := brief.plan:
+        tensors = tuple(
+            t if t.name in constants else t.model_copy(update={"data": old[t.name].tobytes()})
+            for t in plan.frozen
+        )
+        plan = plan.model_copy(update={"frozen": tensors})
+    notes = [*submission.notes, f"It starts from the model of {source}."]
+    before, now = earlier.job.data, brief.job.data
+    for key in "features", "classes":
+        now.check_order(key, getattr(before, key) or (), source)
+    if (before.mean, before.scale) != (now.mean, now.scale):
+        notes.append("That model was trained with another [data] mean and scale.")
+    brief = brief.model_copy(update={"plan": plan})
+    return replace(submission, brief=brief, weights=brief.manifest.pack(old), notes=notes)
+
+
+def _frozen(brief: Brief) -> Weights:
+    return brief.plan.frozen_weights() if brief.plan else {}

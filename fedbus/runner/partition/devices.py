@@ -1,0 +1,186 @@
+"""Gives each device of a one-machine run its data, and fills in what the job left to the data."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedbus.job.file import job_from
+from fedbus.runner.partition.partitioners import Pooled, deal, distinct, groups
+from fedbus.runner.partition.source_file import CsvSource, NpzSource, Rows
+from fedbus_core import limits
+from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.settings.job import Job
+from fedbus_edge_client.data.csv.cells import quoted
+from fedbus_edge_client.data.csv.file import CsvFile, known_names
+from fedbus_edge_client.data.csv.schema import (
+    count_labels,
+    find_features,
+    is_integer,
+    natural_order,
+)
+from fedbus_edge_client.data.source import HIDDEN, data_files, is_data_file, is_npz
+
+DEFAULT_DEVICES = 10
+NOTES = re.compile(r"(readme|licen[cs]e)(\..*)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
+
+
+def device_data(
+    data: Path, *, devices: int | None, split: str, job: Job, scratch: Path
+) -> dict[str, Path]:
+    """Each device's id and its data.
+
+    A folder has an entry for each device. One file is split into a file for each; a series, into a
+    folder for each, with a file for every unbroken stretch. Where the data itself names the
+    devices, `devices` takes the first so many.
+    """
+    if devices is not None and not 1 <= devices <= limits.DEVICES_IN_ROUND:
+        raise FedbusError(f"--devices is {devices}. Give 1 to {limits.DEVICES_IN_ROUND:,}.")
+    with reading(data):
+        if data.is_dir():
+            if split != "iid":
+                raise FedbusError(f"--split divides one file, and {data} is a folder. Name a file.")
+            entries = _entries(data, job)
+            entries = entries[: _at_most(devices, len(entries), f"entries in {data}")]
+            names = [entry.name if entry.is_dir() else entry.stem for entry in entries]
+            return dict(zip(_ids(names), entries, strict=True))
+
+        if not is_npz(data) and not _is_csv(data, job):
+            raise FedbusError(
+                f"Only a .csv or .npz file can be split, not {data}. "
+                "Give --data a folder with an entry for each device."
+            )
+        pool = (NpzSource if is_npz(data) else CsvSource)(data, job.data)
+        if not len(pool):
+            raise FedbusError(f"{data} holds no rows. Check --data.")
+        window = job.data.window if job.data.window and pool.is_series else 1
+        interleaved = False
+        if split.startswith("by:"):
+            names, parts = _by_column(pool, split.removeprefix("by:"), devices)
+            # Devices that log into one file take turns, and another's turn is no gap in a series.
+            turns = [len(turn) for rows in parts for turn in _stretches(rows, [], False)]
+            interleaved = bool(np.median(turns) < window)
+        else:
+            parts = deal(pool, split, devices or DEFAULT_DEVICES, window, job.seed)
+            names = [f"device-{at + 1:0{len(str(len(parts)))}}" for at in range(len(parts))]
+
+    scratch.mkdir(parents=True, exist_ok=True)
+    paths = {}
+    for device, rows in zip(_ids(names), parts, strict=True):
+        if window == 1:
+            paths[device] = scratch / f"{device}{pool.ending}"
+            pool.write(paths[device], rows)
+        else:
+            paths[device] = scratch / device
+            paths[device].mkdir()
+            for stretch in _stretches(rows, pool.breaks, interleaved):
+                pool.write(paths[device] / f"{stretch[0]:010}{pool.ending}", stretch)
+    return paths
+
+
+def complete_job(job: Job, data: Path) -> Job:
+    """The job, with `features` and `classes` from the CSV data where it leaves them out."""
+    settings = job.data
+    own_trainer = not job.model.file.lower().endswith(".onnx")  # it may read any kind of file
+    if own_trainer and not settings.target:
+        return job
+    wants_classes = not settings.classes and job.model.loss.endswith("cross_entropy")
+    found: dict[str, Any] = {}
+    with reading(data), suppress(DeviceError) if own_trainer else nullcontext():
+        paths = [Path(name) for name in data_files(data)]
+        files = [CsvFile(path, known_names(settings)) for path in paths if _is_csv(path, job)]
+        if not (files := [file for file in files if not file.is_new and any(file.rows())]):
+            return job
+        if not settings.features:
+            found["features"], _ = find_features(files[0], settings.target)
+        if settings.target and wants_classes:
+            labels = list(count_labels(files, settings.target) or ())
+            # Labels that count from 0 are places among the outputs, even if some never occur.
+            places = labels[:1] == ["0"] and all(map(is_integer, labels))
+            if len(labels) > 1 and not (places and int(labels[-1]) >= len(labels)):
+                found["classes"] = labels
+    whole = job.model_dump(exclude_unset=True)
+    return job_from(whole | {"data": whole.get("data", {}) | found})
+
+
+@contextmanager
+def reading(data: Path) -> Iterator[None]:
+    """Here the data is the user's own, so a fault in it is an ordinary error."""
+    try:
+        data.stat()
+        yield
+    except OSError as error:
+        raise FedbusError(f"{error.filename or data}: {error.strerror}. Check --data.") from None
+    except DeviceError as error:
+        raise FedbusError(str(error)) from None
+
+
+def _is_csv(path: Path, job: Job) -> bool:
+    return not is_npz(path) and (is_data_file(path.name) or job.data.target is not None)
+
+
+def _entries(folder: Path, job: Job) -> list[Path]:
+    entries = [
+        entry
+        for entry in folder.iterdir()
+        if not entry.name.startswith(HIDDEN) and not NOTES.fullmatch(entry.name)
+    ]
+    if job.model.file.lower().endswith(".onnx") and any(is_data_file(e.name) for e in entries):
+        entries = [entry for entry in entries if entry.is_dir() or is_data_file(entry.name)]
+    if not entries:
+        raise FedbusError(f"{folder} is empty. Put a file or a folder in it for each device.")
+    return sorted(entries, key=lambda entry: (natural_order(entry.name), entry.name))
+
+
+def _by_column(pool: Pooled, column: str, devices: int | None) -> tuple[list[str], list[Rows]]:
+    values = pool.column(column)
+    if values.size != len(values):
+        raise FedbusError(f"{quoted(column)} has several values in a row. Split by another array.")
+    if pool.last_is_open and len(values) > 1 and not (values[:-1] == values[-1]).any():
+        values = values[:-1]  # half a name is no device
+    names, owners = distinct(values.ravel())
+    parts = groups(owners, len(names))
+    if "" in names:
+        first = parts[names.index("")][0] + 1
+        raise FedbusError(f"Row {first} of the data has no {quoted(column)}. Name its device.")
+    if devices is None and len(names) > min(limits.DEVICES_IN_ROUND, max(10, len(values) // 2)):
+        raise FedbusError(
+            f"{quoted(column)} has {len(names):,} different values in {len(values):,} rows. "
+            "Split by the column that names the device."
+        )
+    count = _at_most(devices, len(names), f"different values of {quoted(column)}")
+    return names[:count], parts[:count]
+
+
+def _stretches(rows: Rows, breaks: Sequence[int], interleaved: bool) -> list[Rows]:
+    gaps = np.diff(np.searchsorted(breaks, rows, side="right")) > 0
+    if not interleaved:
+        gaps |= np.diff(rows) > 1
+    return np.split(rows, np.flatnonzero(gaps) + 1)
+
+
+def _at_most(devices: int | None, available: int, what: str) -> int:
+    if devices is not None and devices > available:
+        raise FedbusError(f"--devices is {devices}, but there are {available} {what}. Lower it.")
+    return devices or available
+
+
+def _ids(names: Sequence[str]) -> list[str]:
+    """Valid, and distinct even where letter case is ignored, since ids name files."""
+    ids, taken, repeats = [], set(), defaultdict[str, int](lambda: 1)
+    for name in names:
+        letters = unicodedata.normalize("NFKD", name)
+        letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
+        stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", letters).strip("_.-")[:56] or "device"
+        own = name if re.fullmatch(limits.ID_PATTERN, name) else stem
+        while own.lower() in taken:
+            repeats[stem.lower()] += 1
+            own = f"{stem}-{repeats[stem.lower()]}"
+        taken.add(own.lower())
+        ids.append(own)
+    return ids

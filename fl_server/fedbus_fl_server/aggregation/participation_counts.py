@@ -1,0 +1,45 @@
+"""For each device, its last committed update and how many it has had. It is in the checkpoint."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.blob import Buffer
+from fedbus_core.sampling import Keys
+
+ENTRY = np.dtype([("key", "<u8"), ("round", "<u4"), ("count", "<u4")])
+Entries = NDArray[np.void]
+
+
+def entries(data: Buffer) -> Entries:
+    return np.frombuffer(data, ENTRY)
+
+
+class ParticipationCounts:
+    def __init__(self, data: Buffer = b"") -> None:
+        self._entries = entries(data)  # sorted by key
+        self._keys = np.ascontiguousarray(self._entries["key"])
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def look_up(self, keys: Keys) -> Entries:
+        """A device that has never counted has round 0 and count 0."""
+        found = np.zeros(len(keys), ENTRY)
+        if len(self._entries):
+            at = np.searchsorted(self._keys, keys).clip(max=len(self._entries) - 1)
+            known = self._keys[at] == keys
+            found[known] = self._entries[at[known]]
+        return found
+
+    def last_round(self, key: int) -> int:
+        return int(self.look_up(np.array([key], np.uint64))["round"][0])
+
+    @property
+    def counts(self) -> NDArray[np.uint32]:
+        return self._entries["count"]
+
+    def after(self, counted: Entries) -> bytes:
+        new = counted.copy()
+        new["count"] += self.look_up(counted["key"])["count"]
+        merged = np.concatenate([self._entries[~np.isin(self._keys, new["key"])], new])
+        return merged[np.argsort(merged["key"])].tobytes()

@@ -1,0 +1,68 @@
+"""Differential privacy for each device: the Gaussian mechanism, with exact accounting.
+
+A device that counts in k rounds, each with noise z times the clip, meets one Gaussian mechanism of
+mu = sqrt(k) / z (Dong, Roth and Su 2019), whose epsilon has a closed form (Balle and Wang 2018).
+The sample is public, so no amplification is claimed from it.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.job_state import Budget
+from fedbus_core.protocol.control import OpenRound
+from fedbus_core.settings.privacy import PrivacySettings
+
+Entropy = Callable[[int], bytes]
+
+
+def plan_budget(settings: PrivacySettings, rounds: int, first: OpenRound) -> Budget:
+    """Fixed for the job at its first commit, from the size of the fleet and of a round."""
+    share = min(1.0, first.wanted / max(first.connected, 1))
+    participations = settings.participations or math.ceil(round(rounds * share, 6))
+    mu = _bisect(lambda mu: _delta(settings.epsilon, mu) > settings.delta, 100.0)[0]
+    return Budget(
+        participations=participations,
+        noise=math.sqrt(participations) / mu,
+        divisor=first.wanted,
+        fleet=first.connected,
+    )
+
+
+def epsilon(participations: int, noise: float, delta: float) -> float:
+    mu = math.sqrt(participations) / noise
+    return _bisect(lambda epsilon: _delta(epsilon, mu) <= delta, 2000.0)[1] if mu else 0.0
+
+
+def gaussian(count: int, entropy: Entropy) -> NDArray[np.float64]:
+    """Box and Muller's transform of 53 secure bits for each number."""
+    bits = np.frombuffer(entropy(16 * ((count + 1) // 2)), "<u8") >> np.uint64(11)
+    u, v = (bits.reshape(2, -1) + 0.5) / 2.0**53
+    radius, angle = np.sqrt(-2 * np.log(u)), 2 * np.pi * v
+    return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
+
+
+def _delta(epsilon: float, mu: float) -> float:
+    far = epsilon / mu + mu / 2
+    return _tail(far - mu) - math.exp(epsilon + _log_tail(far))
+
+
+def _tail(x: float) -> float:
+    return math.erfc(x / math.sqrt(2)) / 2
+
+
+def _log_tail(x: float) -> float:
+    if x < 30:
+        return math.log(_tail(x))
+    return -x * x / 2 - math.log((x + 1 / x) * math.sqrt(2 * math.pi))  # a tight lower bound
+
+
+def _bisect(past: Callable[[float], bool], high: float) -> tuple[float, float]:
+    """The two ends of a tiny interval in which `past` turns true."""
+    low = 0.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (low, middle) if past(middle) else (middle, high)
+    return low, high

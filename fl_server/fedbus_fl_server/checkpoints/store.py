@@ -1,0 +1,170 @@
+"""A server's state folder. Only work calls it.
+
+    checkpoint-<n>      the vote: the highest ballot, the committed record and a proposal
+    blob-<digest>       what records name: weights and briefs
+    history-<job>.jsonl
+    past-<digest>       earlier jobs, which the archive keeps
+
+A checkpoint file is written after all that it names, so a crash never leaves it half true.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import structlog
+
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.vote import Vote
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.stored import Damaged, frame, unframe
+from fedbus_fl_server.checkpoints.history import HistoryFile
+from fedbus_fl_server.round.uploads import SPOOL
+
+KEEP = 10  # committed models
+
+log = structlog.get_logger()
+
+
+def blob_file(digest: str) -> str:
+    return f"blob-{digest}"
+
+
+@dataclass(slots=True)
+class Gathered:
+    found: dict[str, Buffer] = field(default_factory=dict)  # by digest
+    missing: dict[str, Blob] = field(default_factory=dict)  # by the name to pull
+
+
+class Store:
+    def __init__(self, folder: Folder, keep: int = KEEP) -> None:
+        self.history = HistoryFile(folder)
+        # Digests that stored commits name. It is replaced whole, so the machine may read it.
+        self.committed: frozenset[str] = frozenset()
+        self._folder, self._keep = folder, keep
+        self._checkpoints: dict[int, Vote] = {}  # oldest first
+        self._blobs: set[str] = set()  # digests with a file
+        self._sound: set[str] = set()  # of those, written or checked in this life
+        self._number = 0
+
+    def load(self, new_voter: str) -> Vote:
+        self._checkpoints, self._sound, self.history = {}, set(), HistoryFile(self._folder)
+        names = self._folder.names()
+        for name in names:
+            if name.startswith(SPOOL):
+                self._folder.delete(name)
+        self._blobs = {name.removeprefix("blob-") for name in names if name.startswith("blob-")}
+        numbers = sorted(int(m[1]) for n in names if (m := re.fullmatch(r"checkpoint-(\d+)", n)))
+        self._number = max(numbers, default=0)
+        for number in numbers:
+            name = f"checkpoint-{number}"
+            try:
+                content = unframe(name, self._folder.read(name))
+                self._checkpoints[number] = Vote.model_validate_json(content)
+            except Damaged:
+                log.error("a checkpoint is damaged", file=name)
+                if number < self._number:
+                    self._folder.delete(name)
+        self._replay_history()
+        if self._number in self._checkpoints:
+            self._note_committed()
+            return self._checkpoints[self._number]
+        # It cannot tell what it has promised, so it must not be counted as the voter it was.
+        damaged = self._number
+        older = next(reversed(self._checkpoints.values()), Vote(voter=new_voter))
+        vote = Vote(voter=new_voter, promised=older.promised, committed=older.committed)
+        self.save(vote)
+        self._folder.delete(f"checkpoint-{damaged}")
+        return vote
+
+    def _replay_history(self) -> None:
+        """Put back lines that a power cut took. No checkpoint is pruned until they are safe."""
+        jobs = [vote.committed.job for vote in self._checkpoints.values() if vote.committed]
+        for job in jobs:
+            if job and jobs[-1] and job.id == jobs[-1].id:
+                self.history.restore_line(job)
+
+    def gather(self, record: Record, have: Mapping[str, Buffer], *, history: bool) -> Gathered:
+        """Put on disk all that a record names, from `have` or from what is there already."""
+        result = Gathered()
+        for blob in record.blobs():
+            data = have.get(blob.digest)
+            if data is None:
+                data = self._read(blob)
+            elif blob.digest not in self._sound:
+                self._blobs.add(blob.digest)
+                self._folder.write_at(blob_file(blob.digest), 0, data, sync=True)
+                self._sound.add(blob.digest)
+            if data is None:
+                result.missing[blob.digest] = blob
+            else:
+                result.found[blob.digest] = data
+        job = record.job
+        if history and job and not self.history.reach(job, have.get(job.history.digest)):
+            result.missing[job.history_name] = job.history
+        return result
+
+    def intact(self) -> Record | None:
+        """The newest record whose blobs are sound, for recovery."""
+        for record in reversed(self._records()):
+            if record.job and all(self._read(blob) is not None for blob in record.blobs()):
+                return record.model_copy(update={"job": self.history.salvage(record.job)})
+        return None
+
+    def _records(self) -> list[Record]:
+        votes = self._checkpoints.values()
+        return [record for vote in votes for record in (vote.committed, vote.proposal) if record]
+
+    def save(self, vote: Vote) -> None:
+        self._number += 1
+        content = vote.model_dump_json(exclude_none=True).encode()
+        self._folder.write(f"checkpoint-{self._number}", *frame(content))
+        self._checkpoints[self._number] = vote
+        if vote.committed:
+            self.committed |= {blob.digest for blob in vote.committed.blobs()}
+
+    def _note_committed(self) -> None:
+        records = [vote.committed for vote in self._checkpoints.values() if vote.committed]
+        self.committed = frozenset(blob.digest for record in records for blob in record.blobs())
+
+    def prune(self) -> None:
+        """Keep the last two checkpoints, and the newest one for each of the last models."""
+        self.history.sync()
+        models: set[str | None] = set()
+        for age, (number, vote) in enumerate(reversed(list(self._checkpoints.items()))):
+            job = vote.committed.job if vote.committed else None
+            model = job.weights.digest if job else None
+            if age >= 2 and (model in models or len(models) >= self._keep):
+                self._folder.delete(f"checkpoint-{number}")
+                del self._checkpoints[number]
+            else:
+                models.add(model)
+        self._note_committed()
+        named = {blob.digest for record in self._records() for blob in record.blobs()}
+        for digest in self._blobs - named:
+            self._folder.delete(blob_file(digest))
+            self._blobs.discard(digest)
+            self._sound.discard(digest)
+
+    def check_space(self, size: int) -> None:
+        try:
+            self._folder.write(SPOOL + "trial", bytes(size))
+        finally:
+            self._folder.delete(SPOOL + "trial")
+
+    def _read(self, blob: Blob) -> bytes | None:
+        if blob.digest not in self._blobs:
+            return None
+        try:
+            data: bytes | None = self._folder.read(blob_file(blob.digest))
+        except FileNotFoundError:
+            data = None
+        if data is None or Blob.of(data) != blob:
+            log.error("a stored file is damaged", file=blob_file(blob.digest))
+            self._folder.delete(blob_file(blob.digest))
+            self._blobs.discard(blob.digest)
+            self._sound.discard(blob.digest)
+            return None
+        self._sound.add(blob.digest)
+        return data
