@@ -14,7 +14,7 @@ from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon import logs
 from fedbus.daemon.state_folder import StateFolder
 from fedbus_broker.local.child_process import allow_many_files
-from fedbus_broker.shell.shell import prepare_process
+from fedbus_broker.shell.process_tuning import prepare_process
 from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
 from fedbus_edge_client.training.custom_trainer import CustomTrainer

@@ -48,8 +48,8 @@ Embedded = Annotated[
     bool, option("--embedded", None, "Use the embedded broker, even where Mosquitto is installed.")
 ]
 
-# These become the fields of `ConnectionOptions`, for each command that has a parameter `link`.
-LINK = (
+# The fields of `ConnectionOptions`. A command gets them by having a parameter `connection`.
+CONNECTION = (
     _shared("kit", Path | None, None, "PATH", "A kit from `fedbus fleet`: broker, id and keys."),
     _shared(
         "broker",
@@ -88,7 +88,7 @@ EVERYWHERE = (
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
     """The default of the function's `log_level` parameter, if it has one, is the command's."""
     own = dict(inspect.signature(function).parameters)
-    connects, level = own.pop("link", None), own.pop("log_level", None)
+    connects, level = own.pop("connection", None), own.pop("log_level", None)
 
     def command(*, log_level: str | None, config: Path | None, **options: Any) -> None:
         _import_structlog_without_rich()
@@ -101,13 +101,16 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
             options["log_level"] = log_level
         if connects:
             from fedbus.client.connection import ConnectionOptions
+            from fedbus.fleet.kit import Kit
 
-            options["link"] = ConnectionOptions(
-                **{shared.name: options.pop(shared.name) for shared in LINK}
+            if options["kit"]:
+                options["kit"] = Kit.read(options["kit"])
+            options["connection"] = ConnectionOptions(
+                **{shared.name: options.pop(shared.name) for shared in CONNECTION}
             )
         function(**options)
 
-    parameters = [*own.values(), *(LINK if connects else ()), *EVERYWHERE]
+    parameters = [*own.values(), *(CONNECTION if connects else ()), *EVERYWHERE]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     settings = {"auto_envvar_prefix": "FEDBUS"}

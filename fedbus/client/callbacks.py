@@ -14,7 +14,7 @@ class Watcher:
     def start(self, devices: int, servers: int, broker: str, tensors: str) -> None:
         """A run has all that it needs, and sets out."""
 
-    def beside(self, link: ConnectionOptions) -> AbstractAsyncContextManager[None]:
+    def beside(self, connection: ConnectionOptions) -> AbstractAsyncContextManager[None]:
         """Entered on the run's event loop, for as long as its fleet is up."""
         return nullcontext()
 

@@ -50,7 +50,7 @@ class Client:
         self._operator.on_state = self._on_state
         self._pages: dict[str, Census] = {}  # the last from each server
         self._operator.on_census = self._on_census
-        self._shell = self._seat.link.shell([self._operator], patience=patience)
+        self._shell = self._seat.connection.shell([self._operator], patience=patience)
         self._news = asyncio.Event()
 
     async def __aenter__(self) -> Self:

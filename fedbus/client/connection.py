@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fedbus.fleet.kit import Kit
 from fedbus_broker.mqtt.address import Broker
-from fedbus_broker.security.acl import Kind, seat_id
+from fedbus_broker.security.acl import MemberRole, seat_id
 from fedbus_broker.shell.shell import Shell
 from fedbus_broker.shell.throttle import Throttle
 from fedbus_broker.shell.workers import Workers
@@ -23,7 +23,7 @@ class Seat(NamedTuple):
     """An operator's id and way in, for one connection."""
 
     id: str
-    link: "ConnectionOptions"
+    connection: "ConnectionOptions"
     leave: Callable[[], None]
 
 
@@ -36,7 +36,7 @@ class ConnectionOptions:
     topic_prefix: str | None = None
     keepalive: int = 30
     mqtt_version: str | None = None
-    kit: Path | None = None
+    kit: Kit | None = None
     user: str | None = None
     password: str | None = field(default=None, repr=False)
     password_file: Path | None = None
@@ -47,10 +47,6 @@ class ConnectionOptions:
 
     def __post_init__(self) -> None:
         _ = self.topics, self.endpoint  # so that a mistake shows before anything starts
-
-    @cached_property
-    def member(self) -> Kit | None:
-        return Kit.read(self.kit) if self.kit else None
 
     @property
     def fleet_name(self) -> str:
@@ -63,7 +59,7 @@ class ConnectionOptions:
     @cached_property
     def endpoint(self) -> Broker:
         urls, files = "mqtt://127.0.0.1:1883", dict[str, Path]()
-        if kit := self.member:
+        if kit := self.kit:
             urls, files = kit.broker, {"ca": kit.ca, "cert": kit.certificate(), "key": kit.key}
         given = {"ca": self.ca, "cert": self.cert, "key": self.key}
         broker = Broker.parse(
@@ -84,26 +80,26 @@ class ConnectionOptions:
 
     def settle(self, name: str, given: str | None, default: str) -> str:
         """The value of an option that a kit fixes."""
-        if self.member is None:
+        if self.kit is None:
             return default if given is None else given
-        fixed: str = getattr(self.member, name)
+        fixed: str = getattr(self.kit, name)
         if given not in (None, fixed):
             flag = "--" + name.replace("_", "-")
             raise FedbusError(f"{flag} is {given!r}, but the kit is for {fixed!r}. Leave it out.")
         return fixed
 
-    def require(self, *roles: Kind) -> None:
+    def require(self, *roles: MemberRole) -> None:
         """The broker would drop the messages of any other role without a word."""
-        if self.member:
-            self.member.require(*roles)
+        if self.kit:
+            self.kit.require(*roles)
 
     def seat(self) -> Seat:
-        if self.member is None:
+        if self.kit is None:
             return Seat(secrets.token_hex(6), self, lambda: None)
         self.require("operator", "viewer")
-        number, lock = self.member.take_seat()
-        link = replace(self, cert=self.member.certificate(number))
-        return Seat(seat_id(self.member.id, number), link, lock.close)
+        number, lock = self.kit.take_seat()
+        connection = replace(self, cert=self.kit.certificate(number))
+        return Seat(seat_id(self.kit.id, number), connection, lock.close)
 
     def shell(
         self,
@@ -127,7 +123,8 @@ class ConnectionOptions:
 
     def environment(self) -> dict[str, str]:
         """For a child daemon. Any user could read a password on its command line."""
-        given = {name: value for name, value in asdict(self).items() if value is not None}
+        options = asdict(self) | {"kit": self.kit and self.kit.folder}
+        given = {name: value for name, value in options.items() if value is not None}
         return {f"FEDBUS_{name.upper()}": str(value) for name, value in given.items()}
 
     def _password(self) -> str | None:

@@ -9,7 +9,7 @@ from fedbus.client.client import Client
 from fedbus_core.job_state import RoundOf
 from fedbus_core.protocol.operator import DeviceView
 
-Device = dict[str, Any]  # a line of `fedbus devices --json`
+DeviceRow = dict[str, Any]  # a line of `fedbus devices --json`
 DeviceReport = tuple[str, DeviceView]  # with the site
 
 
@@ -23,7 +23,7 @@ class DeviceFilter:
     online: bool | None = None
     failing: bool = False
 
-    def apply(self, devices: Iterable[Device]) -> list[Device]:
+    def apply(self, devices: Iterable[DeviceRow]) -> list[DeviceRow]:
         words = self.text.lower().split()
         return [
             device
@@ -34,27 +34,27 @@ class DeviceFilter:
         ]
 
 
-async def read_devices(client: Client) -> list[Device]:
+async def read_devices(client: Client) -> list[DeviceRow]:
     """By id. It needs a leader and a server, but no quorum."""
     state = await client.staffed()
     pages = await asyncio.gather(*(_ask(client, server) for server in state.servers))
     job = state.committed.job.id if state.committed and state.committed.job else None
-    return merge((sighting for found in pages for sighting in found), job)
+    return merge((report for found in pages for report in found), job)
 
 
-def merge(sightings: Iterable[DeviceReport], job: str | None) -> list[Device]:
+def merge(reports: Iterable[DeviceReport], job: str | None) -> list[DeviceRow]:
     """Each server hears every hello at its site, but only a device's home sees it work."""
 
     def recency(counted: RoundOf) -> tuple[bool, int]:
         return counted.job == job, counted.round
 
-    def freshness(sighting: DeviceReport) -> tuple[bool, bool, float]:
-        view = sighting[1]
+    def freshness(report: DeviceReport) -> tuple[bool, bool, float]:
+        view = report[1]
         return not view.online, view.heard is None, view.heard or 0
 
     by_id: dict[str, list[DeviceReport]] = {}
-    for sighting in sightings:
-        by_id.setdefault(sighting[1].id, []).append(sighting)
+    for report in reports:
+        by_id.setdefault(report[1].id, []).append(report)
     devices = []
     for _, seen in sorted(by_id.items()):
         seen.sort(key=freshness)
@@ -79,6 +79,6 @@ def _named(round: RoundOf | None) -> dict[str, Any] | None:
     return round._asdict() if round else None
 
 
-def _text(device: Device) -> str:
+def _text(device: DeviceRow) -> str:
     fields = (device[name] or "" for name in ("id", "site", "version", "error"))
     return " ".join([*fields, *device["tags"]]).lower()

@@ -24,7 +24,7 @@ class JobHistory(NamedTuple):
 
 class HistoryFeed:
     def __init__(self, client: Client) -> None:
-        self.volume = JobHistory(None, [])
+        self.history = JobHistory(None, [])
         self._client = client
         self._end: object = None  # what was present when a job had been read to its end
 
@@ -36,11 +36,11 @@ class HistoryFeed:
             key, job = self._present()
             if job is None:
                 continue
-            if key != self.volume.key:
-                recovered = bool(self.volume.lines) and self.volume.lines[0].job == job.id
-                told = min(job.round, self.volume.last_round) if recovered else 0
-                self.volume = JobHistory(key, [])
-            after, kit = self.volume.last_round, self._client.link.member
+            if key != self.history.key:
+                recovered = bool(self.history.lines) and self.history.lines[0].job == job.id
+                told = min(job.round, self.history.last_round) if recovered else 0
+                self.history = JobHistory(key, [])
+            after, kit = self.history.last_round, self._client.link.kit
             if kit and kit.role == "viewer":  # it may fetch nothing, but a state has the last line
                 after = max(after, job.round - 1)
             follower = Follower(self._client, job.id, after)
@@ -48,7 +48,7 @@ class HistoryFeed:
                 async for line in follower:
                     if self._present()[0] not in (None, key):
                         break
-                    self.volume.lines.append(line)
+                    self.history.lines.append(line)
                     if line.round > told:
                         on_line(line)
                 else:
@@ -58,7 +58,7 @@ class HistoryFeed:
 
     def is_current(self) -> bool:
         key, job = self._present()
-        return job is None or (key, job.round) == (self.volume.key, self.volume.last_round)
+        return job is None or (key, job.round) == (self.history.key, self.history.last_round)
 
     def _present(self) -> tuple[str | None, JobState | None]:
         state = self._client.state

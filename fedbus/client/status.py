@@ -11,17 +11,17 @@ from fedbus_core.protocol.control import HEARTBEAT, OpenRound, State, Summary
 
 LEADER_SECONDS = 2 * HEARTBEAT
 
-Status = dict[str, Any]
+FleetStatus = dict[str, Any]
 
 
-async def read_status(client: Client) -> Status:
+async def read_status(client: Client) -> FleetStatus:
     state = await client.look(LEADER_SECONDS)
     if state and state.servers:  # a new leader does not yet know which record is the newest
         await client.until(lambda: client.state and client.state.settled, HEARTBEAT)
     return status_of(client)
 
 
-def status_of(client: Client) -> Status:
+def status_of(client: Client) -> FleetStatus:
     """As it stands now, with no wait."""
     place = {"fleet": client.link.fleet_name, "broker": str(client.link.endpoint)}
     if state := client.state:
@@ -45,7 +45,7 @@ def status_of(client: Client) -> Status:
     }
 
 
-def describe(state: State) -> Status:
+def describe(state: State) -> FleetStatus:
     record = state.committed
     job, released = (record.job, record.released) if record else (None, None)
     opening = state.step.round if state.step else None
@@ -70,7 +70,7 @@ def describe(state: State) -> Status:
     }
 
 
-def gauges(status: Status, lines: Sequence[Summary]) -> dict[str, Any] | None:
+def gauges(status: FleetStatus, lines: Sequence[Summary]) -> dict[str, Any] | None:
     """The counter and the timer to show: the open round's, or else the last one's.
 
     A quick round is over before the leader reports any of its counts, and would always show zeros.

@@ -23,31 +23,33 @@ ID_FILE = "id"
 
 
 class Identity:
-    def __init__(self, link: ConnectionOptions, id: str, folder: StateFolder) -> None:
+    def __init__(self, connection: ConnectionOptions, id: str, folder: StateFolder) -> None:
         self.id, self.folder = id, folder
-        self.credentials = Credentials(link, link.member, id, folder) if link.member else None
-        self._link = link
+        self.credentials = (
+            Credentials(connection, connection.kit, id, folder) if connection.kit else None
+        )
+        self._connection = connection
 
     def serve(self, roles: Sequence[Role], throttle: Throttle | None = None) -> None:
         """Run the roles until the process is told to stop."""
-        link, log, renewers = self._link, roles[0].log, []
-        log.info("started", fleet=link.fleet_name, state=str(self.folder.path))
+        connection, log, renewers = self._connection, roles[0].log, []
+        log.info("started", fleet=connection.fleet_name, state=str(self.folder.path))
         if self.credentials:
             self.credentials.obtain()
-            link, renewers = self.credentials.link(), [self.credentials.renewer()]
-        run_daemon(link.shell(roles, beside=renewers, throttle=throttle))
+            connection, renewers = self.credentials.connection(), [self.credentials.renewer()]
+        run_daemon(connection.shell(roles, beside=renewers, throttle=throttle))
         log.info("stopped")
 
 
 @contextmanager
 def identity(
-    role: str, link: ConnectionOptions, id: str | None, state: Path | None
+    role: str, connection: ConnectionOptions, id: str | None, state: Path | None
 ) -> Iterator[Identity]:
-    if link.member and link.member.role != "enrolment":
-        id = link.settle("id", id, "")
+    if connection.kit and connection.kit.role != "enrolment":
+        id = connection.settle("id", id, "")
     if id is not None:
         check_id(id, "an --id")
-    with StateFolder(state or default_state(role, link.fleet_name, id)) as folder:
+    with StateFolder(state or default_state(role, connection.fleet_name, id)) as folder:
         try:
             kept = _kept_id(folder)
             if id and kept and id != kept and role != "agent":  # its votes are in that name
@@ -55,14 +57,14 @@ def identity(
                     f"{folder.path} is the state folder of {kept!r}. "
                     f"Start with --id {kept}, or give {id!r} its own folder with --state."
                 )
-            id = id or kept or new_id(link.member.site if link.member else HUB)
+            id = id or kept or new_id(connection.kit.site if connection.kit else HUB)
             if id != kept:
                 folder.write(ID_FILE, f"{id}\n".encode())
         except OSError as error:
             raise FedbusError(
                 f"Cannot keep the id in {folder.path}: {error.strerror}. Check --state."
             ) from None
-        yield Identity(link, id, folder)
+        yield Identity(connection, id, folder)
 
 
 def default_state(role: str, fleet: str, id: str | None) -> Path:

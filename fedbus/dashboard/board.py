@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
-from fedbus.client.devices import Device, DeviceFilter, read_devices
+from fedbus.client.devices import DeviceFilter, DeviceRow, read_devices
 from fedbus.client.history_feed import HistoryFeed, JobHistory
-from fedbus.client.status import Status, gauges, status_of
+from fedbus.client.status import FleetStatus, gauges, status_of
 from fedbus.dashboard.document import rows
 from fedbus_core.errors import FedbusError
 
@@ -27,8 +27,8 @@ class Board:
         self._of_run = of_run
         self._client: Client | None = None
         self._chronicle: HistoryFeed | None = None
-        self._last: Status | None = None  # once the fleet is no longer followed
-        self._devices: list[Device] | None = None
+        self._last: FleetStatus | None = None  # once the fleet is no longer followed
+        self._devices: list[DeviceRow] | None = None
         self._census_error: str | None = None
         self._wanted = False  # someone has looked at the devices since the last census
 
@@ -54,7 +54,7 @@ class Board:
     def live(self, key: str | None, held: int) -> dict[str, Any]:
         """For a page that holds that many lines of the history with that key."""
         client = self._client
-        volume = self._chronicle.volume if self._chronicle else JobHistory(None, [])
+        volume = self._chronicle.history if self._chronicle else JobHistory(None, [])
         start = held if key == volume.key and 0 <= held <= len(volume.lines) else 0
         lines = volume.lines[start : start + ROUNDS_AT_ONCE]
         source = "live" if client is None or client.connected else "no broker"

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from fedbus.client.status import Status, gauges
+from fedbus.client.status import FleetStatus, gauges
 from fedbus_core.protocol.control import Summary
 
 SCRIPTS = ("format.js", "chart.js", "history.js", "fleet.js", "main.js")
@@ -20,7 +20,7 @@ def rows(lines: Sequence[Summary]) -> list[dict[str, Any]]:
     return [line.model_dump(exclude=UNSHOWN, exclude_none=True) for line in lines]
 
 
-def report(status: Status, lines: Sequence[Summary]) -> bytes:
+def report(status: FleetStatus, lines: Sequence[Summary]) -> bytes:
     present = {"source": "report", "status": status, "gauges": gauges(status, lines)}
     return document(present | {"start": 0, "rounds": rows(lines)})
 

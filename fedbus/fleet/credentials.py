@@ -25,8 +25,10 @@ LONGEST_PAUSE = 20.0  # seconds, when very many devices enrol at once
 
 
 class Credentials:
-    def __init__(self, link: "ConnectionOptions", kit: Kit, id: str, folder: StateFolder) -> None:
-        self._link, self._kit, self._id, self._folder = link, kit, id, folder
+    def __init__(
+        self, connection: "ConnectionOptions", kit: Kit, id: str, folder: StateFolder
+    ) -> None:
+        self._connection, self._kit, self._id, self._folder = connection, kit, id, folder
         self._enrols = kit.role == "enrolment"
         self.user = user_name("device" if self._enrols else kit.role, id)
         # Named for their source: an enrolled device outlasts its kit, but not its fleet or its id.
@@ -54,18 +56,20 @@ class Credentials:
                 "Check --state."
             ) from None
 
-    def link(self) -> "ConnectionOptions":
-        return replace(self._link, cert=self._certificate, key=self._key)
+    def connection(self) -> "ConnectionOptions":
+        return replace(self._connection, cert=self._certificate, key=self._key)
 
     def renewer(self) -> Renewer:
-        return Renewer(self._link.topics, self.user, self._certificate.read_text(), self._store)
+        return Renewer(
+            self._connection.topics, self.user, self._certificate.read_text(), self._store
+        )
 
     def _store(self, certificate: str) -> None:
         """Only one that fits the key takes the place of the old."""
         trial = self._certificate.with_suffix(".new")
         self._folder.write(trial.name, certificate.encode())
         try:
-            replace(self._link.endpoint, cert=trial, key=self._key)
+            replace(self._connection.endpoint, cert=trial, key=self._key)
         finally:
             self._folder.delete(trial.name)
         self._folder.write(self._certificate.name, certificate.encode())
@@ -94,8 +98,8 @@ class Credentials:
         while True:
             seat = random.randint(1, self._kit.seats)
             user = user_name("enrolment", seat_id(self._kit.id, seat))
-            applicant = Applicant(self._link.topics, user, self._id, request)
-            broker = replace(self._link.endpoint, cert=self._kit.certificate(seat))
+            applicant = Applicant(self._connection.topics, user, self._id, request)
+            broker = replace(self._connection.endpoint, cert=self._kit.certificate(seat))
             await Shell([applicant], broker, client_id=user).run()
             if applicant.answer:
                 return applicant.answer

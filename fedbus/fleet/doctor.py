@@ -15,7 +15,7 @@ from fedbus_broker.mqtt.address import Address
 from fedbus_broker.mqtt.errors import Failure
 from fedbus_broker.mqtt.probe import probe
 from fedbus_broker.security import acl
-from fedbus_broker.security.acl import Member
+from fedbus_broker.security.acl import FleetMember
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.protocol.control import HEARTBEAT
@@ -57,12 +57,14 @@ class Finding(NamedTuple):
 
 
 class Examination:
-    """Of one of the link's addresses. Without a `member`, its own rules are not checked."""
+    """Of one of the connection's addresses. Without a `member`, its own rules are not checked."""
 
-    def __init__(self, link: ConnectionOptions, address: Address, member: Member | None) -> None:
-        self._topics, self._broker = link.topics, link.endpoint
+    def __init__(
+        self, connection: ConnectionOptions, address: Address, member: FleetMember | None
+    ) -> None:
+        self._topics, self._broker = connection.topics, connection.endpoint
         self._address, self._member = address, member
-        self._nowhere = f"{link.topics.root}doctor"  # which nobody reads
+        self._nowhere = f"{connection.topics.root}doctor"  # which nobody reads
 
     async def findings(self) -> AsyncIterator[Finding]:
         try:
@@ -92,7 +94,7 @@ class Examination:
                 return
 
     async def _delay(self) -> Finding:
-        """Of two receipts that are due together, a broker without TCP_NODELAY holds one back."""
+        """Of two acks that are due together, a broker without TCP_NODELAY holds one back."""
         gaps, message = [], (self._nowhere, b"")
         async with probe(self._broker, self._address) as connection:
             for _ in range(9):
@@ -126,10 +128,10 @@ class Examination:
     async def _passes(self, size: int) -> bool:
         async with probe(self._broker, self._address) as connection:
             try:
-                (receipt,) = await connection.send((self._nowhere, bytes(size)))
+                (ack,) = await connection.send((self._nowhere, bytes(size)))
             except Failure:
                 return False
-        return receipt.reason in ("Success", "No matching subscribers", DENIED)
+        return ack.reason in ("Success", "No matching subscribers", DENIED)
 
     async def _own_rules(self) -> Finding | None:
         if (member := self._member) is None:
@@ -174,12 +176,12 @@ class Examination:
     async def _may_write(self, topic: str) -> bool:
         async with probe(self._broker, self._address) as connection:
             try:
-                (receipt,) = await connection.send((topic, b""))
+                (ack,) = await connection.send((topic, b""))
             except Failure as failure:
                 if "not authorised" in str(failure):  # some brokers hang up to say so
                     return False
                 raise
-        return receipt.reason != DENIED
+        return ack.reason != DENIED
 
     async def _leader(self) -> Finding | None:
         if self._member and self._member.role in ("device", "enrolment"):

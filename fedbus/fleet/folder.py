@@ -16,11 +16,11 @@ from typing import Self
 
 from fedbus.fleet import settings as settings_file
 from fedbus.fleet.kit import Kit
-from fedbus.fleet.members_db import Entry, MembersDb
+from fedbus.fleet.members_db import MemberEntry, MembersDb
 from fedbus.fleet.settings import HUB, Settings
 from fedbus_broker.mqtt.address import Broker
 from fedbus_broker.security import acl, mosquitto_config
-from fedbus_broker.security.acl import Kind
+from fedbus_broker.security.acl import MemberRole
 from fedbus_broker.security.certificates import (
     AUTHORITY_SECONDS,
     DAY,
@@ -33,7 +33,7 @@ from fedbus_broker.security.mosquitto_config import CA, CERT, CONFIGURATION, KEY
 from fedbus_core.errors import FedbusError
 from fedbus_core.protocol.topics import check_id
 
-REGISTER = "register.sqlite"
+MEMBERS_DB = "register.sqlite"
 REGISTRAR, REVOKER = "fleet-registrar", "fleet-operator"  # the folder's own members
 NAME_LENGTH = 48  # a certificate's name has room for 64 letters, with the seat and the role
 ENROLMENT_DEVICES, ENROLMENT_DAYS = 100, 30.0
@@ -65,7 +65,7 @@ class FleetFolder:
                 yield folder
                 path.mkdir(exist_ok=True)
                 path.chmod(0o700)
-                # Entry by entry, since the folder may be a shell's working folder, or a mount.
+                # Moved one by one, since `path` may be a shell's working folder, or a mount.
                 for entry in sorted(folder.path.iterdir(), key=lambda e: e.suffix == ".toml"):
                     shutil.move(entry, path)
         except OSError as error:
@@ -82,7 +82,7 @@ class FleetFolder:
         _write(path / "authority", {KEY: authority.key, CERT: authority.certificate})
         _write(path / "broker", {CA: authority.certificate, CERT: own.pem, KEY: key})
         _write(path / "broker" / "conf.d", {})
-        MembersDb.create(path / REGISTER)
+        MembersDb.create(path / MEMBERS_DB)
         folder = cls(path)
         folder.add("registrar", REGISTRAR)
         if settings.site == HUB:
@@ -98,8 +98,8 @@ class FleetFolder:
             except ValueError:
                 raise FedbusError(f"The files in {place} are damaged. Restore them.") from None
 
-    def register(self, *, write: bool = False) -> AbstractContextManager[MembersDb]:
-        return MembersDb.open(self.path / REGISTER, write=write)
+    def members_db(self, *, write: bool = False) -> AbstractContextManager[MembersDb]:
+        return MembersDb.open(self.path / MEMBERS_DB, write=write)
 
     def kit(self, id: str) -> Path:
         return self.path / ("authority" if id in (REGISTRAR, REVOKER) else "kits") / id
@@ -109,7 +109,7 @@ class FleetFolder:
 
     def add(
         self,
-        role: Kind,
+        role: MemberRole,
         id: str,
         *,
         coordinates: bool = False,
@@ -117,45 +117,45 @@ class FleetFolder:
         days: float = ENROLMENT_DAYS,
     ) -> Path:
         """Returns the kit. `places` and `days` are for an enrolment kit."""
-        entry = Entry(id, role, coordinates=coordinates)
+        entry = MemberEntry(id, role, coordinates=coordinates)
         seconds = self.settings.days * DAY if role in acl.RENEWING else AUTHORITY_SECONDS
         if role == "enrolment":
             entry.places, seconds = places, days * DAY
-        with self._disk(), self.register(write=True) as register:
-            self._admit(register, entry, seconds, self.kit(id))
+        with self._disk(), self.members_db(write=True) as db:
+            self._admit(db, entry, seconds, self.kit(id))
         return self.kit(id)
 
     def add_site(self, name: str, hosts: tuple[str, ...], port: int) -> Path:
         """Returns the site's own fleet folder."""
-        entry, path = Entry(name, "site"), self.site(name)
-        with self._disk(), self.register(write=True) as register:
-            self._check(register, entry)
+        entry, path = MemberEntry(name, "site"), self.site(name)
+        with self._disk(), self.members_db(write=True) as db:
+            self._check(db, entry)
             settings = self.settings.model_copy(update={"site": name, "hosts": hosts, "port": port})
             with FleetFolder.create(path, settings) as site:
-                self._admit(register, entry, AUTHORITY_SECONDS, site.path / "bridge")
+                self._admit(db, entry, AUTHORITY_SECONDS, site.path / "bridge")
                 site.add("server", acl.site_servers(name)[0])
                 site.add("enrolment", "enrolment")
         return path
 
-    def issue(self, register: MembersDb, entry: Entry, now: float, seconds: float) -> list[str]:
+    def issue(self, db: MembersDb, entry: MemberEntry, now: float, seconds: float) -> list[str]:
         """A certificate for each seat. The entry takes the first."""
         users = [acl.user_name(entry.role, id) for id in acl.seat_ids(entry.member)]
         issued = [self.authority.issue(user, entry.public_key, now, seconds) for user in users]
         for certificate in issued:
-            register.note_serial(certificate.serial, entry.id)
+            db.note_serial(certificate.serial, entry.id)
         entry.certificate, entry.issued, entry.expires = issued[0].pem, now, issued[0].expires
         return [certificate.pem for certificate in issued]
 
-    def revoke(self, ids: list[str], site: str | None = None) -> list[Entry]:
+    def revoke(self, ids: list[str], site: str | None = None) -> list[MemberEntry]:
         """With `site`, the ids are of that site's devices, which the hub does not know."""
         entries = []
-        with self._disk(), self.register(write=True) as register:
-            if site is not None and not ((found := register.find(site)) and found.role == "site"):
+        with self._disk(), self.members_db(write=True) as db:
+            if site is not None and not ((found := db.find(site)) and found.role == "site"):
                 raise FedbusError(f"{self.path} has no site {site!r}. See `fedbus fleet list`.")
             for id in ids:
-                entry = register.find(check_id(id, "a member's id"))
+                entry = db.find(check_id(id, "a member's id"))
                 if entry is None and site and id.startswith(acl.site_prefix(site)):
-                    register.add(entry := Entry(id, "device", via=site))
+                    db.add(entry := MemberEntry(id, "device", via=site))
                 if entry is None or entry.id in (REGISTRAR, REVOKER):
                     raise FedbusError(
                         f"{self.path} has no member {id!r}, so nothing was revoked. See `fedbus "
@@ -164,9 +164,9 @@ class FleetFolder:
                 if site is not None and entry.via != site:
                     raise FedbusError(f"{id!r} is a member of the hub. Leave out --site.")
                 entry.revoked = True
-                register.update(entry)
+                db.update(entry)
                 entries.append(entry)
-            self._write_rules(register)
+            self._write_rules(db)
         return entries
 
     def configure(self) -> Path:
@@ -177,13 +177,13 @@ class FleetFolder:
             kit = Kit.read(self.path / "bridge")
             hub = Broker.parse(kit.broker).addresses
             lines += mosquitto_config.bridge(settings.topics, settings.site, hub, kit.folder)
-        with self._disk(), self.register(write=True) as register:
+        with self._disk(), self.members_db(write=True) as db:
             _write(self.broker / "conf.d", {})
             _write(self.broker, {CONFIGURATION: "\n".join([*lines, ""])})
-            self._write_rules(register)
+            self._write_rules(db)
         return self.broker / CONFIGURATION
 
-    def misfit(self, register: MembersDb, role: Kind, id: str) -> str | None:
+    def name_conflict(self, db: MembersDb, role: MemberRole, id: str) -> str | None:
         """Why this name could clash with one on another broker of the fleet."""
         site = self.settings.site
         if site != HUB:
@@ -194,22 +194,22 @@ class FleetFolder:
                 return f"This site's servers are named {servers[0]} to {servers[-1]}. Use one."
             return None
         for name in (id.partition(".")[0], id.rpartition("-")[0]):
-            owner = register.find(name)
+            owner = db.find(name)
             if owner and owner.role == "site" and _is_of_site(id, owner.id):
                 return f"{id!r} is kept for the site {owner.id}. Use another name."
         return None
 
-    def rules(self, register: MembersDb) -> str:
-        return "\n".join([*acl.fleet_rules(self.settings.topics, register.ruled()), ""])
+    def rules(self, db: MembersDb) -> str:
+        return "\n".join([*acl.fleet_rules(self.settings.topics, db.with_own_rules()), ""])
 
-    def _admit(self, register: MembersDb, entry: Entry, seconds: float, place: Path) -> None:
-        self._check(register, entry)
+    def _admit(self, db: MembersDb, entry: MemberEntry, seconds: float, place: Path) -> None:
+        self._check(db, entry)
         settings, key = self.settings, new_key()
         entry.public_key = public_key(key)
-        certificates = self.issue(register, entry, time.time(), seconds)
-        register.add(entry)
+        certificates = self.issue(db, entry, time.time(), seconds)
+        db.add(entry)
         if entry.role != "device":
-            self._write_rules(register)
+            self._write_rules(db)
         kit = Kit(
             folder=place,
             role=entry.role,
@@ -223,7 +223,7 @@ class FleetFolder:
         )
         _write(place, kit.files(self.authority.certificate, key, certificates))
 
-    def _check(self, register: MembersDb, entry: Entry) -> None:
+    def _check(self, db: MembersDb, entry: MemberEntry) -> None:
         id, role, site = check_id(entry.id, "a member's name"), entry.role, self.settings.site
         if role != "device" and len(id) > NAME_LENGTH:
             raise FedbusError(f"The name {id!r} is over {NAME_LENGTH} letters. Shorten it.")
@@ -235,20 +235,20 @@ class FleetFolder:
             raise FedbusError(
                 f"{site!r} is a site, and this role belongs at the hub. Add it there."
             )
-        if reason := self.misfit(register, role, id):
+        if reason := self.name_conflict(db, role, id):
             raise FedbusError(reason)
-        kept = [e.id for e in register.entries() if _is_of_site(e.id, id)] if role == "site" else []
+        kept = [e.id for e in db.entries() if _is_of_site(e.id, id)] if role == "site" else []
         for name in (id, *kept):
-            if register.find(name) or name == HUB:
+            if db.find(name) or name == HUB:
                 raise FedbusError(
                     f"The name {name!r} is taken, and not even a revoked one is given out again. "
                     "Use another."
                 )
 
-    def _write_rules(self, register: MembersDb) -> None:
-        revoked = self.authority.revocation_list(register.revoked_serials())
-        _write(self.broker, {RULES: self.rules(register), REVOKED: revoked})
-        register.note_written()
+    def _write_rules(self, db: MembersDb) -> None:
+        revoked = self.authority.revocation_list(db.revoked_serials())
+        _write(self.broker, {RULES: self.rules(db), REVOKED: revoked})
+        db.note_written()
 
     @contextmanager
     def _disk(self) -> Iterator[None]:

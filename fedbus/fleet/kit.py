@@ -10,7 +10,7 @@ from typing import Annotated, BinaryIO, Self
 
 from pydantic import Field, ValidationError
 
-from fedbus_broker.security.acl import Kind
+from fedbus_broker.security.acl import MemberRole
 from fedbus_broker.security.mosquitto_config import CA, CERT, KEY
 from fedbus_core.errors import FedbusError
 from fedbus_core.values import Id, Value
@@ -21,7 +21,7 @@ SETTINGS = "kit.toml"
 
 class Kit(Value):
     folder: Path = Field(exclude=True)
-    role: Kind
+    role: MemberRole
     id: Id
     fleet: Id
     topic_prefix: str
@@ -78,7 +78,7 @@ class Kit(Value):
     def certificate(self, seat: int = 1) -> Path:
         return self.folder / (CERT if seat == 1 else f"cert-{seat}.pem")
 
-    def require(self, *roles: Kind) -> None:
+    def require(self, *roles: MemberRole) -> None:
         if self.role not in roles:
             raise FedbusError(
                 f"This needs a kit for the role {' or '.join(roles)}, and {self.folder} is for "

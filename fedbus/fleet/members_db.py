@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from fedbus_broker.security.acl import Kind, Member
+from fedbus_broker.security.acl import FleetMember, MemberRole
 from fedbus_core.errors import FedbusError
 
 SCHEMA = """
@@ -22,11 +22,11 @@ INSERT INTO broker VALUES (0, 0);
 
 
 @dataclass(slots=True)
-class Entry:
+class MemberEntry:
     """An id is never given out again, not even once it is revoked."""
 
     id: str
-    role: Kind
+    role: MemberRole
     public_key: str = ""  # empty for a site's device, which is here only to be revoked
     certificate: str = ""  # the newest
     issued: float = 0
@@ -37,8 +37,8 @@ class Entry:
     revoked: bool = False
 
     @property
-    def member(self) -> Member:
-        return Member(self.role, self.id, bool(self.coordinates), bool(self.revoked))
+    def member(self) -> FleetMember:
+        return FleetMember(self.role, self.id, bool(self.coordinates), bool(self.revoked))
 
 
 class MembersDb:
@@ -64,22 +64,22 @@ class MembersDb:
         except sqlite3.Error as error:
             raise FedbusError(f"Cannot use the fleet's register {file}: {error}.") from None
 
-    def find(self, id: str) -> Entry | None:
+    def find(self, id: str) -> MemberEntry | None:
         row = self._run("SELECT * FROM members WHERE id = ?", (id,)).fetchone()
-        return Entry(*row) if row else None
+        return MemberEntry(*row) if row else None
 
-    def entries(self) -> list[Entry]:
-        return [Entry(*row) for row in self._run("SELECT * FROM members ORDER BY rowid")]
+    def entries(self) -> list[MemberEntry]:
+        return [MemberEntry(*row) for row in self._run("SELECT * FROM members ORDER BY rowid")]
 
-    def ruled(self) -> list[Member]:
+    def with_own_rules(self) -> list[FleetMember]:
         """Those that need access rules of their own."""
         rows = self._run("SELECT * FROM members WHERE role != 'device' OR revoked ORDER BY rowid")
-        return [Entry(*row).member for row in rows]
+        return [MemberEntry(*row).member for row in rows]
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: MemberEntry) -> None:
         self._run("INSERT INTO members VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(entry))
 
-    def update(self, entry: Entry) -> None:
+    def update(self, entry: MemberEntry) -> None:
         self._run(
             "UPDATE members SET certificate = ?, issued = ?, expires = ?, places = ?, revoked = ? "
             "WHERE id = ?",
@@ -93,7 +93,7 @@ class MembersDb:
         rows = self._run("SELECT serial FROM serials JOIN members USING (id) WHERE revoked")
         return [serial for (serial,) in rows]
 
-    def editions(self) -> tuple[int, int]:
+    def config_versions(self) -> tuple[int, int]:
         """Of the broker's files: the last that was written, and the last that it has loaded."""
         written, loaded = self._run("SELECT written, loaded FROM broker").fetchone()
         return written, loaded
@@ -101,5 +101,5 @@ class MembersDb:
     def note_written(self) -> None:
         self._run("UPDATE broker SET written = written + 1")
 
-    def note_loaded(self, edition: int) -> None:
-        self._run("UPDATE broker SET loaded = ?", (edition,))
+    def note_loaded(self, version: int) -> None:
+        self._run("UPDATE broker SET loaded = ?", (version,))

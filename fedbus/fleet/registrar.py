@@ -7,7 +7,7 @@ import structlog
 
 from fedbus.fleet.enrolment import Answer, Application, Renewal, fingerprint
 from fedbus.fleet.folder import FleetFolder
-from fedbus.fleet.members_db import Entry, MembersDb
+from fedbus.fleet.members_db import MemberEntry, MembersDb
 from fedbus_broker.security.acl import RENEWING, certified, certify, member_id, user_name
 from fedbus_broker.security.certificates import DAY, requested_key
 from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
@@ -78,21 +78,21 @@ class EnrolmentPolicy:
         self._lifetime = folder.settings.days * DAY
 
     def __call__(self, user: str, question: Application | Renewal) -> Answer | None:
-        with self._folder.register(write=True) as register:
-            asker = register.find(member_id(user))
+        with self._folder.members_db(write=True) as db:
+            asker = db.find(member_id(user))
             if asker is None and isinstance(question, Renewal):
-                asker = self._readmit(register, user, question.certificate)
+                asker = self._readmit(db, user, question.certificate)
             if asker is None or asker.revoked:
                 return None
             if isinstance(question, Application):
                 entitled = asker.role == "enrolment" and user.endswith("@enrolment")
-                return self._enrol(register, asker, question) if entitled else None
+                return self._enrol(db, asker, question) if entitled else None
             entitled = asker.role in RENEWING and user == user_name(asker.role, asker.id)
-            return self._renew(register, asker, question) if entitled else None
+            return self._renew(db, asker, question) if entitled else None
 
-    def _enrol(self, register: MembersDb, kit: Entry, application: Application) -> Answer:
+    def _enrol(self, db: MembersDb, kit: MemberEntry, application: Application) -> Answer:
         id, now = application.id, self._clock()
-        key, known = requested_key(application.request), register.find(id)
+        key, known = requested_key(application.request), db.find(id)
         new_kit = "Make another with `fedbus fleet add DIR enrolment NAME`."
         if key is None:
             reason = "Its request is no signed request for a P-256 key."
@@ -105,39 +105,41 @@ class EnrolmentPolicy:
             return Answer(ticket=application.ticket, certificate=known.certificate)
         elif known:
             reason = "That name is taken. Give the agent another --id, or an empty state folder."
-        elif misfit := self._folder.misfit(register, "device", id):
-            reason = misfit
+        elif conflict := self._folder.name_conflict(db, "device", id):
+            reason = conflict
         elif now >= kit.expires:
             reason = f"The enrolment kit has expired. {new_kit}"
         elif not kit.places:
             reason = f"The enrolment kit has let in all the devices that it may. {new_kit}"
         else:
-            device = Entry(id, "device", key, via=kit.id)
-            self._folder.issue(register, device, now, self._lifetime)
-            register.add(device)
+            device = MemberEntry(id, "device", key, via=kit.id)
+            self._folder.issue(db, device, now, self._lifetime)
+            db.add(device)
             kit.places -= 1
-            register.update(kit)
+            db.update(kit)
             log.info("enrolled", device=id, kit=kit.id, places_left=kit.places)
             return Answer(ticket=application.ticket, certificate=device.certificate)
         log.warning("refused", device=id, kit=kit.id, reason=reason)
         return Answer(ticket=application.ticket, refused=reason)
 
-    def _readmit(self, register: MembersDb, user: str, certificate: str) -> Entry | None:
+    def _readmit(self, db: MembersDb, user: str, certificate: str) -> MemberEntry | None:
         """A register from a backup lacks the devices that came later, yet the broker takes them."""
         held = self._folder.authority.holder(certificate)
         if held is None or held.user != user or "@" in user:
             return None
-        device = Entry(user, "device", held.public_key, certificate, held.issued, held.expires)
-        register.add(device)
-        register.note_serial(held.serial, user)
+        device = MemberEntry(
+            user, "device", held.public_key, certificate, held.issued, held.expires
+        )
+        db.add(device)
+        db.note_serial(held.serial, user)
         log.warning("entered a device that the register lacked", device=user)
         return device
 
-    def _renew(self, register: MembersDb, member: Entry, renewal: Renewal) -> Answer:
+    def _renew(self, db: MembersDb, member: MemberEntry, renewal: Renewal) -> Answer:
         now = self._clock()
         if now >= (member.issued + member.expires) / 2:
-            self._folder.issue(register, member, now, self._lifetime)
-            register.update(member)
+            self._folder.issue(db, member, now, self._lifetime)
+            db.update(member)
             log.info("renewed", member=member.id)
         if renewal.ticket != fingerprint(member.certificate):
             return Answer(ticket=renewal.ticket, certificate=member.certificate)

@@ -14,6 +14,7 @@ import structlog
 
 from fedbus.client.connection import ConnectionOptions
 from fedbus.fleet.folder import REGISTRAR, FleetFolder
+from fedbus.fleet.kit import Kit
 from fedbus.fleet.registrar import EnrolmentPolicy, Registrar
 from fedbus_broker.local.child_process import child
 from fedbus_broker.local.start import MALLOC, START_SECONDS, find_mosquitto
@@ -47,8 +48,8 @@ def await_reload(folder: FleetFolder) -> bool:
         if unserved:
             return False
     deadline = time.monotonic() + RELOAD_SECONDS
-    wanted = _editions(folder)[0]
-    while (behind := _editions(folder)[1] < wanted) and time.monotonic() < deadline:
+    wanted = _config_versions(folder)[0]
+    while (behind := _config_versions(folder)[1] < wanted) and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS / 4)
     return not behind
 
@@ -98,9 +99,11 @@ class _Mosquitto:
 
 async def _attend(folder: FleetFolder, broker: _Mosquitto) -> None:
     settings = folder.settings
-    link = ConnectionOptions(settings.local.origin, kit=folder.kit(REGISTRAR))
+    connection = ConnectionOptions(settings.local.origin, kit=Kit.read(folder.kit(REGISTRAR)))
     shell = Shell(
-        [Registrar(link.topics, EnrolmentPolicy(folder))], link.endpoint, client_id=REGISTRAR
+        [Registrar(connection.topics, EnrolmentPolicy(folder))],
+        connection.endpoint,
+        client_id=REGISTRAR,
     )
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, shell.stop)
@@ -110,7 +113,7 @@ async def _attend(folder: FleetFolder, broker: _Mosquitto) -> None:
     try:
         while not running.done():
             broker.check()
-            written, loaded = await asyncio.to_thread(_editions, folder)
+            written, loaded = await asyncio.to_thread(_config_versions, folder)
             if written != loaded:
                 await broker.reload()
                 await asyncio.to_thread(_note_loaded, folder, written)
@@ -121,14 +124,14 @@ async def _attend(folder: FleetFolder, broker: _Mosquitto) -> None:
     log.info("stopped")
 
 
-def _editions(folder: FleetFolder) -> tuple[int, int]:
-    with folder.register() as register:
-        return register.editions()
+def _config_versions(folder: FleetFolder) -> tuple[int, int]:
+    with folder.members_db() as db:
+        return db.config_versions()
 
 
-def _note_loaded(folder: FleetFolder, edition: int) -> None:
-    with folder.register(write=True) as register:
-        register.note_loaded(edition)
+def _note_loaded(folder: FleetFolder, version: int) -> None:
+    with folder.members_db(write=True) as db:
+        db.note_loaded(version)
 
 
 @contextmanager

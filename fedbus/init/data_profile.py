@@ -20,7 +20,7 @@ MADE_UP_TARGET = "state"
 
 
 @dataclass(frozen=True)
-class Sample:
+class DataProfile:
     target: str
     features: list[str]
     left_out: dict[str, str]  # a column, and what it holds
@@ -33,7 +33,7 @@ class Sample:
     skipped_rows: int
 
 
-def study(data: Path, target: str | None) -> Sample:
+def profile_data(data: Path, target: str | None) -> DataProfile:
     paths = [path for path in map(Path, data_files(data)) if not is_npz(path)]
     files = [CsvFile(path, [target] if target else []) for path in paths]
     if not (files := [file for file in files if file.names and any(file.rows())]):
@@ -58,7 +58,7 @@ def study(data: Path, target: str | None) -> Sample:
     x, y = dataset.train.take(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
     assert y is not None
     mean, scale = zip(*map(_spread, x.reshape(len(x), -1).T), strict=True)
-    return Sample(
+    return DataProfile(
         target,
         features,
         left_out,

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 
-from fedbus.init.data_profile import MADE_UP_TARGET, Sample, made_up_csv, study
+from fedbus.init.data_profile import MADE_UP_TARGET, DataProfile, made_up_csv, profile_data
 from fedbus.runner.partition.devices import DEFAULT_DEVICES, reading
 from fedbus_core.errors import FedbusError
 from fedbus_edge_client.data.csv.cells import listed, quoted
 from fedbus_model.networks import mlp
 
-Template = Literal["onnx", "torch", "numpy"]
+TemplateName = Literal["onnx", "torch", "numpy"]
 
 TEMPLATES = Path(__file__).with_name("templates")
 HIDDEN = 64  # units in a hidden layer
@@ -29,68 +29,70 @@ IMBALANCE = 4  # classes are weighted once the commonest has this many times the
 HEAVIEST = 50  # class weight, so that one stray label does not steer the model
 
 
-def init(folder: Path, *, data: Path | None, target: str | None, template: Template) -> str:
+def init(folder: Path, *, data: Path | None, target: str | None, template: TemplateName) -> str:
     """Writes the files, if none of them is there yet, and returns what to tell the user."""
     files: dict[str, bytes] = {}
     if data is not None:
         with reading(data):
-            sample = study(data, target)
+            profile = profile_data(data, target)
     elif target is not None:
         raise FedbusError("--target names a column of your data. Add --data SAMPLE.csv.")
     else:
         data, files["sample.csv"] = folder / "sample.csv", made_up_csv().encode()
         with tempfile.TemporaryDirectory() as scratch:
             (path := Path(scratch, data.name)).write_bytes(files[data.name])
-            sample = study(path, MADE_UP_TARGET)
+            profile = profile_data(path, MADE_UP_TARGET)
 
-    devices = min(DEFAULT_DEVICES, max(2, sample.rows // ROWS_FOR_A_DEVICE))
-    files["job.toml"] = _toml(_job(folder, sample, template, sample.rows // devices)).encode()
+    devices = min(DEFAULT_DEVICES, max(2, profile.rows // ROWS_FOR_A_DEVICE))
+    files["job.toml"] = _toml(_job(folder, profile, template, profile.rows // devices)).encode()
     command = ["fedbus", "run", str(folder / "job.toml"), "--data", str(data)]
     if devices != DEFAULT_DEVICES and not data.is_dir():
         command += ["--devices", str(devices)]
     if template == "onnx":
-        files["model.onnx"] = _model(sample)
+        files["model.onnx"] = _model(profile)
     else:
-        files["weights.npz"] = _weights(sample)
+        files["weights.npz"] = _weights(profile)
         files["trainer.py"] = (TEMPLATES / f"{template}_trainer.py.txt").read_bytes()
         command += ["--trainer", f"{folder / 'trainer.py'}:train"]
     _write_new(folder, files)
-    lines = [f"Wrote {', '.join(files)} in {folder}.", *_findings(sample)]
+    lines = [f"Wrote {', '.join(files)} in {folder}.", *_findings(profile)]
     if "sample.csv" in files:
         lines.append("The sample is made up. Start from your own with --data and --target.")
     return "\n".join([*lines, "", "Train it:", f"  {shlex.join(command)}"])
 
 
-def _job(folder: Path, sample: Sample, template: Template, rows: int) -> dict[str, dict[str, Any]]:
+def _job(
+    folder: Path, profile: DataProfile, template: TemplateName, rows: int
+) -> dict[str, dict[str, Any]]:
     """The job file's tables, for devices with so many rows."""
     batch = min(256, max(16, rows // 100))
     epochs = min(10, math.ceil(STEPS * batch / max(rows, 1)))
     model: dict[str, Any] = {"file": "model.onnx" if template == "onnx" else "weights.npz"}
     train: dict[str, Any] = {"epochs": epochs, "batch_size": batch, "learning_rate": 0.05}
     extra: dict[str, Any] = {}
-    if sample.labels:
-        if weights := _class_weights(sample):
+    if profile.labels:
+        if weights := _class_weights(profile):
             (model if template == "onnx" else extra)["class_weights"] = weights
     elif template == "onnx":
         # Adam's steps do not depend on the target's unit, unless its squares are all but zero.
-        model["loss"] = "mse" if sample.target_scale > 0.01 else "mae"
+        model["loss"] = "mse" if profile.target_scale > 0.01 else "mae"
         train |= {"learning_rate": 0.003, "optimizer": "adam"}
     else:
         model["loss"] = "mse"
         train["learning_rate"] = 0.01
-        extra = {"target_mean": sample.target_mean, "target_scale": sample.target_scale}
-    data: dict[str, Any] = {"target": sample.target, "features": sample.features}
-    if sample.labels:
-        data["classes"] = list(sample.labels)
-    data |= {"mean": sample.mean, "scale": sample.scale, "holdout": 0.1}
+        extra = {"target_mean": profile.target_mean, "target_scale": profile.target_scale}
+    data: dict[str, Any] = {"target": profile.target, "features": profile.features}
+    if profile.labels:
+        data["classes"] = list(profile.labels)
+    data |= {"mean": profile.mean, "scale": profile.scale, "holdout": 0.1}
     name = folder.resolve().name.encode(errors="replace").decode()[:100] or "job"
     top = {"name": name, "rounds": ROUNDS}
     return {"": top, "model": model, "data": data, "train": train, "train.extra": extra}
 
 
-def _class_weights(sample: Sample) -> list[float] | None:
+def _class_weights(profile: DataProfile) -> list[float] | None:
     """Every class counts the same, and the mean over the rows stays near 1."""
-    rows = list((sample.labels or {}).values())
+    rows = list((profile.labels or {}).values())
     if not rows or max(rows) < IMBALANCE * min(rows):
         return None
     return [float(f"{min(HEAVIEST, sum(rows) / len(rows) / own):.3g}") for own in rows]
@@ -107,26 +109,26 @@ def _toml(tables: dict[str, dict[str, Any]]) -> str:
     return "\n".join(lines).replace("\x7f", r"\u007f") + "\n"
 
 
-def _model(sample: Sample) -> bytes:
-    network = mlp([len(sample.features), HIDDEN, HIDDEN, len(sample.labels or [sample.target])])
-    if sample.labels:
+def _model(profile: DataProfile) -> bytes:
+    network = mlp([len(profile.features), HIDDEN, HIDDEN, len(profile.labels or [profile.target])])
+    if profile.labels:
         return network
     # The layers learn a target of unit spread, and two constants put it in the column's unit.
     model = onnx.load_from_string(network)
     graph = model.graph
     output, graph.node[-1].output[0] = graph.output[0].name, "standard"
-    for name, value in ("target_scale", sample.target_scale), ("target_mean", sample.target_mean):
+    for name, value in ("target_scale", profile.target_scale), ("target_mean", profile.target_mean):
         graph.initializer.append(onnx.numpy_helper.from_array(np.array(value, np.float32), name))
     graph.node.append(onnx.helper.make_node("Mul", ["standard", "target_scale"], ["spread"]))
     graph.node.append(onnx.helper.make_node("Add", ["spread", "target_mean"], [output]))
     return bytes(model.SerializeToString())
 
 
-def _weights(sample: Sample) -> bytes:
+def _weights(profile: DataProfile) -> bytes:
     random = np.random.default_rng(0)
     arrays: dict[str, Any] = {}
-    outputs = len(sample.labels or [sample.target])
-    for name, shape in ("hidden", (HIDDEN, len(sample.features))), ("output", (outputs, HIDDEN)):
+    outputs = len(profile.labels or [profile.target])
+    for name, shape in ("hidden", (HIDDEN, len(profile.features))), ("output", (outputs, HIDDEN)):
         bound = shape[1] ** -0.5
         arrays[f"{name}.weight"] = random.uniform(-bound, bound, shape).astype(np.float32)
         arrays[f"{name}.bias"] = np.zeros(shape[0], np.float32)
@@ -146,17 +148,19 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
         raise FedbusError(f"Cannot write in {folder}: {error.strerror}. Name another.") from None
 
 
-def _findings(sample: Sample) -> list[str]:
-    kind = f"one of {listed(list(sample.labels))}" if sample.labels else "a quantity"
+def _findings(profile: DataProfile) -> list[str]:
+    kind = f"one of {listed(list(profile.labels))}" if profile.labels else "a quantity"
     lines = [
-        f"The model predicts {quoted(sample.target)}, {kind}.",
-        f"It reads {listed(sample.features)}, scaled as in the sample's {sample.rows:,} rows.",
+        f"The model predicts {quoted(profile.target)}, {kind}.",
+        f"It reads {listed(profile.features)}, scaled as in the sample's {profile.rows:,} rows.",
     ]
-    if sample.left_out:
-        columns = (f"{quoted(name)} (holds {what})" for name, what in sample.left_out.items())
+    if profile.left_out:
+        columns = (f"{quoted(name)} (holds {what})" for name, what in profile.left_out.items())
         lines.append(f"Left out: {', '.join(columns)}.")
-    if sample.skipped_rows:
-        lines.append(f"Rows with an empty cell are skipped: {sample.skipped_rows:,} of the sample.")
-    if _class_weights(sample):
+    if profile.skipped_rows:
+        lines.append(
+            f"Rows with an empty cell are skipped: {profile.skipped_rows:,} of the sample."
+        )
+    if _class_weights(profile):
         lines.append("Some classes are rare, so class_weights makes them count for more.")
     return lines

@@ -9,7 +9,7 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.tensors.weights import Weights
 
 
-def inherit(submission: Submission, earlier: Brief, buffer: Buffer) -> Submission:
+def warm_start(submission: Submission, earlier: Brief, buffer: Buffer) -> Submission:
     """The same job with the earlier one's values, also in the tensors that either job freezes."""
     brief, source = submission.brief, repr(earlier.job.name)
     learned = earlier.manifest.unpack(buffer)

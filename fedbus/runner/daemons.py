@@ -17,12 +17,12 @@ COORDINATOR = "coordinator"
 class Daemons:
     """Their state and logs are in `scratch`. With a `log_level` they log to standard error."""
 
-    def __init__(self, link: ConnectionOptions, scratch: Path, log_level: str | None) -> None:
+    def __init__(self, connection: ConnectionOptions, scratch: Path, log_level: str | None) -> None:
         self.servers: list[str] = []
         self._scratch, self._log_level = scratch, log_level
         # The user's own variables were meant for this run, not for each daemon in it.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("FEDBUS_")}
-        self._environment = inherited | link.environment()
+        self._environment = inherited | connection.environment()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._children = ExitStack()
 

@@ -17,10 +17,10 @@ BROKER_SECONDS = 10.0
 
 class Devices:
     def __init__(
-        self, link: ConnectionOptions, data: Mapping[str, Path | None], trainers: Trainers
+        self, connection: ConnectionOptions, data: Mapping[str, Path | None], trainers: Trainers
     ) -> None:
         self.trainers = {id: trainers.for_device() for id in data}
-        self._link, self._data = link, data
+        self._connection, self._data = connection, data
         self._workers = Workers(1 if trainers.is_function else None)
         self._shells: list[Shell] = []
         self._running: list[asyncio.Task[None]] = []
@@ -41,8 +41,12 @@ class Devices:
                 await asyncio.sleep(0.001)
                 self.check()
                 connecting = [agent for agent in connecting if not agent.connected]
-            connecting.append(Agent(id, self._link.topics, trainer, data=self._data[id], tags=tags))
-            self._shells.append(self._link.shell(connecting[-1:], self._workers, BROKER_SECONDS))
+            connecting.append(
+                Agent(id, self._connection.topics, trainer, data=self._data[id], tags=tags)
+            )
+            self._shells.append(
+                self._connection.shell(connecting[-1:], self._workers, BROKER_SECONDS)
+            )
             self._running.append(asyncio.create_task(self._run(self._shells[-1])))
 
     def check(self) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from fedbus_broker.shell.shell import SWITCH_SECONDS
+from fedbus_broker.shell.process_tuning import SWITCH_SECONDS
 
 T = TypeVar("T")
 

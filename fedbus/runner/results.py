@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedbus.client.status import Status
+from fedbus.client.status import FleetStatus
 from fedbus.dashboard.document import report
 from fedbus.job.model_files import replacing, write_model
 from fedbus_core.blob import Buffer
@@ -51,7 +51,11 @@ def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[s
 
 
 def conclude(
-    brief: Brief, buffer: Buffer, lines: Sequence[Summary], status: Status, paths: dict[str, Path]
+    brief: Brief,
+    buffer: Buffer,
+    lines: Sequence[Summary],
+    status: FleetStatus,
+    paths: dict[str, Path],
 ) -> RunResult:
     metrics = status["metrics"]
     for name, path in paths.items():

@@ -62,15 +62,15 @@ def run(
     `connection` takes the shared options, such as `fleet`, `user` and `ca`. Nothing is printed
     without `log_level` or `watcher`, and nothing is written without `out`.
     """
-    link, watcher = ConnectionOptions(broker, **connection), watcher or Watcher()
-    if link.kit:
+    if connection.pop("kit", None):
         raise FedbusError("A run makes its own fleet. Leave out --kit, or use `fedbus submit`.")
+    options, watcher = ConnectionOptions(broker, **connection), watcher or Watcher()
     settings, folder = _read(job)
     data, test, out = (None if p is None else Path(p).expanduser() for p in (data, test, out))
     trainers = Trainers(trainer, evaluate)
     is_onnx = settings.model.file.lower().endswith(".onnx")
     _check_options(trainers, is_onnx, data, split, devices, servers)
-    judge = Evaluator(test, trainers.own()) if test else None
+    evaluator = Evaluator(test, trainers.custom()) if test else None
     model_file = folder / Path(settings.model.file).expanduser()
     paths = output_paths(out, is_onnx, (model_file, data, test)) if out else {}
 
@@ -78,8 +78,8 @@ def run(
         stack.enter_context(_logging(log_level))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-")))
         members = [Peer("coordinator", COORDINATOR)]
-        link, place = _find_broker(stack, link, embedded, members)
-        daemons = stack.enter_context(Daemons(link, scratch, log_level))
+        options, place = _find_broker(stack, options, embedded, members)
+        daemons = stack.enter_context(Daemons(options, scratch, log_level))
         daemons.start(servers, _server_options(settings, test, trainers))
         members += [Peer("server", id) for id in daemons.servers]
 
@@ -97,12 +97,14 @@ def run(
         check_devices(settings.round, len(shares))
         members += [Peer("device", id) for id in shares]
         submission = prepare(settings, folder)
-        if judge:
-            judge(submission.brief, submission.weights)
-        own_judge = _in_turn(judge, trainers) if judge and trainers.is_function else None
-        fleet = Devices(link, shares, trainers)
+        if evaluator:
+            evaluator(submission.brief, submission.weights)
+        local_evaluator = (
+            _in_turn(evaluator, trainers) if evaluator and trainers.is_function else None
+        )
+        fleet = Devices(options, shares, trainers)
         watcher.start(len(shares), servers, place, submission.describe())
-        session = Session(link, daemons, fleet, submission, watcher, own_judge)
+        session = Session(options, daemons, fleet, submission, watcher, local_evaluator)
         return conclude(submission.brief, *run_on_own_loop(session.run()), paths)
 
 
@@ -122,12 +124,12 @@ def _check_options(
     devices: int | None,
     servers: int,
 ) -> None:
-    if not trainers.is_own and not is_onnx:
+    if not trainers.is_custom and not is_onnx:
         raise FedbusError(
             "This job's model is no ONNX file, so it needs your own trainer. "
             "Add --trainer FILE.py:NAME."
         )
-    if not data and (not trainers.is_own or split != "iid"):
+    if not data and (not trainers.is_custom or split != "iid"):
         raise FedbusError(
             "There is no data. Give --data a file to split, or a folder with an entry for each "
             "device."
@@ -139,16 +141,20 @@ def _check_options(
 
 
 def _find_broker(
-    stack: ExitStack, link: ConnectionOptions, embedded: bool, members: list[Peer]
+    stack: ExitStack, options: ConnectionOptions, embedded: bool, members: list[Peer]
 ) -> tuple[ConnectionOptions, str]:
-    """The link to use, and the broker's description. `members` may grow until the stack closes."""
-    if link.broker is None:
+    """Returns the options to connect with, and a description of the broker for the user.
+
+    On a shared broker, the retained messages of `members` are erased when the stack closes. The
+    caller may add to that list until then.
+    """
+    if options.broker is None:
         local = stack.enter_context(local_broker(embedded=embedded))
-        return replace(link, broker=local.url), f"{local.kind} at {local.url}"
+        return replace(options, broker=local.url), f"{local.kind} at {local.url}"
     if embedded:
         raise FedbusError("--embedded starts a broker, and --broker names one. Give one of them.")
-    run_on_own_loop(shared_broker.check_vacant(link))
-    own = replace(link, fleet=link.fleet or f"run-{secrets.token_hex(6)}")
+    run_on_own_loop(shared_broker.check_vacant(options))
+    own = replace(options, fleet=options.fleet or f"run-{secrets.token_hex(6)}")
     stack.callback(lambda: run_on_own_loop(shared_broker.sweep(own, members)))
     return own, f"the broker at {own.endpoint}, as fleet {own.fleet}"
 
@@ -172,10 +178,12 @@ def _numbered(devices: int | None) -> list[str]:
     return [f"device-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
 
-def _in_turn(judge: Evaluator, trainers: Trainers) -> Callable[[Brief, Buffer], dict[str, float]]:
+def _in_turn(
+    evaluator: Evaluator, trainers: Trainers
+) -> Callable[[Brief, Buffer], dict[str, float]]:
     def score(brief: Brief, weights: Buffer) -> dict[str, float]:
         with trainers.turn:
-            return judge.or_nothing(brief, weights)
+            return evaluator.or_nothing(brief, weights)
 
     return score
 

@@ -9,7 +9,7 @@ from fedbus.client.callbacks import Watcher
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus.client.history import Follower, newest_metrics
-from fedbus.client.status import Status, status_of
+from fedbus.client.status import FleetStatus, status_of
 from fedbus.job.submission import Submission
 from fedbus.runner.daemons import Daemons
 from fedbus.runner.devices import BROKER_SECONDS, Devices
@@ -32,7 +32,7 @@ class Session:
     watcher: Watcher
     judge: "Evaluator | None"  # one that cannot be sent to the servers
 
-    async def run(self) -> tuple[Buffer, list[Summary], Status]:
+    async def run(self) -> tuple[Buffer, list[Summary], FleetStatus]:
         """The final weights, the history, and the fleet's status with those weights' metrics."""
         brief, weights = self.submission.brief, self.submission.weights
         watchdog = Watchdog(brief.job.round, self.daemons, self.devices.trainers)

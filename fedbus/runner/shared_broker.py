@@ -15,20 +15,20 @@ from fedbus_core.protocol.topics import Peer, Topics
 QUIET_SECONDS = 0.25
 
 
-async def check_vacant(link: ConnectionOptions) -> None:
+async def check_vacant(connection: ConnectionOptions) -> None:
     """Also that the broker is there. A name that the run made up needs no more than that."""
-    async with Client(link) as client:
-        await client.look(0 if link.fleet is None else HEARTBEAT)
-        if link.fleet is not None and client.last_known:
+    async with Client(connection) as client:
+        await client.look(0 if connection.fleet is None else HEARTBEAT)
+        if connection.fleet is not None and client.last_known:
             raise FedbusError(
-                f"The broker already has a fleet {link.fleet!r}. Use `fedbus submit` to train on "
-                "it, or leave --fleet out to run beside it."
+                f"The broker already has a fleet {connection.fleet!r}. Use `fedbus submit` to "
+                "train on it, or leave --fleet out to run beside it."
             )
 
 
-async def sweep(link: ConnectionOptions, members: Iterable[Peer]) -> None:
+async def sweep(connection: ConnectionOptions, members: Iterable[Peer]) -> None:
     with suppress(FedbusError):  # the broker has gone
-        await link.shell([Sweeper(link.topics, members)], patience=0).run()
+        await connection.shell([Sweeper(connection.topics, members)], patience=0).run()
 
 
 class Sweeper(Role):

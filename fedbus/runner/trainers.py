@@ -28,19 +28,19 @@ class Trainers:
             )
         self._shared = CustomTrainer(trainer, evaluate) if callable(trainer) else None
         self.file = None if trainer is None or callable(trainer) else fspath(trainer)
-        self.is_own = trainer is not None
+        self.is_custom = trainer is not None
         self.is_function = self._shared is not None
         # A function may close over one model, so all its calls take turns.
         self.turn: AbstractContextManager[object] = (
             threading.Lock() if self._shared else nullcontext()
         )
 
-    def own(self) -> CustomTrainer | None:
+    def custom(self) -> CustomTrainer | None:
         """A file is loaded anew each time, so that devices share no globals."""
         return self._shared if self.file is None else CustomTrainer.load(self.file)
 
     def for_device(self) -> "DeviceTrainer":
-        return DeviceTrainer(self.own() or OnnxTrainer(), self.turn)
+        return DeviceTrainer(self.custom() or OnnxTrainer(), self.turn)
 
 
 class DeviceTrainer:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from onnx import AttributeProto, helper
 
 Shape = tuple[int | None, ...]  # None: it depends on the batch, or on a free axis
-Operand = Union["Wire", float, Sequence[int], NDArray[Any], None]
+Operand = Union["Edge", float, Sequence[int], NDArray[Any], None]
 
 
 @dataclass(eq=False, repr=False)
-class Wire:
-    """A tensor. `shape` and `dtype` are known for constants and, once probed, the user's wires."""
+class Edge:
+    """A tensor. `shape` and `dtype` are known for constants and, once probed, the user's edges."""
 
     name: str = ""  # empty until it is written, unless it is the user's
     node: "Node | None" = None  # what computes it
@@ -34,64 +34,64 @@ class Wire:
     def is_stored(self) -> bool:
         return self.node is None and self.value is not None
 
-    def redefine(self, source: "Wire") -> None:
-        """All that reads this wire reads `source` from now on."""
+    def redefine(self, source: "Edge") -> None:
+        """All that reads this edge reads `source` from now on."""
         self.node, self.value = Node("Identity", [source], [self]), None
 
-    def __add__(self, other: Operand) -> "Wire":
+    def __add__(self, other: Operand) -> "Edge":
         return op("Add", self, other)
 
-    def __sub__(self, other: Operand) -> "Wire":
+    def __sub__(self, other: Operand) -> "Edge":
         return op("Sub", self, other)
 
-    def __rsub__(self, other: float) -> "Wire":
+    def __rsub__(self, other: float) -> "Edge":
         return op("Sub", other, self)
 
-    def __mul__(self, other: Operand) -> "Wire":
+    def __mul__(self, other: Operand) -> "Edge":
         return op("Mul", self, other)
 
-    def __truediv__(self, other: Operand) -> "Wire":
+    def __truediv__(self, other: Operand) -> "Edge":
         return op("Div", self, other)
 
-    def __matmul__(self, other: Operand) -> "Wire":
+    def __matmul__(self, other: Operand) -> "Edge":
         return op("MatMul", self, other)
 
-    def __neg__(self) -> "Wire":
+    def __neg__(self) -> "Edge":
         return op("Neg", self)
 
-    def reshape(self, *shape: int) -> "Wire":
+    def reshape(self, *shape: int) -> "Edge":
         return op("Reshape", self, shape)
 
-    def transpose(self, *order: int) -> "Wire":
+    def transpose(self, *order: int) -> "Edge":
         return op("Transpose", self, perm=order)
 
-    def sum(self, axes: Iterable[int], keep: bool = False) -> "Wire":
+    def sum(self, axes: Iterable[int], keep: bool = False) -> "Edge":
         axes = list(axes)
         return op("ReduceSum", self, axes, keepdims=keep) if axes else self
 
-    def mean(self, axes: Iterable[int], keep: bool = False) -> "Wire":
+    def mean(self, axes: Iterable[int], keep: bool = False) -> "Edge":
         return op("ReduceMean", self, list(axes), keepdims=keep)
 
-    def part(self, axis: int, start: int, end: int = 2**62) -> "Wire":
+    def part(self, axis: int, start: int, end: int = 2**62) -> "Edge":
         return op("Slice", self, [start], [end], [axis])
 
-    def cast(self, dtype: str = "float32") -> "Wire":
+    def cast(self, dtype: str = "float32") -> "Edge":
         return op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-ABSENT = Wire()  # an optional input or output that is left out
+ABSENT = Edge()  # an optional input or output that is left out
 
 
 @dataclass(eq=False, repr=False)
 class Node:
     op: str
-    inputs: list[Wire]
-    outputs: list[Wire]
+    inputs: list[Edge]
+    outputs: list[Edge]
     attributes: dict[str, AttributeProto] = field(default_factory=dict)
     name: str = ""
     domain: str = ""
-    captured: list[Wire] = field(default_factory=list)  # what its subgraphs read from outside
-    body: tuple[list[Wire], list[Wire]] | None = None  # inputs and outputs, for a Scan of ours
+    captured: list[Edge] = field(default_factory=list)  # what its subgraphs read from outside
+    body: tuple[list[Edge], list[Edge]] | None = None  # inputs and outputs, for a Scan of ours
 
     def __str__(self) -> str:
         return f"{self.op} (node {self.name or self.outputs[0].name!r})"
@@ -102,19 +102,19 @@ class Node:
         value = helper.get_attribute_value(self.attributes[attribute])
         return value.decode() if isinstance(value, bytes) else value
 
-    def input(self, index: int) -> Wire:
+    def input(self, index: int) -> Edge:
         return self.inputs[index] if index < len(self.inputs) else ABSENT
 
     def setting(self, index: int, default: Any = None) -> Any:
         """An input that must be the same for every batch, as a number or a list."""
-        wire = self.input(index)
-        if wire is ABSENT:
+        edge = self.input(index)
+        if edge is ABSENT:
             return default
-        if wire.value is None:
-            raise Unsupported(f"its input {wire.name!r} changes from batch to batch")
-        return wire.value.tolist()
+        if edge.value is None:
+            raise Unsupported(f"its input {edge.name!r} changes from batch to batch")
+        return edge.value.tolist()
 
-    def rerun(self, *inputs: Operand) -> Wire:
+    def rerun(self, *inputs: Operand) -> Edge:
         """The same op on other inputs."""
         output = op(self.op, *inputs)
         assert output.node
@@ -126,33 +126,33 @@ class Unsupported(Exception):
     """No rule covers this use of an op. The text goes on from "cannot be trained, since"."""
 
 
-def constant(value: Operand, name: str = "") -> Wire:
+def constant(value: Operand, name: str = "") -> Edge:
     """A bare number is float32, and a list is int64."""
-    if isinstance(value, Wire):
+    if isinstance(value, Edge):
         return value
     if value is None:
         return ABSENT
     if not isinstance(value, np.ndarray):
         value = np.array(value, np.int64 if isinstance(value, Sequence) else np.float32)
-    return Wire(name, value=value, shape=value.shape, dtype=value.dtype.name)
+    return Edge(name, value=value, shape=value.shape, dtype=value.dtype.name)
 
 
-def ops(kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[Wire]:
+def ops(kind: str, count: int, *inputs: Operand, **attributes: Any) -> list[Edge]:
     node = Node(kind, [constant(x) for x in inputs], [])
     node.attributes = {key: helper.make_attribute(key, v) for key, v in attributes.items()}
-    node.outputs = [Wire(node=node) for _ in range(count)]
+    node.outputs = [Edge(node=node) for _ in range(count)]
     return node.outputs
 
 
-def op(kind: str, *inputs: Operand, **attributes: Any) -> Wire:
+def op(kind: str, *inputs: Operand, **attributes: Any) -> Edge:
     return ops(kind, 1, *inputs, **attributes)[0]
 
 
-def nodes_behind(outputs: Iterable[Wire], given: Iterable[Wire] = ()) -> list[Node]:
+def nodes_behind(outputs: Iterable[Edge], given: Iterable[Edge] = ()) -> list[Node]:
     """The nodes that compute `outputs` from `given`, each after those that it reads."""
     ordered: list[Node] = []
-    seen = {None, *(wire.node for wire in given)}
-    pending = [(wire.node, False) for wire in reversed(list(outputs))]
+    seen = {None, *(edge.node for edge in given)}
+    pending = [(edge.node, False) for edge in reversed(list(outputs))]
     while pending:
         node, ready = pending.pop()
         if node and ready:
@@ -160,21 +160,21 @@ def nodes_behind(outputs: Iterable[Wire], given: Iterable[Wire] = ()) -> list[No
         elif node and node not in seen:
             seen.add(node)
             pending.append((node, True))
-            pending += [(wire.node, False) for wire in reversed(node.inputs + node.captured)]
+            pending += [(edge.node, False) for edge in reversed(node.inputs + node.captured)]
     return ordered
 
 
-def stored_behind(outputs: Iterable[Wire]) -> list[Wire]:
-    read = (wire for node in nodes_behind(outputs) for wire in node.inputs + node.captured)
-    return list(dict.fromkeys(wire for wire in read if wire.is_stored))
+def stored_behind(outputs: Iterable[Edge]) -> list[Edge]:
+    read = (edge for node in nodes_behind(outputs) for edge in node.inputs + node.captured)
+    return list(dict.fromkeys(edge for edge in read if edge.is_stored))
 
 
 @dataclass
 class Network:
     """The user's model."""
 
-    input: Wire
-    outputs: list[Wire]
+    input: Edge
+    outputs: list[Edge]
     types: dict[str, Any]  # the ValueInfoProto of the input and of each output, by name
     metadata: dict[str, str]
     producer: str

@@ -9,7 +9,7 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import GAIN, ExampleSpec, Y
 from fedbus_core.settings.job import Job
 from fedbus_core.settings.model import Loss
-from fedbus_model.graph import Network, Wire, constant, op
+from fedbus_model.graph import Edge, Network, constant, op
 from fedbus_model.probing import FREE_BATCH
 from fedbus_model.rules.shapes import reshape_like, size_of
 
@@ -19,27 +19,27 @@ _PASSING = ("Identity", "Cast", "ZipMap", "Reshape", "Flatten", "Squeeze", "Unsq
 @dataclass(frozen=True)
 class Objective:
     example: ExampleSpec
-    output: Wire  # of the user's graph: the logits, where the loss takes logits
-    prediction: Wire  # the same as [batch, numbers]
-    inputs: list[Wire]  # y, unless the input is the target
-    gain: Wire
-    losses: Wire  # of each example, without class weights
-    errors: Wire  # what scoring needs beside them
-    loss: Wire  # of the batch
-    gradient: Wire  # of `loss` by `output`, times `gain`
+    output: Edge  # of the user's graph: the logits, where the loss takes logits
+    prediction: Edge  # the same as [batch, numbers]
+    inputs: list[Edge]  # y, unless the input is the target
+    gain: Edge
+    losses: Edge  # of each example, without class weights
+    errors: Edge  # what scoring needs beside them
+    loss: Edge  # of the batch
+    gradient: Edge  # of `loss` by `output`, times `gain`
 
 
-def main_output(network: Network) -> Wire:
+def main_output(network: Network) -> Edge:
     """The first output that holds numbers. scikit-learn puts the label first, and then a map."""
-    for wire in network.outputs:
-        while wire.node and wire.node.op == "ZipMap":
-            wire = wire.node.inputs[0]
-        if wire.dtype.startswith("float"):
-            if wire.shape[:1] != (None,):
+    for edge in network.outputs:
+        while edge.node and edge.node.op == "ZipMap":
+            edge = edge.node.inputs[0]
+        if edge.dtype.startswith("float"):
+            if edge.shape[:1] != (None,):
                 raise FedbusError(
-                    f"The model's output {wire.name!r} has no row for each example. {FREE_BATCH}"
+                    f"The model's output {edge.name!r} has no row for each example. {FREE_BATCH}"
                 )
-            return wire
+            return edge
     raise FedbusError("The model has no float output. Export it without its final ArgMax.")
 
 
@@ -48,7 +48,7 @@ def objective(network: Network, job: Job) -> Objective:
     final = main_output(network)
     output, odds_only = _logits(final, loss)
     example = _example(x, final, job)
-    gain = Wire(GAIN, dtype="float32")
+    gain = Edge(GAIN, dtype="float32")
     prediction = op("Flatten", output)
     if odds_only and loss == "binary_cross_entropy":
         example = example.model_copy(update={"outputs": (1,)})
@@ -57,7 +57,7 @@ def objective(network: Network, job: Job) -> Objective:
     weights = _class_weights(job, example)
 
     if example.target == "class":
-        y = Wire(Y, shape=(None,), dtype="int64")
+        y = Edge(Y, shape=(None,), dtype="int64")
         labels = y.reshape(-1, 1)
         logs = op("LogSoftmax", prediction)
         losses = -op("GatherElements", logs, labels, axis=1)
@@ -70,7 +70,7 @@ def objective(network: Network, job: Job) -> Objective:
             share = share / share.sum([0, 1])
         inputs, errors = [y], prediction
     else:
-        y = Wire(Y, shape=(None, *example.outputs), dtype="float32")
+        y = Edge(Y, shape=(None, *example.outputs), dtype="float32")
         inputs = [y] if example.target == "values" else []
         target = op("Flatten", y if inputs else x.cast())
         losses, slope = _elementwise(loss, prediction, target)
@@ -93,7 +93,7 @@ def objective(network: Network, job: Job) -> Objective:
     )
 
 
-def _elementwise(loss: Loss, prediction: Wire, target: Wire) -> tuple[Wire, Wire]:
+def _elementwise(loss: Loss, prediction: Edge, target: Edge) -> tuple[Edge, Edge]:
     """The loss of each number, and its derivative."""
     error = prediction - target
     if loss == "mse":
@@ -103,13 +103,13 @@ def _elementwise(loss: Loss, prediction: Wire, target: Wire) -> tuple[Wire, Wire
     return op("Softplus", prediction) - prediction * target, op("Sigmoid", prediction) - target
 
 
-def _through_reshapes(wire: Wire) -> Wire:
-    while wire.node and wire.node.op in _PASSING and wire.node.inputs[0].dtype == wire.dtype:
-        wire = wire.node.inputs[0]
-    return wire
+def _through_reshapes(edge: Edge) -> Edge:
+    while edge.node and edge.node.op in _PASSING and edge.node.inputs[0].dtype == edge.dtype:
+        edge = edge.node.inputs[0]
+    return edge
 
 
-def _logits(final: Wire, loss: Loss) -> tuple[Wire, bool]:
+def _logits(final: Edge, loss: Loss) -> tuple[Edge, bool]:
     """What a final Softmax or Sigmoid reads, and whether that is one logit for two classes."""
     node = _through_reshapes(final).node
     if node is None or loss in ("mse", "mae"):
@@ -131,7 +131,7 @@ def _logits(final: Wire, loss: Loss) -> tuple[Wire, bool]:
     return node.inputs[0], False
 
 
-def _example(x: Wire, final: Wire, job: Job) -> ExampleSpec:
+def _example(x: Edge, final: Edge, job: Job) -> ExampleSpec:
     loss, shape = job.model.loss, final.shape[1:] or (1,)
     outputs = tuple(size for size in shape if size)
     spec = ExampleSpec(shape=x.shape[1:], dtype=x.dtype, target="values", outputs=outputs)
@@ -167,7 +167,7 @@ def _example(x: Wire, final: Wire, job: Job) -> ExampleSpec:
     return spec.model_copy(update={"target": "class", "outputs": (classes,)})
 
 
-def _class_weights(job: Job, example: ExampleSpec) -> Wire | None:
+def _class_weights(job: Job, example: ExampleSpec) -> Edge | None:
     """Also checks the job's classes against the model."""
     given, names = job.model.class_weights, job.data.classes
     is_binary = job.model.loss == "binary_cross_entropy" and math.prod(example.outputs) == 1

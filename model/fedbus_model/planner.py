@@ -13,7 +13,7 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import TensorKind, Weights
 from fedbus_model.backward import differentiate
-from fedbus_model.graph import Network, Wire, nodes_behind, op, stored_behind
+from fedbus_model.graph import Edge, Network, nodes_behind, op, stored_behind
 from fedbus_model.objective import Objective, main_output, objective
 from fedbus_model.probing import cause, probe
 from fedbus_model.reading import NOTES, check_valid, read_network
@@ -70,7 +70,7 @@ def _plan(network: Network, job: Job) -> Planned:
         [raw], network.outputs, holes=changing + fixed, types=network.types, metadata=metadata
     )
 
-    x = Wire(X, shape=raw.shape, dtype=raw.dtype)
+    x = Edge(X, shape=raw.shape, dtype=raw.dtype)
     raw.redefine(x)
     simplify(goal.output)
     inputs = [x, *goal.inputs, *changing]
@@ -90,11 +90,11 @@ def _plan(network: Network, job: Job) -> Planned:
         dropouts=dropouts,
     )
     _check_loads(plan)
-    kinds = {wire.name: TensorKind.TRAINED for wire in chosen.trained}
-    kinds |= {wire.name: TensorKind.STATISTIC for wire in chosen.statistics}
+    kinds = {edge.name: TensorKind.TRAINED for edge in chosen.trained}
+    kinds |= {edge.name: TensorKind.STATISTIC for edge in chosen.statistics}
     if job.model.autoencoder and not job.data.holdout:
         notes.append("With holdout = 0 the model gets no anomaly threshold.")
-    names = [[wire.name for wire in group] for group in (chosen.frozen, chosen.untrainable)]
+    names = [[edge.name for edge in group] for group in (chosen.frozen, chosen.untrainable)]
     return Planned(plan, _values(changing), kinds, names[0], names[1], notes)
 
 
@@ -104,17 +104,17 @@ def _check_order(network: Network, job: Job) -> None:
             job.data.check_order(key, json.loads(network.metadata.get(key, "[]")), job.model.file)
 
 
-def _values(wires: list[Wire]) -> Weights:
-    return {wire.name: wire.value for wire in wires if wire.value is not None}
+def _values(edges: list[Edge]) -> Weights:
+    return {edge.name: edge.value for edge in edges if edge.value is not None}
 
 
-def _named(wire: Wire, name: str) -> Wire:
-    output = op("Identity", wire)
+def _named(edge: Edge, name: str) -> Edge:
+    output = op("Identity", edge)
     output.name = name
     return output
 
 
-def _fix_free_axes(x: Wire, data: DataSettings) -> None:
+def _fix_free_axes(x: Edge, data: DataSettings) -> None:
     """Where the job tells the size of the input's one free axis."""
     if x.shape[1:].count(None) != 1:
         return
@@ -124,18 +124,18 @@ def _fix_free_axes(x: Wire, data: DataSettings) -> None:
         x.shape = (None, len(data.features) * (data.window or 1))
 
 
-def _fixed(network: Network, chosen: Selection) -> list[Wire]:
+def _fixed(network: Network, chosen: Selection) -> list[Edge]:
     changing = {*chosen.trained, *chosen.statistics}
     weights = {*chosen.frozen, *chosen.untrainable}
     return [
-        wire
-        for wire in stored_behind(network.outputs)
-        if wire.value is not None and wire.value.dtype.kind in "fiub" and wire not in changing
-        if wire in weights or (wire.name and wire.value.nbytes > INLINE_BYTES)
+        edge
+        for edge in stored_behind(network.outputs)
+        if edge.value is not None and edge.value.dtype.kind in "fiub" and edge not in changing
+        if edge in weights or (edge.name and edge.value.nbytes > INLINE_BYTES)
     ]
 
 
-def _insert_scaling(network: Network, scaling: Scaling) -> Wire:
+def _insert_scaling(network: Network, scaling: Scaling) -> Edge:
     """Returns the new input, which takes over the name of the old."""
     inner = network.input
     if node := next((n for n in nodes_behind(network.outputs) if inner in n.captured), None):
@@ -143,7 +143,7 @@ def _insert_scaling(network: Network, scaling: Scaling) -> Wire:
             f"{node} reads the model's input from a subgraph, where it cannot be scaled. "
             "Remove [data] mean and scale."
         )
-    raw = Wire(inner.name, shape=inner.shape, dtype=inner.dtype)
+    raw = Edge(inner.name, shape=inner.shape, dtype=inner.dtype)
     inner.redefine(scaling.apply(raw))
     inner.name = SCALED
     return raw
@@ -156,16 +156,16 @@ def _add_anomaly_score(network: Network, goal: Objective, scaling: Scaling | Non
         outer = reshape_like(scaling.undo(reshape_like(inner, network.input)), inner)
     score = _named(goal.losses, ANOMALY_SCORE)
     score.shape, score.dtype = (None,), "float32"
-    others = [wire for wire in network.outputs if wire is not inner]
+    others = [edge for edge in network.outputs if edge is not inner]
     network.outputs = [_named(outer, inner.name), *others, score]
     inner.name = RECONSTRUCTION
 
 
 def _metadata(network: Network, chosen: Selection, data: DataSettings) -> dict[str, str]:
     settings = data.model_dump(include={"features", "classes", "mean", "scale", "window"})
-    parameters = {wire.name for wire in chosen.trained}
+    parameters = {edge.name for edge in chosen.trained}
     parameters |= (
-        {wire.name for wire in chosen.frozen} if network.parameters is None else network.parameters
+        {edge.name for edge in chosen.frozen} if network.parameters is None else network.parameters
     )
     notes = {"parameters": sorted(parameters), "padding_rows": network.padding_rows}
     ours = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items() if value}
@@ -178,19 +178,19 @@ def _training_graph(
     network: Network,
     goal: Objective,
     chosen: Selection,
-    inputs: list[Wire],
-    fixed: list[Wire],
+    inputs: list[Edge],
+    fixed: list[Edge],
     job: Job,
 ) -> tuple[Template, int]:
     nodes = nodes_behind([goal.output])
     mode = set_training_mode(nodes, chosen.statistics, job.train.batch_size)
     gradients = differentiate(nodes, goal.output, goal.gradient, chosen.trained, mode.rules)
     updates = dict(zip(chosen.trained, gradients, strict=True)) | mode.statistics
-    for wire in chosen.trained:
-        if (row := network.padding_rows.get(wire.name)) is not None and wire.value is not None:
-            rows = indices(np.array(len(wire.value)))
-            updates[wire] *= op("Not", op("Equal", rows, [row])).cast().reshape(-1, 1)
-    outputs = [_named(update, UPDATE + wire.name) for wire, update in updates.items()]
+    for edge in chosen.trained:
+        if (row := network.padding_rows.get(edge.name)) is not None and edge.value is not None:
+            rows = indices(np.array(len(edge.value)))
+            updates[edge] *= op("Not", op("Equal", rows, [row])).cast().reshape(-1, 1)
+    outputs = [_named(update, UPDATE + edge.name) for edge, update in updates.items()]
     inputs = [*inputs, goal.gain, *([mode.noise] if mode.dropouts else [])]
     return write(inputs, [_named(goal.loss, LOSS), *outputs], holes=fixed), mode.dropouts
 

@@ -1,4 +1,4 @@
-"""From a user's ONNX file to wires, at the one opset that the rules know."""
+"""From a user's ONNX file to edges, at the one opset that the rules know."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, inliner, numpy_helpe
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.protobuf import DOMAINS
-from fedbus_model.graph import ABSENT, Network, Node, Wire, constant
+from fedbus_model.graph import ABSENT, Edge, Network, Node, constant
 from fedbus_model.writing import OPSET, UNNAMED
 
 NOTES = "fedbus.training"  # metadata, as JSON: {"parameters": [name], "padding_rows": {name: row}}
@@ -21,26 +21,26 @@ NOTES = "fedbus.training"  # metadata, as JSON: {"parameters": [name], "padding_
 def read_network(path: Path) -> Network:
     model = _at_our_opset(_load(path), path)
     graph = model.graph
-    wires = {t.name: constant(numpy_helper.to_array(t), t.name) for t in graph.initializer}
-    inputs = [info for info in graph.input if info.name not in wires]
+    edges = {t.name: constant(numpy_helper.to_array(t), t.name) for t in graph.initializer}
+    inputs = [info for info in graph.input if info.name not in edges]
     if len(inputs) != 1:
         raise FedbusError(
             f"{path.name} has {len(inputs)} inputs ({', '.join(i.name for i in inputs[:5])}), and "
             "Fedbus feeds one. Export it with one input, and with its weights inside."
         )
-    wires |= {"": ABSENT, inputs[0].name: _input(inputs[0])}
+    edges |= {"": ABSENT, inputs[0].name: _input(inputs[0])}
     try:
         for node in graph.node:
-            _link(node, wires)
-        outputs = [wires[info.name] for info in graph.output]
+            _link(node, edges)
+        outputs = [edges[info.name] for info in graph.output]
     except KeyError as error:
         raise FedbusError(f"{path.name} is damaged: it reads {error} before making it.") from None
-    for wire in wires.values():
-        if re.fullmatch(rf"{UNNAMED}\d+", wire.name):  # numbered by us, and will be anew
-            wire.name = ""
+    for edge in edges.values():
+        if re.fullmatch(rf"{UNNAMED}\d+", edge.name):  # numbered by us, and will be anew
+            edge.name = ""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     types = {i.name: helper.make_value_info(i.name, i.type) for i in [*inputs, *graph.output]}
-    network = Network(wires[inputs[0].name], outputs, types, metadata, model.producer_name)
+    network = Network(edges[inputs[0].name], outputs, types, metadata, model.producer_name)
     if NOTES in metadata:
         notes = json.loads(metadata[NOTES])
         network.parameters, network.padding_rows = set(notes["parameters"]), notes["padding_rows"]
@@ -112,7 +112,7 @@ def _at_our_opset(model: ModelProto, path: Path) -> ModelProto:
     return converted
 
 
-def _input(info: onnx.ValueInfoProto) -> Wire:
+def _input(info: onnx.ValueInfoProto) -> Edge:
     tensor = info.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "list"
     if dtype not in ("float32", "int64", "int32", "uint8"):
@@ -125,17 +125,17 @@ def _input(info: onnx.ValueInfoProto) -> Wire:
             f"The model's input {info.name!r} has no shape. Export it as [batch, ...]."
         )
     shape = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
-    return Wire(info.name, shape=(None, *shape[1:]), dtype=dtype)
+    return Edge(info.name, shape=(None, *shape[1:]), dtype=dtype)
 
 
-def _link(proto: NodeProto, wires: dict[str, Wire]) -> None:
-    inputs = [wires[name] for name in proto.input]
+def _link(proto: NodeProto, edges: dict[str, Edge]) -> None:
+    inputs = [edges[name] for name in proto.input]
     attributes = {attribute.name: attribute for attribute in proto.attribute}
     domain = "" if proto.domain == "ai.onnx" else proto.domain
     node = Node(proto.op_type, inputs, [], attributes, proto.name, domain)
-    node.captured = [wires[name] for name in _read_by_subgraphs(proto) if name and name in wires]
-    node.outputs = [Wire(name, node) if name else ABSENT for name in proto.output]
-    wires |= zip(proto.output, node.outputs, strict=True)
+    node.captured = [edges[name] for name in _read_by_subgraphs(proto) if name and name in edges]
+    node.outputs = [Edge(name, node) if name else ABSENT for name in proto.output]
+    edges |= zip(proto.output, node.outputs, strict=True)
 
 
 def _read_by_subgraphs(node: NodeProto) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from fedbus_model.graph import ABSENT, Network, Node, Wire, constant, nodes_behind, op
+from fedbus_model.graph import ABSENT, Edge, Network, Node, constant, nodes_behind, op
 from fedbus_model.reading import NOTES
 
 
@@ -35,11 +35,11 @@ def repair(network: Network) -> list[str]:
     return notes
 
 
-def _readers(network: Network) -> dict[Wire, list[tuple[Node, int]]]:
+def _readers(network: Network) -> dict[Edge, list[tuple[Node, int]]]:
     readers = defaultdict(list)
     for node in nodes_behind(network.outputs):
-        for index, wire in enumerate(node.inputs):
-            readers[wire].append((node, index))
+        for index, edge in enumerate(node.inputs):
+            readers[edge].append((node, index))
     return readers
 
 
@@ -60,15 +60,15 @@ def _separate_aliases(network: Network) -> int:
 def _separate_equal_tensors(network: Network) -> int:
     """Fresh biases, scales and statistics are all 0 or all 1, so exporters keep one of each."""
     count = 0
-    for wire, readers in _readers(network).items():
-        value = wire.value
-        if value is None or wire.dtype != "float32" or value.size < 2:
+    for edge, readers in _readers(network).items():
+        value = edge.value
+        if value is None or edge.dtype != "float32" or value.size < 2:
             continue
         if value.any() and (value != 1).any():
             continue
         for number, (node, index) in enumerate(readers[1:], 2):
-            copy = node.inputs[index] = constant(value, f"{wire.name}#{number}")
-            if network.parameters and wire.name in network.parameters:
+            copy = node.inputs[index] = constant(value, f"{edge.name}#{number}")
+            if network.parameters and edge.name in network.parameters:
                 network.parameters.add(copy.name)
             count += 1
     return count
@@ -77,15 +77,15 @@ def _separate_equal_tensors(network: Network) -> int:
 def _restore_biases(network: Network) -> int:
     """PyTorch still lists a bias that it drops. Keras leaves no trace, so each layer gets one."""
     readers = _readers(network)
-    biases: dict[str, Wire] = {}
-    dropped = (network.parameters or set()) - {wire.name for wire in readers}
+    biases: dict[str, Edge] = {}
+    dropped = (network.parameters or set()) - {edge.name for edge in readers}
 
-    def is_shifted(wire: Wire) -> bool:
+    def is_shifted(edge: Edge) -> bool:
         return any(
             node.op == "BatchNormalization"
             or (node.op == "Add" and node.inputs[1 - index].is_stored)
             or (node.op in ("Reshape", "Transpose", "Squeeze") and is_shifted(node.outputs[0]))
-            for node, index in readers[wire]
+            for node, index in readers[edge]
         )
 
     for node in nodes_behind(network.outputs):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.data import DataSettings
-from fedbus_model.graph import Network, Wire, nodes_behind
+from fedbus_model.graph import Edge, Network, nodes_behind
 
 SCALED = "fedbus/scaled"  # what the user's graph reads
 RECONSTRUCTION = "fedbus/reconstruction"  # what an autoencoder's graph gives, in scaled units
@@ -20,14 +20,14 @@ class Scaling:
     mean: NDArray[np.float32]  # both are shaped to broadcast along the feature axis
     scale: NDArray[np.float32]
 
-    def apply(self, raw: Wire) -> Wire:
+    def apply(self, raw: Edge) -> Edge:
         return (raw - self.mean) / self.scale
 
-    def undo(self, scaled: Wire) -> Wire:
+    def undo(self, scaled: Edge) -> Edge:
         return scaled * self.scale + self.mean
 
 
-def scaling_of(data: DataSettings, x: Wire) -> Scaling | None:
+def scaling_of(data: DataSettings, x: Edge) -> Scaling | None:
     if not (given := data.mean or data.scale):
         return None
     count, shape = len(given), x.shape[1:]
@@ -55,8 +55,8 @@ def unwrap(network: Network, data: DataSettings) -> DataSettings:
 
     Returns the settings with that scaling, unless they have their own.
     """
-    wires = {wire.name: wire for node in nodes_behind(network.outputs) for wire in node.outputs}
-    if inner := wires.get(SCALED):
+    edges = {edge.name: edge for node in nodes_behind(network.outputs) for edge in node.outputs}
+    if inner := edges.get(SCALED):
         outer, network.input = network.input, inner
         inner.node, inner.name, inner.shape, inner.dtype = (
             None,
@@ -64,10 +64,10 @@ def unwrap(network: Network, data: DataSettings) -> DataSettings:
             outer.shape,
             outer.dtype,
         )
-    if inner := wires.get(RECONSTRUCTION):
+    if inner := edges.get(RECONSTRUCTION):
         inner.name = network.outputs[0].name
         network.outputs = [inner, *network.outputs[1:-1]]
-    if SCALED not in wires or data.mean or data.scale:
+    if SCALED not in edges or data.mean or data.scale:
         return data
     mean, scale = (tuple(json.loads(network.metadata.get(key, "[]"))) for key in ("mean", "scale"))
     return data.model_copy(update={"mean": mean or None, "scale": scale or None})

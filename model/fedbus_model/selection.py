@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from fedbus_core.errors import FedbusError
 from fedbus_model.backward import gradient_inputs
-from fedbus_model.graph import Network, Node, Wire, nodes_behind, stored_behind
+from fedbus_model.graph import Edge, Network, Node, nodes_behind, stored_behind
 from fedbus_model.reading import NOTES
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU")
@@ -16,60 +16,60 @@ _MASKING = -1e4  # an attention mask adds 0, or at most this
 
 @dataclass(frozen=True)
 class Selection:
-    trained: list[Wire]
-    statistics: list[Wire]
-    frozen: list[Wire]  # by the job's patterns
-    untrainable: list[Wire]  # buffers, constants, and weights that no gradient reaches
+    trained: list[Edge]
+    statistics: list[Edge]
+    frozen: list[Edge]  # by the job's patterns
+    untrainable: list[Edge]  # buffers, constants, and weights that no gradient reaches
 
 
-def select(network: Network, output: Wire, patterns: Sequence[str]) -> Selection:
+def select(network: Network, output: Edge, patterns: Sequence[str]) -> Selection:
     nodes = nodes_behind([output])
-    uses: dict[Wire, list[tuple[Node, int]]] = defaultdict(list, {output: []})
+    uses: dict[Edge, list[tuple[Node, int]]] = defaultdict(list, {output: []})
     for node in reversed(nodes):
-        if any(wire in uses for wire in node.outputs):
-            for index, wire in gradient_inputs(node):
-                uses[wire].append((node, index))
+        if any(edge in uses for edge in node.outputs):
+            for index, edge in gradient_inputs(node):
+                uses[edge].append((node, index))
 
     norms = [node for node in nodes if node.op == "BatchNormalization"]
-    running = {wire for node in norms for wire in node.inputs[3:] if wire.is_stored}
+    running = {edge for node in norms for edge in node.inputs[3:] if edge.is_stored}
     stored = [w for w in stored_behind(network.outputs) if w.dtype.startswith("float") and w.name]
     fixed = running | (_variances(nodes) if network.parameters is None else set())
     weights = [
         w for w in stored if w in uses and w not in fixed and _is_weight(w, uses[w], network)
     ]
-    if wide := next((wire for wire in weights if wire.dtype != "float32"), None):
+    if wide := next((edge for edge in weights if edge.dtype != "float32"), None):
         raise FedbusError(f"Tensor {wide.name!r} is {wide.dtype}. Export the model as float32.")
 
-    frozen = {wire for pattern in patterns for wire in _matches(pattern, stored)}
-    trained = [wire for wire in weights if wire not in frozen]
+    frozen = {edge for pattern in patterns for edge in _matches(pattern, stored)}
+    trained = [edge for edge in weights if edge not in frozen]
     if not trained:
         cure = "Freeze less." if weights else "Export it with its weights as initializers."
         raise FedbusError(f"The model has no tensor left to train. {cure}")
     # A BatchNorm that is frozen, or was folded into constants, keeps its statistics too.
-    statistics: list[Wire] = []
+    statistics: list[Edge] = []
     for node in norms:
         affine, pair = node.inputs[1:3], node.inputs[3:]
         if frozen.issuperset(affine) or frozen.intersection(pair):
             frozen.update(running.intersection(pair))
         elif running.issuperset(pair):
-            statistics += [wire for wire in pair if wire not in statistics]
+            statistics += [edge for edge in pair if edge not in statistics]
     placed = {*trained, *statistics, *frozen}
     return Selection(
         trained,
         statistics,
-        [wire for wire in stored if wire in frozen],
-        [wire for wire in stored if wire not in placed and wire.rank],
+        [edge for edge in stored if edge in frozen],
+        [edge for edge in stored if edge not in placed and edge.rank],
     )
 
 
-def _variances(nodes: Sequence[Node]) -> set[Wire]:
+def _variances(nodes: Sequence[Node]) -> set[Edge]:
     """Of a BatchNorm that is spelled out in arithmetic. A gradient step could make one negative."""
-    sums: dict[Wire, set[Wire]] = {}  # each is a sum of these stored tensors, in some shape
-    variances: set[Wire] = set()
+    sums: dict[Edge, set[Edge]] = {}  # each is a sum of these stored tensors, in some shape
+    variances: set[Edge] = set()
     for node in nodes:
         terms = node.inputs if node.op == "Add" else node.inputs[:1]
-        if all(wire.is_stored or wire in sums for wire in terms):
-            sources = {source for wire in terms for source in sums.get(wire, {wire})}
+        if all(edge.is_stored or edge in sums for edge in terms):
+            sources = {source for edge in terms for source in sums.get(edge, {edge})}
             if node.op == "Sqrt":
                 variances |= sources
             elif node.op in ("Add", "Cast", "Expand", "Identity", "Reshape", "Unsqueeze"):
@@ -77,10 +77,10 @@ def _variances(nodes: Sequence[Node]) -> set[Wire]:
     return variances
 
 
-def _matches(pattern: str, stored: list[Wire]) -> list[Wire]:
-    found = [wire for wire in stored if wire.name == pattern or fnmatchcase(wire.name, pattern)]
+def _matches(pattern: str, stored: list[Edge]) -> list[Edge]:
+    found = [edge for edge in stored if edge.name == pattern or fnmatchcase(edge.name, pattern)]
     if not found:
-        names = ", ".join(wire.name for wire in stored[:6])
+        names = ", ".join(edge.name for edge in stored[:6])
         raise FedbusError(
             f"[model] freeze: {pattern!r} matches no tensor. Use * for any text; the names "
             f"begin with {names}."
@@ -88,16 +88,16 @@ def _matches(pattern: str, stored: list[Wire]) -> list[Wire]:
     return found
 
 
-def _is_weight(wire: Wire, uses: list[tuple[Node, int]], network: Network) -> bool:
+def _is_weight(edge: Edge, uses: list[tuple[Node, int]], network: Network) -> bool:
     """ONNX stores weights and constants alike. Unless the file tells them apart, use does."""
-    if network.parameters is not None and wire.name in network.parameters:
+    if network.parameters is not None and edge.name in network.parameters:
         return True
     if network.parameters is not None:
         # PyTorch's optimiser makes some weights anew, and does not say from what.
         is_made = network.producer == "pytorch" and NOTES not in network.metadata
         return is_made and any(node.op in _WEIGHTED and 1 <= at <= 3 for node, at in uses)
-    value = wire.value
-    if value is None or not wire.rank or not value.size:
+    value = edge.value
+    if value is None or not edge.rank or not value.size:
         return False
     return any(
         node.op not in ("Sub", "Div", "Pow", "Where", "Expand", "Max", "Min")

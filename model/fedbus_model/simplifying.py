@@ -1,9 +1,9 @@
 """Rewrites the probed graph into fewer and plainer nodes, for training and scoring."""
 
-from fedbus_model.graph import Node, Wire, constant, nodes_behind
+from fedbus_model.graph import Edge, Node, constant, nodes_behind
 
 
-def simplify(output: Wire) -> None:
+def simplify(output: Edge) -> None:
     for node in nodes_behind([output]):
         result = node.outputs[0]
         is_known = result.dtype and result.shape.count(None) <= 1 and 0 not in result.shape
@@ -11,16 +11,16 @@ def simplify(output: Wire) -> None:
             _reshape(node.inputs[0], result)
         elif is_known and node.get("ceil_mode"):
             # Opset 20 infers one place too many for some of these pools, so state their shape.
-            node.outputs[0] = Wire(node=node, shape=result.shape, dtype=result.dtype)
+            node.outputs[0] = Edge(node=node, shape=result.shape, dtype=result.dtype)
             _reshape(node.outputs[0], result)
         elif is_known and node.op == "SequenceAt":
             _slice_instead(node)
-        for wire in node.outputs:  # arithmetic on shapes would otherwise run at every step
-            if wire.value is not None and wire is not output:
-                wire.node = None
+        for edge in node.outputs:  # arithmetic on shapes would otherwise run at every step
+            if edge.value is not None and edge is not output:
+                edge.node = None
 
 
-def _reshape(source: Wire, result: Wire) -> None:
+def _reshape(source: Edge, result: Edge) -> None:
     shape = constant([size or -1 for size in result.shape])
     result.node = Node("Reshape", [source, shape], [result])
 

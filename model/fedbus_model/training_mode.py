@@ -1,4 +1,4 @@
-"""Nodes that run differently in training get new forward wires here, and rules to match."""
+"""Nodes that run differently in training get new forward edges here, and rules to match."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,27 +7,27 @@ import numpy as np
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import NOISE, NOISE_LENGTH
-from fedbus_model.graph import Node, Wire, op
+from fedbus_model.graph import Edge, Node, op
 from fedbus_model.rules.convolution import small_conv
 from fedbus_model.rules.normalisation import Channels
 from fedbus_model.rules.pooling import tiled_max_pool
 from fedbus_model.rules.shapes import reshape_like, size_of
-from fedbus_model.rules.table import Rule
+from fedbus_model.rules.table import GradientRule
 
 _FASTER = {"Conv": small_conv, "MaxPool": tiled_max_pool}
 
 
 @dataclass
 class TrainingMode:
-    noise: Wire
+    noise: Edge
     dropouts: int = 0
-    rules: dict[Node, Rule] = field(default_factory=dict)
-    statistics: dict[Wire, Wire] = field(default_factory=dict)  # each one's value after the step
+    rules: dict[Node, GradientRule] = field(default_factory=dict)
+    statistics: dict[Edge, Edge] = field(default_factory=dict)  # each one's value after the step
 
 
-def set_training_mode(nodes: Sequence[Node], statistics: list[Wire], batch: int) -> TrainingMode:
-    mode = TrainingMode(Wire(NOISE, shape=(None, NOISE_LENGTH), dtype="float32"))
-    mode.statistics = {wire: wire for wire in statistics}
+def set_training_mode(nodes: Sequence[Node], statistics: list[Edge], batch: int) -> TrainingMode:
+    mode = TrainingMode(Edge(NOISE, shape=(None, NOISE_LENGTH), dtype="float32"))
+    mode.statistics = {edge: edge for edge in statistics}
     for node in nodes:
         if node.op == "Dropout":
             _dropout(node, mode)
@@ -36,7 +36,7 @@ def set_training_mode(nodes: Sequence[Node], statistics: list[Wire], batch: int)
                 raise FedbusError(f"{node} needs several examples. Raise [train] batch_size.")
             _batch_norm(node, mode)
         elif node.op in _FASTER and (gradient := _FASTER[node.op](node)):
-            mode.rules[node] = Rule(gradient)
+            mode.rules[node] = GradientRule(gradient)
     return mode
 
 
@@ -53,7 +53,7 @@ def _dropout(node: Node, mode: TrainingMode) -> None:
     repeats = (count + [NOISE_LENGTH - 1]) / [NOISE_LENGTH]  # noqa: RUF005
     mask = reshape_like(op("Slice", op("Tile", kept, repeats), [0], count), x)
     node.outputs[0].redefine(x * mask)
-    mode.rules[node] = Rule(lambda _, dy: [dy * mask], 1)
+    mode.rules[node] = GradientRule(lambda _, dy: [dy * mask], 1)
     mode.dropouts += 1
 
 
@@ -75,9 +75,9 @@ def _batch_norm(node: Node, mode: TrainingMode) -> None:
     for running, now in ((running_mean, mean), (running_variance, unbiased)):
         mode.statistics[running] = mode.statistics[running] * momentum + now * (1 - momentum)
 
-    def gradient(_: Node, dy: Wire) -> list[Wire]:
+    def gradient(_: Node, dy: Edge) -> list[Edge]:
         dbias, dscale = channels.sum(dy), channels.sum(dy * centred) * inverse
         along = centred * channels.spread(dscale * inverse * share)
         return [(dy - along - channels.spread(dbias * share)) * factor, dscale, dbias]
 
-    mode.rules[node] = Rule(gradient, 3)
+    mode.rules[node] = GradientRule(gradient, 3)

@@ -1,4 +1,4 @@
-"""From wires to the bytes of an ONNX file."""
+"""From edges to the bytes of an ONNX file."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -7,22 +7,22 @@ from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from fedbus_core.onnx.plan import Template
 from fedbus_core.onnx.protobuf import field_head
-from fedbus_model.graph import ABSENT, Wire, nodes_behind
+from fedbus_model.graph import ABSENT, Edge, nodes_behind
 
 OPSET, ML_OPSET, IR_VERSION = 20, 3, 9  # what onnxruntime 1.20 runs
-UNNAMED = "fedbus/"  # before the number of a wire that has no name
+UNNAMED = "fedbus/"  # before the number of an edge that has no name
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # field numbers
 
 
 def write(
-    inputs: Sequence[Wire],
-    outputs: Sequence[Wire],
+    inputs: Sequence[Edge],
+    outputs: Sequence[Edge],
     *,
-    holes: Collection[Wire] = (),
+    holes: Collection[Edge] = (),
     types: Mapping[str, ValueInfoProto] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> Template:
-    """Stored wires are written with their values, unless they are among `inputs` or `holes`."""
+    """Stored edges are written with their values, unless they are among `inputs` or `holes`."""
     writer = _Writer(set(holes), types or {})
     graph = writer.graph(inputs, outputs)
     opsets = [helper.make_opsetid("", OPSET)]
@@ -36,65 +36,65 @@ def write(
 
     # Protobuf takes fields in any order, so each hole's tensor is appended with its bytes last.
     body, places, missing = bytearray(graph.SerializeToString()), [], 0
-    for wire in writer.left_out:
-        assert wire.value is not None
-        size = wire.value.nbytes
-        tensor = TensorProto(name=wire.name, dims=wire.value.shape, data_type=_element(wire))
+    for edge in writer.left_out:
+        assert edge.value is not None
+        size = edge.value.nbytes
+        tensor = TensorProto(name=edge.name, dims=edge.value.shape, data_type=_element(edge))
         head = tensor.SerializeToString() + field_head(_TENSOR_RAW_DATA, size)
         body += field_head(_GRAPH_INITIALIZER, len(head) + size) + head
-        places.append((len(body), wire.name))
+        places.append((len(body), edge.name))
         missing += size
     start = model.SerializeToString() + field_head(_MODEL_GRAPH, len(body) + missing)
     return Template(data=start + body, holes=tuple((len(start) + at, n) for at, n in places))
 
 
-def _element(wire: Wire) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(wire.dtype))
+def _element(edge: Edge) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(edge.dtype))
 
 
 class _Writer:
-    def __init__(self, holes: set[Wire], types: Mapping[str, ValueInfoProto]) -> None:
+    def __init__(self, holes: set[Edge], types: Mapping[str, ValueInfoProto]) -> None:
         self.holes, self.types = holes, types
-        self.names: dict[Wire, str] = {ABSENT: ""}
-        self.left_out: list[Wire] = []
+        self.names: dict[Edge, str] = {ABSENT: ""}
+        self.left_out: list[Edge] = []
 
-    def name(self, wire: Wire) -> str:
-        return self.names.setdefault(wire, wire.name or f"{UNNAMED}{len(self.names)}")
+    def name(self, edge: Edge) -> str:
+        return self.names.setdefault(edge, edge.name or f"{UNNAMED}{len(self.names)}")
 
-    def describe(self, wire: Wire) -> ValueInfoProto:
-        name = self.name(wire)
+    def describe(self, edge: Edge) -> ValueInfoProto:
+        name = self.name(edge)
         if name in self.types:
             return self.types[name]
-        if wire.dtype:
-            return helper.make_tensor_value_info(name, _element(wire), wire.shape)
+        if edge.dtype:
+            return helper.make_tensor_value_info(name, _element(edge), edge.shape)
         return ValueInfoProto(name=name)  # onnxruntime works out an output's type
 
     def graph(
-        self, inputs: Sequence[Wire], outputs: Sequence[Wire], outside: Sequence[Wire] = ()
+        self, inputs: Sequence[Edge], outputs: Sequence[Edge], outside: Sequence[Edge] = ()
     ) -> GraphProto:
-        graph = GraphProto(name="model", input=[self.describe(wire) for wire in inputs])
+        graph = GraphProto(name="model", input=[self.describe(edge) for edge in inputs])
         for node in nodes_behind(outputs, outside):
-            for wire in node.inputs + node.captured:
-                if wire.is_stored and wire not in self.names:
-                    self.store(wire, graph)
+            for edge in node.inputs + node.captured:
+                if edge.is_stored and edge not in self.names:
+                    self.store(edge, graph)
             written = graph.node.add(op_type=node.op, name=node.name, domain=node.domain)
-            written.input.extend(self.name(wire) for wire in node.inputs)
+            written.input.extend(self.name(edge) for edge in node.inputs)
             # An output that was redefined belongs to another node now.
             written.output.extend(
-                self.name(wire if wire is ABSENT or wire.node is node else Wire())
-                for wire in node.outputs
+                self.name(edge if edge is ABSENT or edge.node is node else Edge())
+                for edge in node.outputs
             )
             written.attribute.extend(node.attributes.values())
             if node.body:
                 body = self.graph(*node.body, node.captured)
                 written.attribute.append(helper.make_attribute("body", body))
-        graph.output.extend(self.describe(wire) for wire in outputs)
+        graph.output.extend(self.describe(edge) for edge in outputs)
         return graph
 
-    def store(self, wire: Wire, graph: GraphProto) -> None:
-        assert wire.value is not None
-        name = self.name(wire)
-        if wire in self.holes:
-            self.left_out.append(wire)
+    def store(self, edge: Edge, graph: GraphProto) -> None:
+        assert edge.value is not None
+        name = self.name(edge)
+        if edge in self.holes:
+            self.left_out.append(edge)
         else:
-            graph.initializer.append(numpy_helper.from_array(wire.value, name))
+            graph.initializer.append(numpy_helper.from_array(edge.value, name))

@@ -65,7 +65,7 @@ class SecureFleet(Fleet):
 
         async def look():
             async with Client(
-                ConnectionOptions(kit=self.hub.kit("me")), patience=SECONDS
+                ConnectionOptions(kit=Kit.read(self.hub.kit("me"))), patience=SECONDS
             ) as client:
                 return await read_status(client)
 
@@ -125,8 +125,10 @@ def devices(kits, function=toy.TRAINER):
 
     async def run():
         workers, shells, trainer = Workers(), [], CustomTrainer.load(function)
-        for link in (ConnectionOptions(kit=kit) for kit in kits):
-            shells.append(link.shell([Agent(link.member.id, link.topics, trainer)], workers))
+        for connection in (ConnectionOptions(kit=Kit.read(kit)) for kit in kits):
+            shells.append(
+                connection.shell([Agent(connection.kit.id, connection.topics, trainer)], workers)
+            )
         running = asyncio.gather(*(shell.run() for shell in shells))
         await asyncio.to_thread(over.wait)
         for shell in shells:

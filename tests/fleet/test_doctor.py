@@ -8,6 +8,7 @@ import pytest
 from fedbus.cli.commands.doctor import _credentials
 from fedbus.client.connection import ConnectionOptions
 from fedbus.fleet.doctor import Examination, examine_data
+from fedbus.fleet.kit import Kit
 from fedbus_broker.local import start
 from fedbus_core.settings.data import DataSettings
 from tests.brokers import Mosquitto
@@ -31,16 +32,16 @@ def hub(tmp_path_factory):
         yield folder
 
 
-def troubles(tmp_path, **options):
+def troubles(tmp_path, kit=None, **options):
     """All but the lack of a leader."""
+    given = ConnectionOptions(kit=kit and Kit.read(kit), **options)
 
-    async def examine(link, member):
-        return [f async for f in Examination(link, link.endpoint.addresses[0], member).findings()]
+    async def examine(connection, member):
+        examination = Examination(connection, connection.endpoint.addresses[0], member)
+        return [finding async for finding in examination.findings()]
 
     with ExitStack() as stack:
-        found = asyncio.run(
-            examine(*_credentials(stack, ConnectionOptions(**options), None, tmp_path / "none"))
-        )
+        found = asyncio.run(examine(*_credentials(stack, given, None, tmp_path / "none")))
     return {
         f.check: f"{f.verdict}: {f.text}"
         for f in found

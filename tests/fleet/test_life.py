@@ -8,6 +8,7 @@ import time
 import pytest
 
 from fedbus.client.connection import ConnectionOptions
+from fedbus.fleet.kit import Kit
 from fedbus_broker.local import start
 from fedbus_broker.security.certificates import DAY, SKEW_SECONDS, public_key
 from fedbus_core.errors import FedbusError
@@ -104,10 +105,14 @@ def test_a_device_whose_clock_is_behind_says_so_and_connects_once_it_has_caught_
 
 def test_commands_on_one_kit_take_different_seats_and_give_them_back(tmp_path):
     with SecureFleet(tmp_path) as fleet:
-        link = ConnectionOptions(kit=fleet.hub.kit("me") / "kit.toml")
-        seats = [link.seat() for _ in range(8)]
-        assert len({seat.id for seat in seats}) == len({s.link.endpoint.cert for s in seats}) == 8
+        connection = ConnectionOptions(kit=Kit.read(fleet.hub.kit("me") / "kit.toml"))
+        seats = [connection.seat() for _ in range(8)]
+        assert (
+            len({seat.id for seat in seats})
+            == len({s.connection.endpoint.cert for s in seats})
+            == 8
+        )
         with pytest.raises(FedbusError, match="8 commands are already using"):
-            link.seat()
+            connection.seat()
         seats[3].leave()
-        assert link.seat().id == seats[3].id
+        assert connection.seat().id == seats[3].id

@@ -8,6 +8,7 @@ import pytest
 from fedbus.cli.main import app
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
+from fedbus.fleet.kit import Kit
 from fedbus_broker.local import start
 from fedbus_core.blob import Blob
 from fedbus_core.errors import FedbusError
@@ -75,13 +76,15 @@ def test_a_kit_that_went_through_windows_works_and_a_newer_one_is_refused(hub, t
     kit = shutil.copytree(hub.kit("d1"), tmp_path / "kit")
     for file in kit.iterdir():
         file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
-    assert ConnectionOptions(kit=kit).member.id == "d1"
-    assert ConnectionOptions(kit=shutil.copy(kit / "kit.toml", kit / "KIT.TOML")).member.id == "d1"
+    assert Kit.read(kit).id == "d1"
+    assert Kit.read(shutil.copy(kit / "kit.toml", kit / "KIT.TOML")).id == "d1"
     (kit / "kit.toml").write_text("format = 2")
     with pytest.raises(FedbusError, match="newer Fedbus"):
-        ConnectionOptions(kit=kit)
+        Kit.read(kit)
 
 
 def test_a_viewer_is_told_that_it_cannot_fetch(hub):
     with pytest.raises(FedbusError, match="for the role viewer"):
-        asyncio.run(Client(ConnectionOptions(kit=hub.kit("tool"))).fetch(Blob.of(b"model")))
+        asyncio.run(
+            Client(ConnectionOptions(kit=Kit.read(hub.kit("tool")))).fetch(Blob.of(b"model"))
+        )

@@ -41,9 +41,9 @@ def test_loopback_and_tls_need_no_option():
 @pytest.mark.parametrize("saved", [b"p w", b"p w\n", b"\xef\xbb\xbfp w\r\n\r\n"])
 def test_a_password_file_as_editors_save_it(tmp_path, saved):
     (tmp_path / "password").write_bytes(saved)
-    link = ConnectionOptions(user="me", password_file=tmp_path / "password")
-    assert link.endpoint.password == "p w"
-    assert "p w" not in repr((ConnectionOptions(user="me", password="p w"), link.endpoint))
+    connection = ConnectionOptions(user="me", password_file=tmp_path / "password")
+    assert connection.endpoint.password == "p w"
+    assert "p w" not in repr((ConnectionOptions(user="me", password="p w"), connection.endpoint))
 
 
 def test_a_stray_space_in_a_password_file_is_named(tmp_path):

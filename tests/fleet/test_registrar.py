@@ -164,5 +164,5 @@ def test_enrolment_and_renewal_outlast_lost_and_repeated_messages(hub):
     converse(hub, Renewer(Topics(), "a", applicant.answer.certificate, renewed.append), days=110)
     left = [(parsed(pem).not_valid_after_utc.timestamp() - time.time()) / DAY for pem in {*renewed}]
     assert sorted(left) == pytest.approx([150, 200], abs=0.1)
-    with hub.register() as register:
-        assert register.find("image").places == 1
+    with hub.members_db() as db:
+        assert db.find("image").places == 1

@@ -8,6 +8,7 @@ import pytest
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus.fleet.folder import FleetFolder
+from fedbus.fleet.kit import Kit
 from fedbus_broker.local import start
 from fedbus_core import sampling
 from fedbus_fl_server.aggregation.participation_counts import entries
@@ -30,7 +31,7 @@ privacy = {{ epsilon = 1000.0, clip = 1.0, participations = {ROUNDS} }}
 
 
 async def job_record(kit):
-    async with Client(ConnectionOptions(kit=kit), patience=SECONDS) as client:
+    async with Client(ConnectionOptions(kit=Kit.read(kit)), patience=SECONDS) as client:
         return (await client.staffed()).committed.job
 
 

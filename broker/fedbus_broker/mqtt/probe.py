@@ -1,4 +1,4 @@
-"""A connection that asks for receipts, to learn what a broker allows and how it answers."""
+"""A connection that asks for acks, to learn what a broker allows and how it answers."""
 
 import asyncio
 import secrets
@@ -15,11 +15,11 @@ from fedbus_broker.mqtt.connection import Connection
 from fedbus_broker.mqtt.errors import Failure, cause
 
 ALERT_SECONDS = 2.0
-RECEIPT_SECONDS = 10.0
+ACK_SECONDS = 10.0
 SLOWEST_RATE = 20_000  # bytes a second that are waited for
 
 
-class Receipt(NamedTuple):
+class Ack(NamedTuple):
     reason: str  # MQTT 3.1.1 always says "Success"
     at: float
 
@@ -29,22 +29,22 @@ class Probe(Connection):
         super().__init__(broker, address, version, f"fedbus:doctor:{secrets.token_hex(4)}", self)
         self.version = version
         self.heard: asyncio.Queue[bytes] = asyncio.Queue(1)
-        self._receipts: dict[int, asyncio.Future[Receipt]] = {}
-        self._paho.on_publish = self._on_receipt
+        self._acks: dict[int, asyncio.Future[Ack]] = {}
+        self._paho.on_publish = self._on_ack
 
-    async def send(self, *messages: tuple[str, bytes]) -> list[Receipt]:
+    async def send(self, *messages: tuple[str, bytes]) -> list[Ack]:
         """They leave together. Raises `Failure` if the broker hangs up, or stays silent."""
         if self._failure:
             raise self._failure
-        receipts = []
+        acks = []
         for topic, payload in messages:
-            receipts.append(self._loop.create_future())
-            self._receipts[self._paho.publish(topic, payload, qos=1).mid] = receipts[-1]
-        seconds = RECEIPT_SECONDS + sum(len(payload) for _, payload in messages) / SLOWEST_RATE
-        await asyncio.wait(receipts, timeout=seconds)
-        if not all(receipt.done() and not receipt.cancelled() for receipt in receipts):
+            acks.append(self._loop.create_future())
+            self._acks[self._paho.publish(topic, payload, qos=1).mid] = acks[-1]
+        seconds = ACK_SECONDS + sum(len(payload) for _, payload in messages) / SLOWEST_RATE
+        await asyncio.wait(acks, timeout=seconds)
+        if not all(ack.done() and not ack.cancelled() for ack in acks):
             raise self._failure or Failure("no answer")
-        return [receipt.result() for receipt in receipts]
+        return [ack.result() for ack in acks]
 
     def connected(self, connection: Connection) -> None:
         pass
@@ -54,12 +54,12 @@ class Probe(Connection):
             self.heard.put_nowait(payload)
 
     def disconnected(self) -> None:
-        for receipt in self._receipts.values():
-            receipt.cancel()
+        for ack in self._acks.values():
+            ack.cancel()
 
-    def _on_receipt(self, _client: Any, _data: Any, mid: int, reason: ReasonCode, _: Any) -> None:
-        if receipt := self._receipts.pop(mid, None):
-            receipt.set_result(Receipt(str(reason), monotonic()))
+    def _on_ack(self, _client: Any, _data: Any, mid: int, reason: ReasonCode, _: Any) -> None:
+        if ack := self._acks.pop(mid, None):
+            ack.set_result(Ack(str(reason), monotonic()))
 
 
 @asynccontextmanager

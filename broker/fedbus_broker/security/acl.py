@@ -10,26 +10,26 @@ from typing import Literal, NamedTuple
 
 from fedbus_core.protocol.topics import Peer, Topics
 
-Kind = Literal[
+MemberRole = Literal[
     "device", "server", "coordinator", "operator", "viewer", "enrolment", "site", "registrar"
 ]
 
 # The broker allows one connection to a user name. A kit that is used by several programs at once
 # has a name, and a certificate, for each of its seats.
-SEATS: dict[Kind, int] = {"operator": 8, "viewer": 8, "enrolment": 32}
-RENEWING: tuple[Kind, ...] = ("device", "server", "coordinator")
+SEATS: dict[MemberRole, int] = {"operator": 8, "viewer": 8, "enrolment": 32}
+RENEWING: tuple[MemberRole, ...] = ("device", "server", "coordinator")
 SITE_SERVERS = 8
 WHOEVER = "%u"  # in a Mosquitto pattern, the user's name
 
 
-class Rule(NamedTuple):
+class AccessRule(NamedTuple):
     access: Literal["read", "write"]
     topic: str
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
-    role: Kind
+class FleetMember:
+    role: MemberRole
     id: str
     coordinates: bool = False  # a server that may run a coordinator too
     revoked: bool = False
@@ -39,11 +39,11 @@ def seat_id(id: str, seat: int) -> str:
     return id if seat == 1 else f"{id}.{seat}"
 
 
-def seat_ids(member: Member) -> list[str]:
+def seat_ids(member: FleetMember) -> list[str]:
     return [seat_id(member.id, seat + 1) for seat in range(SEATS.get(member.role, 1))]
 
 
-def user_name(role: Kind, id: str) -> str:
+def user_name(role: MemberRole, id: str) -> str:
     return id if role == "device" else f"{id}@{role}"
 
 
@@ -71,7 +71,7 @@ def certified(topics: Topics, user: str) -> str:
     return f"{topics.root}certified/{user}"
 
 
-def rules(topics: Topics, role: Kind, id: str, coordinates: bool = False) -> list[Rule]:
+def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) -> list[AccessRule]:
     """What a role needs for its work, certificates aside."""
     t, reads, writes = topics, [], []
     watched = [t.state, t.status("+", "+"), t.round("+", "trigger", "+"), t.round("+", "summary")]
@@ -102,7 +102,9 @@ def rules(topics: Topics, role: Kind, id: str, coordinates: bool = False) -> lis
         writes += [t.state, t.round("+", "trigger", "+"), t.round("+", "summary")]
         writes += [t.report("coordinator", id), t.status("coordinator", id)]
         writes += [t.inbox(Peer("operator", "+"), "coordinator", id)]
-    found = [Rule("read", topic) for topic in reads] + [Rule("write", topic) for topic in writes]
+    found = [AccessRule("read", topic) for topic in reads] + [
+        AccessRule("write", topic) for topic in writes
+    ]
     return list(dict.fromkeys(found))
 
 
@@ -125,7 +127,7 @@ def _server_says(t: Topics, id: str) -> list[str]:
     return [t.report("server", id), t.status("server", id), t.census(id), *exchange]
 
 
-def fleet_rules(topics: Topics, members: Iterable[Member]) -> Iterator[str]:
+def fleet_rules(topics: Topics, members: Iterable[FleetMember]) -> Iterator[str]:
     """The lines of an ACL file for a fleet's own broker. Only revoked devices need be listed."""
     devices = rules(topics, "device", WHOEVER) + _certificates(topics, WHOEVER)
     yield "# Devices"
@@ -144,7 +146,9 @@ def fleet_rules(topics: Topics, members: Iterable[Member]) -> Iterator[str]:
                 yield from _no_device(devices, member.role, user, own)
 
 
-def shared_broker_rules(topics: Topics, members: Iterable[Member], anyone: bool) -> Iterator[str]:
+def shared_broker_rules(
+    topics: Topics, members: Iterable[FleetMember], anyone: bool
+) -> Iterator[str]:
     """The lines to add on a broker that has other users. With `anyone`, all those are devices."""
     devices = rules(topics, "device", WHOEVER) if anyone else []
     yield from (f"pattern {access} {topic}" for access, topic in devices)
@@ -158,18 +162,20 @@ def shared_broker_rules(topics: Topics, members: Iterable[Member], anyone: bool)
             yield from _no_device(devices, member.role, user, own)
 
 
-def _certificates(topics: Topics, user: str) -> list[Rule]:
-    return [Rule("write", certify(topics, user)), Rule("read", certified(topics, user))]
+def _certificates(topics: Topics, user: str) -> list[AccessRule]:
+    return [AccessRule("write", certify(topics, user)), AccessRule("read", certified(topics, user))]
 
 
-def _section(user: str, own: list[Rule]) -> list[str]:
+def _section(user: str, own: list[AccessRule]) -> list[str]:
     return ["", f"user {user}", *(f"topic {access} {topic}" for access, topic in own)]
 
 
-def _no_device(patterns: list[Rule], role: Kind, user: str, own: list[Rule]) -> Iterator[str]:
+def _no_device(
+    patterns: list[AccessRule], role: MemberRole, user: str, own: list[AccessRule]
+) -> Iterator[str]:
     """Mosquitto applies patterns to every user, so each who is no device is denied them."""
     for access, pattern in patterns:
         topic = pattern.replace(WHOEVER, user)
         # A denial covers writing too, and servers write what all devices read.
-        if Rule(access, topic) not in own and not (role == "server" and topic == pattern):
+        if AccessRule(access, topic) not in own and not (role == "server" and topic == pattern):
             yield f"topic deny {topic}"

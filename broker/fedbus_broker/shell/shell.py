@@ -1,11 +1,8 @@
 """Drives state machines on one connection, as `fedbus_core.machine` lays down. It knows no role."""
 
 import asyncio
-import ctypes
-import gc
 import math
 import signal
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
@@ -17,16 +14,14 @@ from paho.mqtt.matcher import MQTTMatcher
 from fedbus_broker.mqtt.address import Broker
 from fedbus_broker.mqtt.connection import Connection
 from fedbus_broker.mqtt.reconnect import Reconnector
+from fedbus_broker.shell.process_tuning import prepare_process
 from fedbus_broker.shell.throttle import Throttle
 from fedbus_broker.shell.workers import Lane, Workers
-from fedbus_core import limits
 from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
 
 log = structlog.get_logger()
 
 STOP_SECONDS = 5.0  # for each machine
-SWITCH_SECONDS = 0.0005
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 class Shell:
@@ -47,7 +42,7 @@ class Shell:
         self._first = machines[0]
         self._workers = workers or Workers()
         self._lanes = {machine: Lane(partial(self.call, machine)) for machine in machines}
-        self._dialer = Reconnector(broker, client_id, self, self._will, patience)
+        self._reconnector = Reconnector(broker, client_id, self, self._will, patience)
         self._connection: Connection | None = None
         self._throttle = throttle
         self._routes = _Routes() if len(machines) > 1 else None
@@ -62,16 +57,16 @@ class Shell:
     async def run(self) -> None:
         """Returns when every machine has stopped. An exception from one ends it, with the will."""
         self._start()
-        dialing = asyncio.create_task(self._dial())
+        connecting = asyncio.create_task(self._keep_connected())
         try:
             await self._over.wait()
-            dialing.cancel()
+            connecting.cancel()
             if self._error:
                 raise self._error
             if self._connection:
                 await self._connection.close()
         finally:
-            dialing.cancel()
+            connecting.cancel()
             self._finish()
             if self._connection:
                 self._connection.abort()
@@ -137,10 +132,10 @@ class Shell:
             for machine in self._machines:
                 self.call(machine, machine.on_start)
 
-    async def _dial(self) -> None:
+    async def _keep_connected(self) -> None:
         try:
             if self._machines:
-                await self._dialer.run()
+                await self._reconnector.run()
         except Exception as error:
             self._finish(error)
 
@@ -240,20 +235,6 @@ class _Routes:
 
     def match(self, topic: str) -> set[Machine]:
         return set().union(*self._tree.iter_match(topic))
-
-
-def prepare_process() -> None:
-    """Settings for a process whose main job is to run shells."""
-    # The loop gives up the GIL at each system call, and by default waits 5 ms to get it back
-    # from a worker that runs Python.
-    sys.setswitchinterval(SWITCH_SECONDS)
-    # By default glibc hands a round's buffers back, and faulting them in again is a fifth of it.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_MMAP_THRESHOLD, 32 * limits.MIB)
-        mallopt(M_TRIM_THRESHOLD, 128 * limits.MIB)
-        mallopt(M_ARENA_MAX, 1)  # so that a worker reuses what the loop has freed
-    gc.set_threshold(10_000)  # most of what a message makes is freed without the collector
-    gc.freeze()  # or each full collection would walk all that the imports have made
 
 
 def run_daemon(*shells: Shell) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedbus_core.machine.machine import Work
 
-Outcome = tuple[Callable[[Any], None], Any]  # `done` and a result, or `failed` and an exception
+Completion = tuple[Callable[[Any], None], Any]  # `done` and a result, or `failed` and an exception
 
 WATCH_SECONDS = 0.05
 IDLE_SECONDS = 10.0  # a thread with nothing to do for this long ends
@@ -19,14 +19,14 @@ MOST_THREADS = 1024
 
 
 class Lane:
-    """One machine's work. `report` is called on the loop with each outcome, in order."""
+    """One machine's work. `report` is called on the loop with each completion, in order."""
 
-    __slots__ = ("away", "closed", "queue", "report")
+    __slots__ = ("closed", "in_flight", "queue", "report")
 
     def __init__(self, report: Callable[[Callable[[Any], None], Any], None]) -> None:
         self.report = report
         self.queue: deque[Work] = deque()  # its head is running, or is next for a thread
-        self.away = 0  # given to threads and not yet reported
+        self.in_flight = 0  # given to threads and not yet reported
         self.closed = False  # work that has not begun is dropped
 
 
@@ -37,7 +37,7 @@ class Workers:
         """`threads` compute at once; by default, one for each core."""
         self._usual = threads or os.cpu_count() or 1
         self._ready: SimpleQueue[Lane] = SimpleQueue()
-        self._outcomes: deque[tuple[Lane, bool, Outcome]] = deque()
+        self._completions: deque[tuple[Lane, bool, Completion]] = deque()
         self._waking = False
         self._watching = False
         self._reported = 0
@@ -47,13 +47,13 @@ class Workers:
 
     def submit(self, lane: Lane, work: Work) -> None:
         loop = asyncio.get_running_loop()
-        if work.light and not lane.away:
-            self._outcomes.append((lane, False, _run(work)))
+        if work.light and not lane.in_flight:
+            self._completions.append((lane, False, _run(work)))
             if not self._waking:
                 self._waking = True
                 loop.call_soon(self._report)
             return
-        lane.away += 1
+        lane.in_flight += 1
         with self._lock:
             lane.queue.append(work)
             if len(lane.queue) > 1:
@@ -69,11 +69,11 @@ class Workers:
 
     def _report(self) -> None:
         self._waking = False
-        for _ in range(len(self._outcomes)):  # later ones wait a turn, so the loop goes on
-            lane, was_away, outcome = self._outcomes.popleft()
-            lane.away -= was_away
-            self._reported += was_away
-            lane.report(*outcome)
+        for _ in range(len(self._completions)):  # later ones wait a turn, so the loop goes on
+            lane, was_in_flight, completion = self._completions.popleft()
+            lane.in_flight -= was_in_flight
+            self._reported += was_in_flight
+            lane.report(*completion)
 
     def _add_thread(self, loop: asyncio.AbstractEventLoop) -> None:
         self._threads += 1
@@ -90,16 +90,16 @@ class Workers:
                         self._threads -= 1
                         return
                 continue
-            outcome = None if lane.closed else _run(lane.queue[0])
+            completion = None if lane.closed else _run(lane.queue[0])
             with self._lock:
                 lane.queue.popleft()
-                if outcome:
-                    self._outcomes.append((lane, True, outcome))
+                if completion:
+                    self._completions.append((lane, True, completion))
                 if lane.queue:
                     self._ready.put(lane)
                 else:
                     self._busy_lanes -= 1
-            del lane, outcome
+            del lane, completion
             if not self._waking:
                 self._waking = True
                 try:
@@ -130,7 +130,7 @@ class Workers:
         loop.call_later(WATCH_SECONDS, look)
 
 
-def _run(work: Work) -> Outcome:
+def _run(work: Work) -> Completion:
     try:
         return work.done, work.run()
     except Exception as error:

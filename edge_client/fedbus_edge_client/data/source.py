@@ -19,12 +19,12 @@ from fedbus_edge_client.data.dataset import Dataset
 from fedbus_edge_client.data.holdout import Series
 from fedbus_edge_client.data.npz import read_npz
 from fedbus_edge_client.data.table import Table
-from fedbus_edge_client.data.windows import CutExamples, Part, cut
+from fedbus_edge_client.data.windows import FileExamples, JoinedExamples, make_examples
 
 HIDDEN = (".", "~$", "__MACOSX")  # how the names of lock files and other litter begin
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     """One state of a file. Versions sort from old to new."""
 
     modified: int
@@ -73,10 +73,10 @@ class DataSource:
         elif spec and spec.target == "class":
             self._labels = Labels([str(at) for at in range(spec.outputs[0])])
         self._features = settings.features
-        self._parts: dict[Version, list[Part]] = {}
-        self._series: dict[Version, list[Series]] = {}  # outlasts a read that fails
-        self._first_seen: dict[str, Version] = {}
-        self._loaded: tuple[list[Version], Dataset] | None = None
+        self._examples: dict[FileVersion, list[FileExamples]] = {}
+        self._series: dict[FileVersion, list[Series]] = {}  # outlasts a read that fails
+        self._first_seen: dict[str, FileVersion] = {}
+        self._loaded: tuple[list[FileVersion], Dataset] | None = None
 
     def load(self) -> Dataset:
         """The same object for as long as no file changes."""
@@ -92,55 +92,60 @@ class DataSource:
             ) from None
         return self._loaded[1]
 
-    def _newest(self, versions: list[Version]) -> list[Part]:
+    def _newest(self, versions: list[FileVersion]) -> list[FileExamples]:
         """Reads the files that changed, and none that are too old to be used."""
-        known = {version: self._parts[version] for version in versions if version in self._parts}
-        self._parts = {}
+        known = {
+            version: self._examples[version] for version in versions if version in self._examples
+        }
+        self._examples = {}
         self._first_seen = {v.path: self._first_seen.get(v.path, v) for v in versions}
         gone = self._series.keys() - versions
         earlier = [series for version in sorted(gone) for series in self._series[version]]
         room = self._settings.max_examples
-        chosen: list[tuple[str, Part]] = []
+        chosen: list[tuple[str, FileExamples]] = []
         for version in reversed(versions):
             if room == 0:
                 break
-            if (parts := known.get(version)) is None:
+            if (files := known.get(version)) is None:
                 path, first_seen = Path(version.path), self._first_seen[version.path]
                 tables = self._read(path, is_live=version.size != first_seen.size)
-                parts = [cut(table, self._settings, self._spec, path, earlier) for table in tables]
-            self._parts[version] = parts
-            if room is not None and (total := sum(map(len, parts))):
+                files = [
+                    make_examples(table, self._settings, self._spec, path, earlier)
+                    for table in tables
+                ]
+            self._examples[version] = files
+            if room is not None and (total := sum(map(len, files))):
                 # A file's own held-out part shrinks in step with the rest.
-                first = -(-room * len(parts[0]) // total)
-                parts = [p.newest(n) for p, n in zip(parts, (first, room - first), strict=False)]
-                room -= sum(map(len, parts))
-            chosen += [(version.path, part) for part in parts]
+                first = -(-room * len(files[0]) // total)
+                files = [p.newest(n) for p, n in zip(files, (first, room - first), strict=False)]
+                room -= sum(map(len, files))
+            chosen += [(version.path, file) for file in files]
         self._series = {
-            version: [part.series for part in parts if part.series]
-            for version, parts in self._parts.items()
+            version: [file.series for file in files if file.series]
+            for version, files in self._examples.items()
         }
         # By name, so that the order of examples does not depend on when files were copied.
-        return [part for _, part in sorted(chosen, key=lambda pair: pair[0])]
+        return [file for _, file in sorted(chosen, key=lambda pair: pair[0])]
 
-    def _assemble(self, parts: list[Part]) -> Dataset:
-        skipped = sum(part.skipped_rows for part in parts)
-        parts = [part for part in parts if len(part)]
-        if not parts:
+    def _assemble(self, files: list[FileExamples]) -> Dataset:
+        skipped = sum(file.skipped_rows for file in files)
+        files = [file for file in files if len(file)]
+        if not files:
             cause = "It needs rows of data, in CSV or .npz files."
             if skipped:
                 cause = f"{skipped} rows have an empty cell; leave empty columns out of features."
             elif self._settings.window:
                 cause = f"It needs a CSV or .npz file of at least {self._settings.window} rows."
             raise DeviceError("no_data", f"{self._path} holds no examples. {cause}")
-        if len(shapes := {part.shape for part in parts}) > 1:
+        if len(shapes := {file.shape for file in files}) > 1:
             raise DeviceError(
                 "wrong_shape",
                 f"The files in {self._path} give examples of shapes {sorted(shapes)}. "
                 "Give them all one shape.",
             )
         return Dataset(
-            train=CutExamples(parts, self._spec, held_out=False),
-            held_out=CutExamples(parts, self._spec, held_out=True),
+            train=JoinedExamples(files, self._spec, held_out=False),
+            held_out=JoinedExamples(files, self._spec, held_out=True),
             skipped_rows=skipped,
         )
 
@@ -166,9 +171,9 @@ class DataSource:
         return [reader.read(np.float32 if narrow else np.float64)]
 
 
-def _version(path: str) -> Version:
+def _version(path: str) -> FileVersion:
     status = os.stat(path)
-    return Version(status.st_mtime_ns, path, status.st_size, status.st_ino)
+    return FileVersion(status.st_mtime_ns, path, status.st_size, status.st_ino)
 
 
 def _numbered_features(file: CsvFile, target: str | None) -> tuple[str, ...]:

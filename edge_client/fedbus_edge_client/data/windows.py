@@ -21,7 +21,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class FileExamples:
     """One table's examples. `x[i]` is the example that begins at row `i`: a view, for windows."""
 
     x: NDArray[Any]
@@ -35,7 +35,7 @@ class Part:
     def __len__(self) -> int:
         return len(self.train) + len(self.held_out)
 
-    def newest(self, count: int) -> "Part":
+    def newest(self, count: int) -> "FileExamples":
         if count >= len(self):
             return self
         first = np.sort(np.concatenate([self.train, self.held_out]))[-count] if count else math.inf
@@ -46,13 +46,13 @@ class Part:
         )
 
 
-def cut(
+def make_examples(
     table: Table,
     settings: DataSettings,
     spec: ExampleSpec | None,
     path: Path,
     earlier: Sequence[Series],
-) -> Part:
+) -> FileExamples:
     """`earlier` are the series of files that have changed since they were read."""
     x, y, window = table.x, table.y, settings.window
     stride = settings.stride or window or 1
@@ -75,7 +75,7 @@ def cut(
     if not window:
         shape = _fit(x.shape[1:], spec, path)
         train, held_out = map(np.flatnonzero, sides)
-        return Part(x, y, shape, train, held_out, table.skipped_rows)
+        return FileExamples(x, y, shape, train, held_out, table.skipped_rows)
 
     rows = x if x.ndim == 2 else x[:, None]
     if len(rows) < window:
@@ -89,7 +89,9 @@ def cut(
     first = -series.first % stride if series else 0
     train, held_out = (_starts(side, first, window, stride) for side in sides)
     y = None if y is None else y[window - 1 :]  # a window's target is that of its last row
-    return Part(x, y, _fit(x.shape[1:], spec, path), train, held_out, table.skipped_rows, series)
+    return FileExamples(
+        x, y, _fit(x.shape[1:], spec, path), train, held_out, table.skipped_rows, series
+    )
 
 
 def _starts(allowed: NDArray[np.bool_], first: int, window: int, stride: int) -> Indices:
@@ -161,11 +163,13 @@ def _check_integers(table: Table, spec: ExampleSpec, path: Path) -> None:
             raise DeviceError("bad_number", text)
 
 
-class CutExamples:
+class JoinedExamples:
     """The training or the held-out examples of some parts, gathered only when they are taken."""
 
-    def __init__(self, parts: Sequence[Part], spec: ExampleSpec | None, *, held_out: bool) -> None:
-        sides = [(part, part.held_out if held_out else part.train) for part in parts]
+    def __init__(
+        self, files: Sequence[FileExamples], spec: ExampleSpec | None, *, held_out: bool
+    ) -> None:
+        sides = [(file, file.held_out if held_out else file.train) for file in files]
         self._sides = [side for side in sides if len(side[1])] or sides[:1]
         self._ends = np.cumsum([len(starts) for _, starts in self._sides])
         self._x_dtype = spec.dtype if spec else None
@@ -187,7 +191,7 @@ class CutExamples:
         return np.concatenate(xs)[back], None if ys[0] is None else np.concatenate(ys)[back]
 
     def _take(self, side: int, indices: Indices) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        part, starts = self._sides[side]
+        file, starts = self._sides[side]
         rows = starts[indices]
-        x = np.ascontiguousarray(part.x[rows], self._x_dtype).reshape(len(rows), *part.shape)
-        return x, None if part.y is None else np.ascontiguousarray(part.y[rows], self._y_dtype)
+        x = np.ascontiguousarray(file.x[rows], self._x_dtype).reshape(len(rows), *file.shape)
+        return x, None if file.y is None else np.ascontiguousarray(file.y[rows], self._y_dtype)

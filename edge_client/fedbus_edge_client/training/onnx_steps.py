@@ -64,15 +64,15 @@ def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: 
     plan = plan_of(brief)
     if not len(examples):
         return {}
-    session, tally = _session(plan, threads, training=False), Metrics(brief.job, plan.example)
+    session, metrics = _session(plan, threads, training=False), Metrics(brief.job, plan.example)
     size = max(_fetch_size(examples) // 4, brief.job.train.batch_size)
     with _runtime_errors(), np.errstate(all="ignore"):
         for start in range(0, len(examples), size):
             x, y = examples.take(np.arange(start, min(start + size, len(examples))))
             batch = {X: x} if y is None else {X: x, Y: y}
             losses, output = session.run([LOSS, OUTPUT], weights | batch)
-            tally.add(losses, output, y)
-        scores = tally.scores()
+            metrics.add(losses, output, y)
+        scores = metrics.scores()
     _check_finite(scores["loss"][0])
     return scores
 

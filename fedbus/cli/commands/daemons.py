@@ -1,16 +1,21 @@
 """The commands that run until they are stopped."""
 
 import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from fedbus.cli.allowance import DailyBytes, OnlyIf, allowance
-from fedbus.cli.metrics import MetricsHost, MetricsPort, monitoring
 from fedbus.cli.options import Embedded, Trainer, option, size
 from fedbus_core.errors import FedbusError
 
 if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
+    from fedbus_core.machine.folder import Folder
+    from fedbus_core.machine.role import Role
+    from fedbus_edge_client.limits import DeviceLimits
 
 Id = Annotated[
     str | None, option("--id", "ID", "By default one is made at first start, and then kept.")
@@ -19,6 +24,20 @@ State = Annotated[
     Path | None,
     option("--state", "DIR", "The state folder. By default under ~/.local/state/fedbus."),
 ]
+MetricsPort = Annotated[
+    int | None, option("--metrics-port", "N", "Serve /metrics and /health.", min=0, max=65535)
+]
+MetricsHost = Annotated[str, option("--metrics-host", "ADDRESS", "Where those two listen.")]
+OnlyIf = Annotated[
+    str | None,
+    option("--only-if", "COMMAND", "Train only when this shell command exits with 0 within 3 s."),
+]
+DailyBytes = Annotated[
+    str | None,
+    option("--daily-bytes", "SIZE", "The most for models and updates in a UTC day, such as 20MB."),
+]
+
+CONDITION_SECONDS = 3.0  # an invitation lapses after five
 
 
 def broker(
@@ -40,7 +59,7 @@ def broker(
 
 
 def coordinator(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     id: Id = None,
     state: State = None,
     metrics_port: MetricsPort = None,
@@ -55,15 +74,15 @@ def coordinator(
     from fedbus.daemon.identity import identity
     from fedbus_coordinator.coordinator import Coordinator
 
-    link.require("coordinator")
-    with identity("coordinator", link, id, state) as me:
-        roles = [Coordinator(me.id, link.topics, folder=me.folder)]
-        with monitoring(roles, link.fleet_name, metrics_host, metrics_port):
+    connection.require("coordinator")
+    with identity("coordinator", connection, id, state) as me:
+        roles = [Coordinator(me.id, connection.topics, folder=me.folder)]
+        with _monitoring(roles, connection.fleet_name, metrics_host, metrics_port):
             me.serve(roles)
 
 
 def server(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     id: Id = None,
     state: State = None,
     site: Annotated[
@@ -98,36 +117,42 @@ def server(
     from fedbus_core import limits
     from fedbus_fl_server.server import Server
 
-    link.require("server")
-    if coordinator and link.member and not link.member.coordinates:
+    connection.require("server")
+    if coordinator and connection.kit and not connection.kit.coordinates:
         raise FedbusError(
-            f"The kit {link.member.folder} does not let its server coordinate. Leave out "
+            f"The kit {connection.kit.folder} does not let its server coordinate. Leave out "
             "--coordinator, or make a kit with `fedbus fleet add DIR server NAME --coordinator`."
         )
-    site = link.settle("site", site, "default")
+    site = connection.settle("site", site, "default")
     chunk, throttle = limits.CHUNK_BYTES, None
     if chunk_size is not None:
         chunk = min(chunk, size("--chunk-size", chunk_size, least=limits.KIB))
     if max_rate is not None:
-        throttle = Throttle(size("--max-rate", max_rate, least=50_000), link.topics)
+        throttle = Throttle(size("--max-rate", max_rate, least=50_000), connection.topics)
         chunk = min(chunk, throttle.chunk)
-    judge = None
+    evaluator = None
     if test:
         from fedbus.daemon.evaluator import Evaluator
         from fedbus_edge_client.training.custom_trainer import CustomTrainer
 
-        judge = Evaluator(test, CustomTrainer.load(trainer) if trainer else None).or_nothing
-    with identity("server", link, id, state) as me:
+        evaluator = Evaluator(test, CustomTrainer.load(trainer) if trainer else None).or_nothing
+    with identity("server", connection, id, state) as me:
         role = Server(
-            me.id, link.topics, me.folder, site=site, keep=keep, largest_chunk=chunk, judge=judge
+            me.id,
+            connection.topics,
+            me.folder,
+            site=site,
+            keep=keep,
+            largest_chunk=chunk,
+            judge=evaluator,
         )
-        hosted = [Coordinator(me.id, link.topics, host=me.id)] if coordinator else []
-        with monitoring([role, *hosted], link.fleet_name, metrics_host, metrics_port):
+        hosted = [Coordinator(me.id, connection.topics, host=me.id)] if coordinator else []
+        with _monitoring([role, *hosted], connection.fleet_name, metrics_host, metrics_port):
             me.serve([role, *hosted], throttle)
 
 
 def agent(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     id: Id = None,
     state: State = None,
     data: Annotated[
@@ -148,7 +173,7 @@ def agent(
 
     The released model is kept in the state folder, as model.onnx or model.npz.
     """
-    link.require("device", "enrolment")
+    connection.require("device", "enrolment")
     if data is None and trainer is None:
         raise FedbusError("An agent needs something to train on. Give --data PATH or --trainer.")
     if data and not os.path.exists(data := data.expanduser().absolute()):
@@ -162,10 +187,16 @@ def agent(
 
     tags = [name.strip() for names in tag or () for name in names.split(",") if name.strip()]
     learner = CustomTrainer.load(trainer) if trainer else OnnxTrainer(threads or 1)
-    with identity("agent", link, id, state) as me:
-        allowed = allowance(only_if, daily_bytes, me.folder)
+    with identity("agent", connection, id, state) as me:
+        limits = device_limits(only_if, daily_bytes, me.folder)
         role = Agent(
-            me.id, link.topics, learner, data=data, folder=me.folder, tags=tags, allowance=allowed
+            me.id,
+            connection.topics,
+            learner,
+            data=data,
+            folder=me.folder,
+            tags=tags,
+            allowance=limits,
         )
         me.serve([role])
 
@@ -174,3 +205,38 @@ def limit_threads(count: int) -> None:
     """Call it before numpy loads. Its BLAS would keep a spinning thread on each core."""
     for library in ("OPENBLAS_NUM", "OMP_NUM", "MKL_NUM", "VECLIB_MAXIMUM"):
         os.environ.setdefault(f"{library}_THREADS", str(count))
+
+
+def _monitoring(
+    roles: Sequence["Role"], fleet: str, host: str, port: int | None
+) -> AbstractContextManager[None]:
+    if port is None:
+        return nullcontext()
+    from fedbus.daemon.health import monitored
+
+    return monitored(roles, fleet, host, port)
+
+
+def device_limits(
+    only_if: str | None, daily_bytes: str | None, folder: "Folder"
+) -> "DeviceLimits | None":
+    if only_if is None and daily_bytes is None:
+        return None
+    from fedbus_edge_client.limits import DeviceLimits
+
+    most = None if daily_bytes is None else size("--daily-bytes", daily_bytes)
+    return DeviceLimits(partial(_succeeds, only_if) if only_if else None, most, folder)
+
+
+def _succeeds(command: str) -> bool:
+    import structlog
+
+    try:
+        quiet = subprocess.DEVNULL
+        done = subprocess.run(
+            command, shell=True, stdin=quiet, stdout=quiet, timeout=CONDITION_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        structlog.get_logger().warning("--only-if failed, so the device sits out", cause=str(error))
+        return False
+    return done.returncode == 0

@@ -12,11 +12,11 @@ from fedbus.cli.render.output import Output
 
 if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
-    from fedbus_broker.security.acl import Member
+    from fedbus_broker.security.acl import FleetMember
 
 
 def doctor(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     id: Id = None,
     state: State = None,
     data: Annotated[Path | None, option("--data", "PATH", "A device's data, to read.")] = None,
@@ -42,13 +42,13 @@ def doctor(
         verdicts.add(finding.verdict)
         output.result(finding._asdict(), f"{finding.verdict:8} {finding.check:13} {finding.text}")
 
-    async def examine(link: "ConnectionOptions", member: "Member | None") -> None:
-        for address in link.endpoint.addresses:
-            async for finding in Examination(link, address, member).findings():
+    async def examine(connection: "ConnectionOptions", member: "FleetMember | None") -> None:
+        for address in connection.endpoint.addresses:
+            async for finding in Examination(connection, address, member).findings():
                 report(finding)
 
     with ExitStack() as stack:
-        asyncio.run(examine(*_credentials(stack, link, id, state)))
+        asyncio.run(examine(*_credentials(stack, connection, id, state)))
     if data:
         report(examine_data(data.expanduser(), settings))
     if "fault" in verdicts:
@@ -56,27 +56,29 @@ def doctor(
 
 
 def _credentials(
-    stack: ExitStack, link: "ConnectionOptions", id: str | None, state: Path | None
-) -> tuple["ConnectionOptions", "Member | None"]:
+    stack: ExitStack, connection: "ConnectionOptions", id: str | None, state: Path | None
+) -> tuple["ConnectionOptions", "FleetMember | None"]:
     """The credentials that the daemon or command would use, and whose they are."""
     from fedbus.daemon.identity import default_state, identity
-    from fedbus_broker.security.acl import Kind, Member
+    from fedbus_broker.security.acl import FleetMember, MemberRole
 
-    if (kit := link.member) is None:
-        user = link.endpoint.login(link.endpoint.addresses[0])[0]
+    if (kit := connection.kit) is None:
+        user = connection.endpoint.login(connection.endpoint.addresses[0])[0]
         name, _, role = (user or "").partition("@")
-        kinds: list[Kind] = [kind for kind in get_args(Kind) if kind == (role or "device")]
-        return link, Member(kinds[0], id or name) if kinds and (id or name) else None
+        kinds: list[MemberRole] = [
+            kind for kind in get_args(MemberRole) if kind == (role or "device")
+        ]
+        return connection, FleetMember(kinds[0], id or name) if kinds and (id or name) else None
     if kit.role in ("operator", "viewer"):
-        seat = link.seat()
+        seat = connection.seat()
         stack.callback(seat.leave)
-        return seat.link, Member(kit.role, seat.id)
+        return seat.connection, FleetMember(kit.role, seat.id)
     enrols = kit.role == "enrolment"
     daemon = "agent" if enrols or kit.role == "device" else kit.role
-    folder = state or default_state(daemon, link.fleet_name, id if enrols else kit.id)
+    folder = state or default_state(daemon, connection.fleet_name, id if enrols else kit.id)
     if folder.expanduser().exists():
-        me = stack.enter_context(identity(daemon, link, id, folder))
+        me = stack.enter_context(identity(daemon, connection, id, folder))
         if me.credentials and me.credentials.held:
             role_held = "device" if enrols else kit.role
-            return me.credentials.link(), Member(role_held, me.id, kit.coordinates)
-    return link, Member(kit.role, kit.id, kit.coordinates)
+            return me.credentials.connection(), FleetMember(role_held, me.id, kit.coordinates)
+    return connection, FleetMember(kit.role, kit.id, kit.coordinates)

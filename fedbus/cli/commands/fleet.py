@@ -15,8 +15,8 @@ from fedbus_core.errors import FedbusError
 
 if TYPE_CHECKING:
     from fedbus.fleet.folder import FleetFolder
-    from fedbus.fleet.members_db import Entry
-    from fedbus_broker.security.acl import Kind
+    from fedbus.fleet.members_db import MemberEntry
+    from fedbus_broker.security.acl import MemberRole
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The fleet folder.")]
 HOST_HELP = "The broker's name or IP address, as devices reach it. Give any number."
@@ -25,7 +25,7 @@ Fleet = Annotated[str, option("--fleet", "NAME", "The fleet's name.")]
 Prefix = Annotated[str, option("--topic-prefix", "PREFIX", "Begins each topic.")]
 
 
-class Role(StrEnum):
+class RoleChoice(StrEnum):
     device = "device"
     server = "server"
     coordinator = "coordinator"
@@ -91,7 +91,7 @@ def serve(folder: Folder, log_level: str = "info") -> None:
 
 def add(
     folder: Folder,
-    role: Annotated[Role, typer.Argument(metavar="ROLE", help=", ".join(Role) + ".")],
+    role: Annotated[RoleChoice, typer.Argument(metavar="ROLE", help=", ".join(RoleChoice) + ".")],
     name: Annotated[str, typer.Argument(metavar="NAME", help="Its id.")],
     coordinator: Annotated[
         bool, option("--coordinator", None, "server: it may run a coordinator too.")
@@ -117,20 +117,20 @@ def add(
     from fedbus.fleet.settings import check_hosts
 
     for flag, value, owner in (
-        ("--coordinator", coordinator or None, Role.server),
-        ("--devices", devices, Role.enrolment),
-        ("--days", days, Role.enrolment),
-        ("--host", host or None, Role.site),
-        ("--port", port, Role.site),
+        ("--coordinator", coordinator or None, RoleChoice.server),
+        ("--devices", devices, RoleChoice.enrolment),
+        ("--days", days, RoleChoice.enrolment),
+        ("--host", host or None, RoleChoice.site),
+        ("--port", port, RoleChoice.site),
     ):
         if value is not None and role != owner:
             raise FedbusError(f"{flag} is only for the role {owner}. Leave it out.")
     output, fleet = Output(json), FleetFolder(folder)
-    if role != Role.site:
+    if role != RoleChoice.site:
         places = devices or ENROLMENT_DEVICES
         days = ENROLMENT_DAYS if days is None else _check_days(days)
         path = fleet.add(
-            cast("Kind", role.value), name, coordinates=coordinator, places=places, days=days
+            cast("MemberRole", role.value), name, coordinates=coordinator, places=places, days=days
         )
         told = f"Wrote the kit {path}. Move it to the machine that will use it."
     elif host:
@@ -138,7 +138,7 @@ def add(
         told = f"Wrote {path}. Move it to the site, and run `fedbus fleet serve` on it there."
     else:
         raise FedbusError("A site has a broker of its own. Give its name with --host.")
-    if not await_reload(fleet) and role != Role.device:
+    if not await_reload(fleet) and role != RoleChoice.device:
         told += " A Mosquitto that runs without `fleet serve` needs a SIGHUP."
     output.result({"id": name, "role": role.value, "path": path}, told)
 
@@ -148,8 +148,8 @@ def list_(folder: Folder, json: Json = False) -> None:
     from fedbus.fleet.folder import REGISTRAR, REVOKER, FleetFolder
 
     output = Output(json)
-    with FleetFolder(folder).register() as register:
-        members = [_describe(e) for e in register.entries() if e.id not in (REGISTRAR, REVOKER)]
+    with FleetFolder(folder).members_db() as db:
+        members = [_describe(e) for e in db.entries() if e.id not in (REGISTRAR, REVOKER)]
     for member in members:
         output.record(member)
     if not json:
@@ -212,7 +212,7 @@ def acl(
     topic_prefix: Prefix = "fedbus",
 ) -> None:
     """Print Mosquitto access rules for a broker of your own. Give each option any number of ids."""
-    from fedbus_broker.security.acl import Member, shared_broker_rules
+    from fedbus_broker.security.acl import FleetMember, shared_broker_rules
     from fedbus_core.protocol.topics import Topics, check_id
 
     def ids(given: list[str] | None) -> list[str]:
@@ -220,14 +220,14 @@ def acl(
         return list(dict.fromkeys(check_id(id, "an id") for id in listed if id))
 
     servers, coordinators = ids(server), ids(coordinator_id)
-    named: dict[Kind, list[str]] = {
+    named: dict[MemberRole, list[str]] = {
         "coordinator": [id for id in coordinators if id not in servers],
         "operator": ids(operator),
         "viewer": ids(viewer),
         "device": ids(device),
     }
-    members = [Member("server", id, id in coordinators) for id in servers]
-    members += [Member(role, id) for role, group in named.items() for id in group]
+    members = [FleetMember("server", id, id in coordinators) for id in servers]
+    members += [FleetMember(role, id) for role, group in named.items() for id in group]
     if bool(folder) == bool(members or any_device):
         raise FedbusError(
             "Give either a fleet folder, or the members, as in `fedbus fleet acl --server s1 "
@@ -237,8 +237,8 @@ def acl(
         from fedbus.fleet.folder import FleetFolder
 
         own = FleetFolder(folder)
-        with own.register() as register:
-            print(own.rules(register), end="")
+        with own.members_db() as db:
+            print(own.rules(db), end="")
     else:
         print(*shared_broker_rules(Topics(fleet, topic_prefix), members, any_device), sep="\n")
 
@@ -249,7 +249,7 @@ def _check_days(days: float) -> float:
     return days
 
 
-def _describe(entry: "Entry") -> dict[str, Any]:
+def _describe(entry: "MemberEntry") -> dict[str, Any]:
     state = "expired" if entry.expires <= time.time() else "valid"
     expires = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.expires))
     return {
@@ -268,17 +268,18 @@ def _tell_servers(fleet: "FleetFolder", timeout: float) -> None:
     from fedbus.client.client import Client
     from fedbus.client.connection import ConnectionOptions
     from fedbus.fleet.folder import REVOKER
+    from fedbus.fleet.kit import Kit
 
     def revoked() -> set[str]:
-        with fleet.register() as register:
-            return {member.id for member in register.ruled() if member.role == "device"}
+        with fleet.members_db() as db:
+            return {member.id for member in db.with_own_rules() if member.role == "device"}
 
     async def tell() -> None:
-        link, told = (
-            ConnectionOptions(fleet.settings.local.origin, kit=fleet.kit(REVOKER)),
-            set[str](),
+        connection = ConnectionOptions(
+            fleet.settings.local.origin, kit=Kit.read(fleet.kit(REVOKER))
         )
-        async with Client(link, timeout=timeout) as client:
+        told = set[str]()
+        async with Client(connection, timeout=timeout) as client:
             while (devices := revoked()) != told:  # another command may have revoked more
                 await client.revoke(told := devices)
 

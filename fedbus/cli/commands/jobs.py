@@ -16,7 +16,7 @@ BROKER_SECONDS = 5.0  # for a broker that is started together with `submit`
 
 
 def submit(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     job_file: JobFile,
     wait: Annotated[bool, option("--wait", None, "Show the job's rounds until it ends.")] = False,
     from_: Annotated[
@@ -42,7 +42,7 @@ def submit(
     from fedbus.client.models import fetch_brief, fetch_model
     from fedbus.job.file import read_job
     from fedbus.job.submission import Submission, prepare, unnamed_data
-    from fedbus.job.warm_start import inherit
+    from fedbus.job.warm_start import warm_start
     from fedbus_core.brief import Brief
     from fedbus_core.job_state import JobState
 
@@ -54,22 +54,22 @@ def submit(
     async def send(submission: Submission) -> str:
         patience = min(timeout, BROKER_SECONDS)
         async with Client(
-            link, patience=patience, timeout=timeout, on_look=progress.waiting
+            connection, patience=patience, timeout=timeout, on_look=progress.waiting
         ) as client:
             if from_ is not None:
                 earlier = await find_job(client, from_)
                 _, weights = await fetch_model(client, earlier, None)
                 brief = Brief.decode(await fetch_brief(client, earlier))
-                submission = inherit(submission, brief, weights)
+                submission = warm_start(submission, brief, weights)
             progress.note(submission.describe())
             if advice := unnamed_data(job):
                 progress.note(advice)
             return await client.submit(job, submission.brief.encode(), submission.weights)
 
     id = asyncio.run(send(submission))
-    known = {"job": id, "name": job.name, "fleet": link.fleet_name}
+    known = {"job": id, "name": job.name, "fleet": connection.fleet_name}
     submitted = (
-        f"Submitted {job.name!r} to fleet {link.fleet_name!r}: {count(job.rounds, 'round')}."
+        f"Submitted {job.name!r} to fleet {connection.fleet_name!r}: {count(job.rounds, 'round')}."
     )
     if not wait:
         output.result(known, submitted, "Follow it with `fedbus watch` or `fedbus dashboard`.")
@@ -77,7 +77,7 @@ def submit(
 
     async def follow() -> JobState:
         async with Client(
-            link, patience=None, timeout=math.inf, on_look=progress.waiting
+            connection, patience=None, timeout=math.inf, on_look=progress.waiting
         ) as client:
             follower = Follower(client, id)
             with progress:
@@ -100,41 +100,41 @@ def submit(
         raise typer.Exit(1)
 
 
-def pause(link: "ConnectionOptions", json: Json = False) -> None:
+def pause(connection: "ConnectionOptions", json: Json = False) -> None:
     """Open no more rounds until `resume`."""
-    _steer(link, "pause", json)
+    _steer(connection, "pause", json)
 
 
-def resume(link: "ConnectionOptions", json: Json = False) -> None:
+def resume(connection: "ConnectionOptions", json: Json = False) -> None:
     """Go on with a paused job."""
-    _steer(link, "resume", json)
+    _steer(connection, "resume", json)
 
 
-def stop(link: "ConnectionOptions", json: Json = False) -> None:
+def stop(connection: "ConnectionOptions", json: Json = False) -> None:
     """End the job. Devices keep the model that they have."""
-    _steer(link, "stop", json)
+    _steer(connection, "stop", json)
 
 
 def extend(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     rounds: Annotated[
         int, typer.Argument(metavar="ROUNDS", help="How many to add.", min=1, max=2**31)
     ],
     json: Json = False,
 ) -> None:
     """Give the job more rounds, also after it has ended."""
-    _steer(link, "extend", json, rounds=rounds)
+    _steer(connection, "extend", json, rounds=rounds)
 
 
-def recover(link: "ConnectionOptions", json: Json = False) -> None:
+def recover(connection: "ConnectionOptions", json: Json = False) -> None:
     """Go on from what is left, when servers are gone for good.
 
     Rounds that only the lost servers held are lost with them.
     """
-    _steer(link, "recover", json)
+    _steer(connection, "recover", json)
 
 
-def _steer(link: "ConnectionOptions", verb: "Verb", json: bool, **content: int) -> None:
+def _steer(connection: "ConnectionOptions", verb: "Verb", json: bool, **content: int) -> None:
     import asyncio
 
     from fedbus.cli.render.progress import Progress
@@ -144,7 +144,7 @@ def _steer(link: "ConnectionOptions", verb: "Verb", json: bool, **content: int) 
     output = Output(json)
 
     async def give() -> None:
-        async with Client(link, on_look=Progress(output).waiting) as client:
+        async with Client(connection, on_look=Progress(output).waiting) as client:
             state = await client.command(verb, **content)
         job = state.committed.job if state.committed else None
         text = "Nothing was left of the job. Start one with `fedbus submit JOB.toml`."

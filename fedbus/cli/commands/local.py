@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Out = Annotated[Path, option("--out", "DIR", "The folder for the results.")]
 
 
-class Template(StrEnum):
+class TemplateChoice(StrEnum):
     onnx = "onnx"
     torch = "torch"
     numpy = "numpy"
@@ -47,8 +47,8 @@ def init(
     data: Annotated[Path | None, option("--data", "SAMPLE.csv", "A sample of your data.")] = None,
     target: Annotated[str | None, option("--target", "COLUMN", "The column to predict.")] = None,
     template: Annotated[
-        Template, option("--template", None, "With torch or numpy you get a trainer to edit.")
-    ] = Template.onnx,
+        TemplateChoice, option("--template", None, "With torch or numpy you get a trainer to edit.")
+    ] = TemplateChoice.onnx,
 ) -> None:
     """Write a job and a model for your data."""
     from fedbus.init import scaffold
@@ -59,7 +59,7 @@ def init(
 
 
 def run(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     job_file: JobFile,
     data: Annotated[
         Path | None,
@@ -104,7 +104,7 @@ def run(
             embedded=embedded,
             log_level=log_level,
             watcher=progress,
-            **asdict(link),
+            **asdict(connection),
         )
         output.result(
             {"metrics": result.metrics, "paths": result.paths},

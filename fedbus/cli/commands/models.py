@@ -20,7 +20,7 @@ Job = Annotated[
 
 
 def export(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="Ends in .onnx, .npz or .safetensors.")
     ],
@@ -41,7 +41,7 @@ def export(
     output = Output(json)
 
     async def save(wanted: str | None) -> None:
-        async with Client(link, on_look=Progress(output).waiting) as client:
+        async with Client(connection, on_look=Progress(output).waiting) as client:
             job = await find_job(client, wanted)
             choice, weights = await fetch_model(client, job, round)
             brief = Brief.decode(await fetch_brief(client, job))
@@ -54,7 +54,7 @@ def export(
     asyncio.run(save(job))
 
 
-def release(link: "ConnectionOptions", round: Round = None, json: Json = False) -> None:
+def release(connection: "ConnectionOptions", round: Round = None, json: Json = False) -> None:
     """Hand a model to the devices, or roll back to an earlier one.
 
     A job's final model is released without this command.
@@ -68,7 +68,7 @@ def release(link: "ConnectionOptions", round: Round = None, json: Json = False) 
     output = Output(json)
 
     async def hand_over() -> None:
-        async with Client(link, on_look=Progress(output).waiting) as client:
+        async with Client(connection, on_look=Progress(output).waiting) as client:
             job = await client.job()
             choice, weights = await fetch_model(client, job, round)
             await client.command("release", choice=choice, blobs={choice.weights.digest: weights})

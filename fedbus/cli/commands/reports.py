@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
 
 
-def status(link: "ConnectionOptions", json: Json = False) -> None:
+def status(connection: "ConnectionOptions", json: Json = False) -> None:
     """Show the fleet, its job, and what it waits for."""
     import asyncio
 
@@ -24,7 +24,7 @@ def status(link: "ConnectionOptions", json: Json = False) -> None:
     output = Output(json)
 
     async def show() -> None:
-        async with Client(link) as client:
+        async with Client(connection) as client:
             status = await read_status(client)
         output.result(status, *status_lines(status))
 
@@ -32,7 +32,7 @@ def status(link: "ConnectionOptions", json: Json = False) -> None:
 
 
 def history(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     job: Job = None,
     json: Json = False,
     csv: Annotated[bool, option("--csv", None, "Print CSV, for a spreadsheet.")] = False,
@@ -51,7 +51,7 @@ def history(
     output = Output(json)
 
     async def show() -> None:
-        async with Client(link) as client:
+        async with Client(connection) as client:
             lines = await read_history(client, await find_job(client, job))
         if csv:
             write_csv(lines, sys.stdout)
@@ -64,7 +64,7 @@ def history(
     asyncio.run(show())
 
 
-def jobs(link: "ConnectionOptions", json: Json = False) -> None:
+def jobs(connection: "ConnectionOptions", json: Json = False) -> None:
     """List the fleet's jobs, the newest first."""
     import asyncio
 
@@ -76,7 +76,7 @@ def jobs(link: "ConnectionOptions", json: Json = False) -> None:
     output, found = Output(json), []
 
     async def gather() -> None:
-        async with Client(link) as client:
+        async with Client(connection) as client:
             async for job in all_jobs(client):
                 found.append(describe_job(job))
                 output.record(found[-1])
@@ -91,7 +91,7 @@ def jobs(link: "ConnectionOptions", json: Json = False) -> None:
 
 
 def devices(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="[WORD]...", help="Part of an id, site, version, tag or error."),
@@ -114,16 +114,16 @@ def devices(
 
     output = Output(json)
     tags = frozenset(",".join(tag or ()).replace(",", " ").split())
-    sieve = DeviceFilter(" ".join(words or ()), site, tags, online, failing)
+    device_filter = DeviceFilter(" ".join(words or ()), site, tags, online, failing)
 
     async def show() -> None:
-        async with Client(link) as client:
+        async with Client(connection) as client:
             known = await read_devices(client)
             job = status_of(client)["job"]
         if json:
-            for device in sieve.apply(known):
+            for device in device_filter.apply(known):
                 output.record(device)
         else:
-            output.say(*device_lines(known, sieve, job and job["id"]))
+            output.say(*device_lines(known, device_filter, job and job["id"]))
 
     asyncio.run(show())

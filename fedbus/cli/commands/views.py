@@ -21,7 +21,7 @@ Port = Annotated[
 ]
 
 
-def watch(link: "ConnectionOptions", json: Json = False) -> None:
+def watch(connection: "ConnectionOptions", json: Json = False) -> None:
     """Follow the fleet and its job in the terminal.
 
     Piped, it prints the status and then a line for each round.
@@ -31,11 +31,13 @@ def watch(link: "ConnectionOptions", json: Json = False) -> None:
     from fedbus.cli.render.watching import draw, narrate
 
     output = Output(json)
-    asyncio.run(draw(link) if sys.stdout.isatty() and not json else narrate(link, output))
+    asyncio.run(
+        draw(connection) if sys.stdout.isatty() and not json else narrate(connection, output)
+    )
 
 
 def dashboard(
-    link: "ConnectionOptions",
+    connection: "ConnectionOptions",
     port: Port = PORT,
     host: Annotated[
         str, option("--host", "ADDRESS", "Where to listen. The page has no login.")
@@ -49,7 +51,7 @@ def dashboard(
     from fedbus.dashboard.site import serving_board
 
     async def follow() -> None:
-        async with board.following(link):
+        async with board.following(connection):
             await asyncio.Event().wait()
 
     board, output = Board(), Output(json)

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from fedbus.cli.render.tables import history_lines
 from fedbus.cli.render.text import count, figure, headline, printable, table
-from fedbus.client.status import Status, gauges
+from fedbus.client.status import FleetStatus, gauges
 from fedbus_core.protocol.control import Summary
 
 WIDTH = 24  # of a bar and of a trend
@@ -35,7 +35,7 @@ def live(draw: Callable[[], RenderableType], *, screen: bool = False) -> Live:
     )
 
 
-def job_view(status: Status, lines: Sequence[Summary]) -> RenderableType:
+def job_view(status: FleetStatus, lines: Sequence[Summary]) -> RenderableType:
     if status["job"] is None:
         return Group()
     title = Text(printable(status["job"]["name"]), "bold", no_wrap=True, overflow="ellipsis")
@@ -49,7 +49,7 @@ def job_view(status: Status, lines: Sequence[Summary]) -> RenderableType:
     return Group(Text(), title, grid)
 
 
-def fleet_view(status: Status, lines: Sequence[Summary]) -> RenderableType:
+def fleet_view(status: FleetStatus, lines: Sequence[Summary]) -> RenderableType:
     fleet = Text.assemble((f"Fleet {status['fleet']}", "bold"), (f" at {status['broker']}", "dim"))
     parts: list[RenderableType] = [fleet]
     if status["waiting"]:
@@ -65,7 +65,7 @@ def fleet_view(status: Status, lines: Sequence[Summary]) -> RenderableType:
     return Group(*parts)
 
 
-def _meters(status: Status, lines: Sequence[Summary]) -> Iterator[Row]:
+def _meters(status: FleetStatus, lines: Sequence[Summary]) -> Iterator[Row]:
     done, rounds = status["job"]["committed"], status["job"]["rounds"]
     yield "Rounds", _bar(done, rounds, "green"), f"{done:,} of {rounds:,} committed"
     if now := gauges(status, lines):
@@ -76,7 +76,7 @@ def _meters(status: Status, lines: Sequence[Summary]) -> Iterator[Row]:
         yield "Timer", _bar(elapsed, second, "magenta"), f"{elapsed:.1f} of {second:.1f} s"
 
 
-def _trends(status: Status, lines: Sequence[Summary]) -> Iterator[Row]:
+def _trends(status: FleetStatus, lines: Sequence[Summary]) -> Iterator[Row]:
     """Each from the job's first round to its last."""
     last, steps = len(lines) - 1, min(WIDTH, len(lines))
     sample = [lines[step * last // max(steps - 1, 1)].metrics for step in range(steps)]
@@ -92,7 +92,7 @@ def sparkline(values: Sequence[float]) -> str:
     return "".join(BLOCKS[round(7 * (value - low) / (high - low or 1))] for value in values)
 
 
-def _members(status: Status) -> Iterator[str]:
+def _members(status: FleetStatus) -> Iterator[str]:
     rows: list[Sequence[object]] = [("member", "role", "site", "devices", "round", "model")]
     for id, view in status["servers"].items():
         role = "out" if view["trouble"] else "primary" if id == status["primary"] else "server"

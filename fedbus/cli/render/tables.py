@@ -7,8 +7,8 @@ from datetime import datetime
 from typing import Any, TextIO
 
 from fedbus.cli.render.text import ago, count, figure, figures, headline, printable, table
-from fedbus.client.devices import Device, DeviceFilter
-from fedbus.client.status import Status
+from fedbus.client.devices import DeviceFilter, DeviceRow
+from fedbus.client.status import FleetStatus
 from fedbus_core.protocol.control import Summary
 
 COLUMNS = (
@@ -20,7 +20,7 @@ OPTIONAL = ("late", "first_trigger", "epsilon")
 FORMULA = re.compile(r"(^|[;,])(?=[\s\"]*[=+\-@])")
 
 
-def status_lines(status: Status) -> Iterator[str]:
+def status_lines(status: FleetStatus) -> Iterator[str]:
     rows = [("Fleet", f"{status['fleet']} at {status['broker']}")]
     if status["leader"] is None:
         rows.append(("Leader", "none answers"))
@@ -33,7 +33,7 @@ def status_lines(status: Status) -> Iterator[str]:
     return table(rows + [("Warning", warning) for warning in status["warnings"]])
 
 
-def _fleet(status: Status) -> Iterator[tuple[str, str]]:
+def _fleet(status: FleetStatus) -> Iterator[tuple[str, str]]:
     yield "Job", job_line(status)
     if now := status["progress"]:
         limits = now["thresholds"]
@@ -57,7 +57,7 @@ def _fleet(status: Status) -> Iterator[tuple[str, str]]:
         yield "Server", f"{id}: {held}, site {view['site']}"
 
 
-def job_line(status: Status) -> str:
+def job_line(status: FleetStatus) -> str:
     if not (job := status["job"]):
         return "none"
     done = f"{job['committed']} of {count(job['rounds'], 'round')} committed"
@@ -88,7 +88,9 @@ def jobs_lines(jobs: Sequence[dict[str, Any]]) -> Iterator[str]:
     return table(rows)
 
 
-def device_lines(known: Sequence[Device], sieve: DeviceFilter, job: str | None) -> Iterator[str]:
+def device_lines(
+    known: Sequence[DeviceRow], device_filter: DeviceFilter, job: str | None
+) -> Iterator[str]:
     def round_of(round: dict[str, Any] | None) -> str:
         if round is None:
             return "-"
@@ -98,7 +100,7 @@ def device_lines(known: Sequence[Device], sieve: DeviceFilter, job: str | None) 
         yield "No device has said hello. Start one with `fedbus agent`."
         return
     rows = [("device", "state", "heard", "site", "version", "tags", "counted", "holds", "error")]
-    for device in (shown := sieve.apply(known)):
+    for device in (shown := device_filter.apply(known)):
         state = "online" if device["online"] else "offline"
         about = device["site"], device["version"] or "-", ",".join(device["tags"]) or "-"
         work = round_of(device["counted"]), round_of(device["released"]), device["error"] or "-"
@@ -109,7 +111,7 @@ def device_lines(known: Sequence[Device], sieve: DeviceFilter, job: str | None) 
     yield (
         f"{count(len(known), 'device')}: {online:,} online, {len(known) - online:,} offline, "
         f"{failing:,} with an error."
-        + (f" The filter leaves {len(shown):,}." if sieve != DeviceFilter() else "")
+        + (f" The filter leaves {len(shown):,}." if device_filter != DeviceFilter() else "")
     )
 
 

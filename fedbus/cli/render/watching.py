@@ -12,7 +12,7 @@ from fedbus.client.status import read_status, status_of
 from fedbus_core.protocol.control import Summary
 
 
-async def draw(link: ConnectionOptions) -> None:
+async def draw(connection: ConnectionOptions) -> None:
     import structlog
 
     from fedbus.cli.render.display import fleet_view, live
@@ -21,13 +21,13 @@ async def draw(link: ConnectionOptions) -> None:
         raise structlog.DropEvent  # a log line would tear the view, which tells the same
 
     structlog.configure(processors=[drop])
-    async with Client(link, patience=None, timeout=math.inf) as client:
+    async with Client(connection, patience=None, timeout=math.inf) as client:
         feed = HistoryFeed(client)
-        with live(lambda: fleet_view(status_of(client), feed.volume.lines), screen=True):
+        with live(lambda: fleet_view(status_of(client), feed.history.lines), screen=True):
             await feed.follow()
 
 
-async def narrate(link: ConnectionOptions, output: Output) -> None:
+async def narrate(connection: ConnectionOptions, output: Output) -> None:
     progress = Progress(output)
     told: set[str] = set()  # of what still holds
     begun = False
@@ -46,7 +46,7 @@ async def narrate(link: ConnectionOptions, output: Output) -> None:
         if not past or line.job != past.id or line.round > past.round:
             progress.line(line)
 
-    async with Client(link, patience=None, timeout=math.inf, on_look=on_look) as client:
+    async with Client(connection, patience=None, timeout=math.inf, on_look=on_look) as client:
         feed = HistoryFeed(client)
         status = await read_status(client)
         output.say(*status_lines(status), "")

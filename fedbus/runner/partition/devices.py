@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedbus.job.file import job_from
-from fedbus.runner.partition.partitioners import Pooled, deal, distinct, groups
+from fedbus.runner.partition.partitioners import SourceFile, distinct, groups, partition
 from fedbus.runner.partition.source_file import CsvSource, NpzSource, Rows
 from fedbus_core import limits
 from fedbus_core.errors import DeviceError, FedbusError
@@ -55,43 +55,43 @@ def device_data(
                 f"Only a .csv or .npz file can be split, not {data}. "
                 "Give --data a folder with an entry for each device."
             )
-        pool = (NpzSource if is_npz(data) else CsvSource)(data, job.data)
-        if not len(pool):
+        source = (NpzSource if is_npz(data) else CsvSource)(data, job.data)
+        if not len(source):
             raise FedbusError(f"{data} holds no rows. Check --data.")
-        window = job.data.window if job.data.window and pool.is_series else 1
+        window = job.data.window if job.data.window and source.is_series else 1
         interleaved = False
         if split.startswith("by:"):
-            names, parts = _by_column(pool, split.removeprefix("by:"), devices)
+            names, parts = _by_column(source, split.removeprefix("by:"), devices)
             # Devices that log into one file take turns, and another's turn is no gap in a series.
             turns = [len(turn) for rows in parts for turn in _stretches(rows, [], False)]
             interleaved = bool(np.median(turns) < window)
         else:
-            parts = deal(pool, split, devices or DEFAULT_DEVICES, window, job.seed)
+            parts = partition(source, split, devices or DEFAULT_DEVICES, window, job.seed)
             names = [f"device-{at + 1:0{len(str(len(parts)))}}" for at in range(len(parts))]
 
     scratch.mkdir(parents=True, exist_ok=True)
     paths = {}
     for device, rows in zip(_ids(names), parts, strict=True):
         if window == 1:
-            paths[device] = scratch / f"{device}{pool.ending}"
-            pool.write(paths[device], rows)
+            paths[device] = scratch / f"{device}{source.ending}"
+            source.write(paths[device], rows)
         else:
             paths[device] = scratch / device
             paths[device].mkdir()
-            for stretch in _stretches(rows, pool.breaks, interleaved):
-                pool.write(paths[device] / f"{stretch[0]:010}{pool.ending}", stretch)
+            for stretch in _stretches(rows, source.breaks, interleaved):
+                source.write(paths[device] / f"{stretch[0]:010}{source.ending}", stretch)
     return paths
 
 
 def complete_job(job: Job, data: Path) -> Job:
     """The job, with `features` and `classes` from the CSV data where it leaves them out."""
     settings = job.data
-    own_trainer = not job.model.file.lower().endswith(".onnx")  # it may read any kind of file
-    if own_trainer and not settings.target:
+    custom_trainer = not job.model.file.lower().endswith(".onnx")  # it may read any kind of file
+    if custom_trainer and not settings.target:
         return job
     wants_classes = not settings.classes and job.model.loss.endswith("cross_entropy")
     found: dict[str, Any] = {}
-    with reading(data), suppress(DeviceError) if own_trainer else nullcontext():
+    with reading(data), suppress(DeviceError) if custom_trainer else nullcontext():
         paths = [Path(name) for name in data_files(data)]
         files = [CsvFile(path, known_names(settings)) for path in paths if _is_csv(path, job)]
         if not (files := [file for file in files if not file.is_new and any(file.rows())]):
@@ -137,11 +137,13 @@ def _entries(folder: Path, job: Job) -> list[Path]:
     return sorted(entries, key=lambda entry: (natural_order(entry.name), entry.name))
 
 
-def _by_column(pool: Pooled, column: str, devices: int | None) -> tuple[list[str], list[Rows]]:
-    values = pool.column(column)
+def _by_column(
+    source: SourceFile, column: str, devices: int | None
+) -> tuple[list[str], list[Rows]]:
+    values = source.column(column)
     if values.size != len(values):
         raise FedbusError(f"{quoted(column)} has several values in a row. Split by another array.")
-    if pool.last_is_open and len(values) > 1 and not (values[:-1] == values[-1]).any():
+    if source.last_is_open and len(values) > 1 and not (values[:-1] == values[-1]).any():
         values = values[:-1]  # half a name is no device
     names, owners = distinct(values.ravel())
     parts = groups(owners, len(names))

@@ -1,4 +1,4 @@
-"""The ways to deal one file's rows out to devices."""
+"""The ways to partition one file's rows out to devices."""
 
 import math
 from typing import Any
@@ -16,10 +16,10 @@ STRETCHES = 20  # of a series, for each device
 QUANTILES = 10  # stand in for classes where the target is a quantity
 FEWEST = 5  # rows or stretches that a device gets, where there are enough
 
-Pooled = CsvSource | NpzSource
+SourceFile = CsvSource | NpzSource
 
 
-def deal(pool: Pooled, split: str, devices: int, window: int, seed: int) -> list[Rows]:
+def partition(source: SourceFile, split: str, devices: int, window: int, seed: int) -> list[Rows]:
     """Each device's rows, in order. A series is dealt in stretches of several windows."""
     kind, _, argument = split.partition(":")
     alpha = _alpha(argument) if kind == "dirichlet" else None
@@ -27,20 +27,20 @@ def deal(pool: Pooled, split: str, devices: int, window: int, seed: int) -> list
         raise FedbusError(
             f"--split is {quoted(split)}. Give iid, shards, dirichlet:ALPHA or by:COLUMN."
         )
-    if (share := len(pool) // devices) < window:
+    if (share := len(source) // devices) < window:
         raise FedbusError(
-            f"{len(pool)} rows are too few for {devices} devices of at least {window} each. "
+            f"{len(source)} rows are too few for {devices} devices of at least {window} each. "
             "Lower --devices."
         )
     length = 1 if window == 1 else min(share, window * max(8, share // STRETCHES // window))
-    unit_of_row = np.minimum(np.arange(len(pool)) // length, len(pool) // length - 1)
-    units = len(pool) // length
+    unit_of_row = np.minimum(np.arange(len(source)) // length, len(source) // length - 1)
+    units = len(source) // length
     random = np.random.default_rng(seed)
 
     if kind == "iid":
         owners = random.permutation(units) % devices
     else:
-        classes = _classes(pool.targets())[length // 2 :: length][:units]
+        classes = _classes(source.targets())[length // 2 :: length][:units]
         if alpha is None:
             owners = _shards(classes, devices, random)
         else:

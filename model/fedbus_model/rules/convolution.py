@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op
+from fedbus_model.graph import ABSENT, Edge, Node, Unsupported, op
 from fedbus_model.rules.normalisation import Channels
 from fedbus_model.rules.shapes import Backward, Gradients, batch_first, batch_last, fixed
 from fedbus_model.rules.windows import Windows
@@ -16,7 +16,7 @@ from fedbus_model.rules.windows import Windows
 SMALL_MAP = 64  # places in an input, up to which a convolution runs as plain matrix products
 
 
-def conv(node: Node, dy: Wire) -> Gradients:
+def conv(node: Node, dy: Edge) -> Gradients:
     x, weight, y = node.inputs[0], node.inputs[1], node.outputs[0]
     shape, groups = fixed(weight, range(weight.rank)), node.get("group", 1)
     windows = Windows.of(node, x, y, shape[2:])
@@ -24,7 +24,7 @@ def conv(node: Node, dy: Wire) -> Gradients:
     return [windows.spread(dy, weight, groups), dweight, Channels(y).sum(dy)]
 
 
-def conv_transpose(node: Node, dy: Wire) -> Gradients:
+def conv_transpose(node: Node, dy: Edge) -> Gradients:
     x, weight, y = node.inputs[0], node.inputs[1], node.outputs[0]
     shape, groups = fixed(weight, range(weight.rank)), node.get("group", 1)
     windows = Windows.of(node, y, x, shape[2:])
@@ -34,11 +34,11 @@ def conv_transpose(node: Node, dy: Wire) -> Gradients:
     return [dx, _weight_gradient(dy, x, windows, shape, groups), Channels(y).sum(dy)]
 
 
-def _flip(matrices: Wire) -> Wire:
+def _flip(matrices: Edge) -> Edge:
     return matrices.transpose(0, 2, 1)
 
 
-def _weight_gradient(x: Wire, dy: Wire, windows: Windows, shape: list[int], groups: int) -> Wire:
+def _weight_gradient(x: Edge, dy: Edge, windows: Windows, shape: list[int], groups: int) -> Edge:
     if groups == 1 and (windows.kernel == 1).all() and windows.keeps_places:
         maps = dy.reshape(0, 0, -1) @ _flip(x.reshape(0, 0, -1))
         return maps.sum([0]).reshape(*shape)
@@ -73,7 +73,7 @@ def small_conv(node: Node) -> Backward | None:
     output = batch_first(left @ right, y)
     y.redefine(output if bias is ABSENT else output + Channels(y).spread(bias))
 
-    def gradient(_: Node, dy: Wire) -> Gradients:
+    def gradient(_: Node, dy: Edge) -> Gradients:
         drows = batch_last(dy).reshape(groups, places if is_depthwise else shape[0] // groups, -1)
         dweight = drows @ _flip(right)
         dx = _flip(left) @ drows

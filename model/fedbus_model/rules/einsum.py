@@ -2,11 +2,11 @@
 
 import string
 
-from fedbus_model.graph import Node, Unsupported, Wire, op
+from fedbus_model.graph import Edge, Node, Unsupported, op
 from fedbus_model.rules.shapes import Gradients, shape_of, unbroadcast
 
 
-def einsum(node: Node, dy: Wire) -> Gradients:
+def einsum(node: Node, dy: Edge) -> Gradients:
     terms, result = _terms(node)
     sizes = {
         letter: size
@@ -35,7 +35,7 @@ def _terms(node: Node) -> tuple[list[str], str]:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
 
-    def spelled(term: str, x: Wire) -> str:
+    def spelled(term: str, x: Edge) -> str:
         return term.replace("...", spare[: x.rank - len(term.replace("...", ""))][::-1])
 
     terms = [spelled(term, x) for term, x in zip(left.split(","), node.inputs, strict=True)]

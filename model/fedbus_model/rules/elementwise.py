@@ -4,25 +4,25 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from fedbus_model.graph import ABSENT, Node, Operand, Wire, op
+from fedbus_model.graph import ABSENT, Edge, Node, Operand, op
 from fedbus_model.rules.shapes import Gradients, unbroadcast
 
-Slope = Callable[[Node, Wire, Wire], Wire]  # from the node, its input and its output
+Slope = Callable[[Node, Edge, Edge], Edge]  # from the node, its input and its output
 
 
-def _above(a: Operand, b: Operand) -> Wire:
+def _above(a: Operand, b: Operand) -> Edge:
     return op("Greater", a, b).cast()
 
 
-def _between(x: Wire, low: Operand, high: Operand) -> Wire:
+def _between(x: Edge, low: Operand, high: Operand) -> Edge:
     return op("And", op("Greater", x, low), op("Less", x, high)).cast()
 
 
-def _leaky(x: Wire, below: Operand) -> Wire:
+def _leaky(x: Edge, below: Operand) -> Edge:
     return op("Where", op("Greater", x, 0), 1, below)
 
 
-def _gelu(node: Node, x: Wire, _: Wire) -> Wire:
+def _gelu(node: Node, x: Edge, _: Edge) -> Edge:
     if node.get("approximate") != "tanh":
         density = op("Exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
         return op("Erf", x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density
@@ -31,17 +31,17 @@ def _gelu(node: Node, x: Wire, _: Wire) -> Wire:
     return (tanh + 1 + x * (1 - tanh * tanh) * (x * x * (3 * root * cubic) + root)) * 0.5
 
 
-def _selu(node: Node, x: Wire, y: Wire) -> Wire:
+def _selu(node: Node, x: Edge, y: Edge) -> Edge:
     alpha, gamma = node.get("alpha", 1.6732632), node.get("gamma", 1.050701)
     return op("Where", op("Greater", x, 0), gamma, y + alpha * gamma)
 
 
-def _mish(_: Node, x: Wire, __: Wire) -> Wire:
+def _mish(_: Node, x: Edge, __: Edge) -> Edge:
     tanh = op("Tanh", op("Softplus", x))
     return tanh + x * op("Sigmoid", x) * (1 - tanh * tanh)
 
 
-def _clip(node: Node, x: Wire, _: Wire) -> Wire:
+def _clip(node: Node, x: Edge, _: Edge) -> Edge:
     low, high = node.input(1), node.input(2)
     return _between(x, -math.inf if low is ABSENT else low, math.inf if high is ABSENT else high)
 
@@ -73,58 +73,58 @@ SLOPES: dict[str, Slope] = {
 }
 
 
-def activation(node: Node, dy: Wire) -> Gradients:
+def activation(node: Node, dy: Edge) -> Gradients:
     return [dy * SLOPES[node.op](node, node.inputs[0], node.outputs[0])]
 
 
-def _to_inputs(node: Node, *gradients: Wire) -> Gradients:
+def _to_inputs(node: Node, *gradients: Edge) -> Gradients:
     shape = node.outputs[0].shape
     return [unbroadcast(g, x, shape) for g, x in zip(gradients, node.inputs, strict=True)]
 
 
-def identity(_: Node, dy: Wire) -> Gradients:
+def identity(_: Node, dy: Edge) -> Gradients:
     return [dy]
 
 
-def negate(_: Node, dy: Wire) -> Gradients:
+def negate(_: Node, dy: Edge) -> Gradients:
     return [-dy]
 
 
-def add(node: Node, dy: Wire) -> Gradients:
+def add(node: Node, dy: Edge) -> Gradients:
     return _to_inputs(node, *[dy] * len(node.inputs))
 
 
-def subtract(node: Node, dy: Wire) -> Gradients:
+def subtract(node: Node, dy: Edge) -> Gradients:
     return _to_inputs(node, dy, -dy)
 
 
-def multiply(node: Node, dy: Wire) -> Gradients:
+def multiply(node: Node, dy: Edge) -> Gradients:
     a, b = node.inputs
     return _to_inputs(node, dy * b, dy * a)
 
 
-def divide(node: Node, dy: Wire) -> Gradients:
+def divide(node: Node, dy: Edge) -> Gradients:
     da = dy / node.inputs[1]
     return _to_inputs(node, da, -(da * node.outputs[0]))
 
 
-def power(node: Node, dy: Wire) -> Gradients:
+def power(node: Node, dy: Edge) -> Gradients:
     x, exponent = node.inputs[0], node.inputs[1].cast()
     return [unbroadcast(dy * exponent * op("Pow", x, exponent - 1), x, node.outputs[0].shape)]
 
 
-def extreme(node: Node, dy: Wire) -> Gradients:
+def extreme(node: Node, dy: Edge) -> Gradients:
     """Max and Min. Ties share the gradient."""
     hits = [op("Equal", x, node.outputs[0]).cast() for x in node.inputs]
-    share = dy / reduce(Wire.__add__, hits)
+    share = dy / reduce(Edge.__add__, hits)
     return _to_inputs(node, *(share * hit for hit in hits))
 
 
-def where(node: Node, dy: Wire) -> Gradients:
+def where(node: Node, dy: Edge) -> Gradients:
     condition = node.inputs[0]
     return _to_inputs(node, dy, op("Where", condition, dy, 0), op("Where", condition, 0, dy))
 
 
-def prelu(node: Node, dy: Wire) -> Gradients:
+def prelu(node: Node, dy: Edge) -> Gradients:
     x, slope = node.inputs
     return _to_inputs(node, dy * _leaky(x, slope), dy * op("Min", x, 0))

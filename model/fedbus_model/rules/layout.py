@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op, ops
+from fedbus_model.graph import ABSENT, Edge, Node, Unsupported, op, ops
 from fedbus_model.rules.shapes import (
     Gradients,
     fixed,
@@ -14,47 +14,47 @@ from fedbus_model.rules.shapes import (
 )
 
 
-def reshape(node: Node, dy: Wire) -> Gradients:
+def reshape(node: Node, dy: Edge) -> Gradients:
     return [reshape_like(dy, node.inputs[0])]
 
 
-def transpose(node: Node, dy: Wire) -> Gradients:
+def transpose(node: Node, dy: Edge) -> Gradients:
     order = node.get("perm", range(node.inputs[0].rank)[::-1])
     return [dy.transpose(*np.argsort(order).tolist())]
 
 
-def expand(node: Node, dy: Wire) -> Gradients:
+def expand(node: Node, dy: Edge) -> Gradients:
     return [unbroadcast(dy, node.inputs[0], node.outputs[0].shape)]
 
 
-def concat(node: Node, dy: Wire) -> Gradients:
+def concat(node: Node, dy: Edge) -> Gradients:
     axis = node.get("axis")
     sizes = op("Concat", *(op("Gather", shape_of(x), [axis]) for x in node.inputs), axis=0)
     return ops("Split", len(node.inputs), dy, sizes, axis=axis)
 
 
-def split(node: Node, *dys: Wire | None) -> Gradients:
+def split(node: Node, *dys: Edge | None) -> Gradients:
     parts = [dy or zeros_like(y) for dy, y in zip(dys, node.outputs, strict=True)]
     return [op("Concat", *parts, axis=node.get("axis", 0))]
 
 
-def scatter(dy: Wire, positions: Wire, x: Wire) -> Wire:
+def scatter(dy: Edge, positions: Edge, x: Edge) -> Edge:
     """Adds each number of `dy` at its position in the flattened `x`."""
     zeros = op("ConstantOfShape", op("Size", x).reshape(1))
     total = op("ScatterElements", zeros, positions.reshape(-1), dy.reshape(-1), reduction="add")
     return reshape_like(total, x)
 
 
-def pick(node: Node, dy: Wire) -> Gradients:
+def pick(node: Node, dy: Edge) -> Gradients:
     """Any op that picks numbers: run on their positions, it tells where each one came from."""
     x = node.inputs[0]
     positions = reshape_like(indices(op("Size", x)), x)
     return [scatter(dy, node.rerun(positions, *node.inputs[1:]), x)]
 
 
-def slice_(node: Node, dy: Wire) -> Gradients:
+def slice_(node: Node, dy: Edge) -> Gradients:
     x, y = node.inputs[0], node.outputs[0]
-    if any(wire is not ABSENT and wire.value is None for wire in node.inputs[1:]):
+    if any(edge is not ABSENT and edge.value is None for edge in node.inputs[1:]):
         return pick(node, dy)
     starts = node.setting(1)
     axes = node.setting(3, list(range(len(starts))))
@@ -74,7 +74,7 @@ def slice_(node: Node, dy: Wire) -> Gradients:
     return [op("Pad", dy, [*before, *after], None, axes)]
 
 
-def gather(node: Node, dy: Wire) -> Gradients:
+def gather(node: Node, dy: Edge) -> Gradients:
     x, at = node.inputs
     axis = node.get("axis", 0) % x.rank
     size = x.shape[axis]
@@ -88,13 +88,13 @@ def gather(node: Node, dy: Wire) -> Gradients:
     return [op("ScatterElements", zeros_like(x), places, rows, reduction="add")]
 
 
-def pad(node: Node, dy: Wire) -> Gradients:
+def pad(node: Node, dy: Edge) -> Gradients:
     if node.get("mode", "constant") != "constant":
         return pick(node, dy)
     return [op("Pad", dy, -node.inputs[1], None, node.input(3))]
 
 
-def resize(node: Node, dy: Wire) -> Gradients:
+def resize(node: Node, dy: Edge) -> Gradients:
     """Resizing is a matrix product along each axis, and resizing the identity gives the matrix."""
     x, y = node.inputs[0], node.outputs[0]
     cropped = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"

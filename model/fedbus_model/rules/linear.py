@@ -1,14 +1,14 @@
 """Gradients of matrix products and reductions."""
 
-from fedbus_model.graph import ABSENT, Node, Wire, op
+from fedbus_model.graph import ABSENT, Edge, Node, op
 from fedbus_model.rules.shapes import Gradients, reshape_like, shape_of, size_of, unbroadcast
 
 
-def gemm(node: Node, dy: Wire) -> Gradients:
+def gemm(node: Node, dy: Edge) -> Gradients:
     a, b, c = node.inputs[0], node.inputs[1], node.input(2)
     ta, tb, alpha = node.get("transA", 0), node.get("transB", 0), node.get("alpha", 1.0)
 
-    def product(left: Wire, flip_left: int, right: Wire, flip_right: int) -> Wire:
+    def product(left: Edge, flip_left: int, right: Edge, flip_right: int) -> Edge:
         return op("Gemm", left, right, transA=flip_left, transB=flip_right, alpha=alpha)
 
     da = product(b, tb, dy, 1) if ta else product(dy, 0, b, 1 - tb)
@@ -19,11 +19,11 @@ def gemm(node: Node, dy: Wire) -> Gradients:
     return [da, db, dc if beta == 1 else dc * beta]
 
 
-def _flip(x: Wire, rank: int) -> Wire:
+def _flip(x: Edge, rank: int) -> Edge:
     return x.transpose(*range(rank - 2), rank - 1, rank - 2)
 
 
-def matmul(node: Node, dy: Wire) -> Gradients:
+def matmul(node: Node, dy: Edge) -> Gradients:
     a, b = node.inputs
     if b.rank == 2 and a.rank > 1:  # a dense layer: one product over all leading axes
         rows, drows = op("Flatten", a, axis=-1), op("Flatten", dy, axis=-1)
@@ -46,7 +46,7 @@ def matmul(node: Node, dy: Wire) -> Gradients:
     return [da if left is a else reshape_like(da, a), db if right is b else reshape_like(db, b)]
 
 
-def reduce(node: Node, dy: Wire) -> Gradients:
+def reduce(node: Node, dy: Edge) -> Gradients:
     x, y = node.inputs[0], node.outputs[0]
     if node.op.startswith("Global"):
         axes = list(range(2, x.rank))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedbus_model.graph import ABSENT, Node, Wire, op, ops
+from fedbus_model.graph import ABSENT, Edge, Node, op, ops
 from fedbus_model.rules.shapes import (
     Gradients,
     column_sums,
@@ -20,29 +20,29 @@ class Channels:
     Both ways go by one whole example: onnxruntime is slow to broadcast along short rows.
     """
 
-    x: Wire
+    x: Edge
 
-    def sum(self, wire: Wire) -> Wire:
+    def sum(self, edge: Edge) -> Edge:
         [channels] = fixed(self.x, [1])
-        return column_sums(op("Flatten", wire)).reshape(channels, -1).sum([1])
+        return column_sums(op("Flatten", edge)).reshape(channels, -1).sum([1])
 
-    def spread(self, vector: Wire) -> Wire:
+    def spread(self, vector: Edge) -> Edge:
         column = vector.reshape(-1, *[1] * (self.x.rank - 2))
         if None in self.x.shape[1:]:
             return column
         return op("Expand", column, fixed(self.x, range(1, self.x.rank)))
 
 
-def softmax(node: Node, dy: Wire) -> Gradients:
+def softmax(node: Node, dy: Edge) -> Gradients:
     y, axis = node.outputs[0], node.get("axis", -1)
     return [y * (dy - (dy * y).sum([axis], keep=True))]
 
 
-def log_softmax(node: Node, dy: Wire) -> Gradients:
+def log_softmax(node: Node, dy: Edge) -> Gradients:
     return [dy - op("Exp", node.outputs[0]) * dy.sum([node.get("axis", -1)], keep=True)]
 
 
-def frozen_batch_norm(node: Node, dy: Wire) -> Gradients:
+def frozen_batch_norm(node: Node, dy: Edge) -> Gradients:
     x, scale, _, mean, variance = node.inputs
     channels = Channels(x)
     inverse = op("Reciprocal", op("Sqrt", variance + node.get("epsilon", 1e-5)))
@@ -50,7 +50,7 @@ def frozen_batch_norm(node: Node, dy: Wire) -> Gradients:
     return [dy * channels.spread(scale * inverse), dscale, channels.sum(dy)]
 
 
-def _standardise(node: Node, axis: int, dz: Wire) -> tuple[Wire, Wire]:
+def _standardise(node: Node, axis: int, dz: Edge) -> tuple[Edge, Edge]:
     """The input standardised over the axes from `axis` on, and the gradient through that."""
     x = node.inputs[0]
     ones = op("Expand", 1, shape_of(x).part(0, axis))
@@ -59,14 +59,14 @@ def _standardise(node: Node, axis: int, dz: Wire) -> tuple[Wire, Wire]:
     return z, (dz - dz.mean(axes, keep=True) - z * (dz * z).mean(axes, keep=True)) * inverse
 
 
-def layer_norm(node: Node, dy: Wire) -> Gradients:
+def layer_norm(node: Node, dy: Edge) -> Gradients:
     x, scale, bias = node.inputs[0], node.inputs[1], node.input(2)
     z, dx = _standardise(node, node.get("axis", -1) % x.rank, dy * scale)
     dbias = None if bias is ABSENT else unbroadcast(dy, bias, x.shape)
     return [dx, unbroadcast(dy * z, scale, x.shape), dbias]
 
 
-def instance_norm(node: Node, dy: Wire) -> Gradients:
+def instance_norm(node: Node, dy: Edge) -> Gradients:
     x, scale, _ = node.inputs
     channels = Channels(x)
     z, dx = _standardise(node, 2, dy * scale.reshape(-1, *[1] * (x.rank - 2)))

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from fedbus_model.graph import Node, Unsupported, Wire, op, ops
+from fedbus_model.graph import Edge, Node, Unsupported, op, ops
 from fedbus_model.rules.layout import scatter
 from fedbus_model.rules.shapes import (
     Backward,
@@ -18,11 +18,11 @@ from fedbus_model.rules.shapes import (
 from fedbus_model.rules.windows import Windows
 
 
-def max_pool(node: Node, dy: Wire) -> Gradients:
+def max_pool(node: Node, dy: Edge) -> Gradients:
     if node.get("storage_order"):
         raise Unsupported("its indices are in column-major order")
     if len(node.outputs) < 2 or not node.outputs[1].node:
-        node.outputs[1:] = [Wire(node=node)]
+        node.outputs[1:] = [Edge(node=node)]
     return [scatter(dy, node.outputs[1], node.inputs[0])]
 
 
@@ -45,7 +45,7 @@ def tiled_max_pool(node: Node) -> Backward | None:
     largest = op("Max", *planes)
     y.redefine(batch_first(largest, y))
 
-    def gradient(_: Node, dy: Wire) -> Gradients:
+    def gradient(_: Node, dy: Edge) -> Gradients:
         rest, parts = batch_last(dy).reshape(channels, count // taps, -1), []
         for plane in planes[:-1]:  # as in PyTorch, the first of equals takes all
             parts.append(rest * op("Equal", plane, largest).cast())
@@ -59,7 +59,7 @@ def tiled_max_pool(node: Node) -> Backward | None:
     return gradient
 
 
-def average_pool(node: Node, dy: Wire) -> Gradients:
+def average_pool(node: Node, dy: Edge) -> Gradients:
     x, kernel = node.inputs[0], node.get("kernel_shape")
     windows = Windows.of(node, x, node.outputs[0], kernel)
     low, high = np.zeros_like(windows.sizes), windows.sizes

@@ -10,7 +10,7 @@ from functools import reduce
 
 import numpy as np
 
-from fedbus_model.graph import ABSENT, Node, Unsupported, Wire, op, ops
+from fedbus_model.graph import ABSENT, Edge, Node, Unsupported, op, ops
 from fedbus_model.rules.shapes import Gradients, fixed
 
 _ACTIVATIONS = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"]}
@@ -21,21 +21,21 @@ class _Pass:
     """One direction of a layer. Sequences are [time, batch, numbers]."""
 
     backwards: bool
-    x: Wire
-    previous: Wire  # the hidden state before each step
-    weight: Wire  # [gates * size, inputs]
-    recurrence: Wire  # [gates * size, size]
-    biases: list[Wire]  # of the input's sums and of the state's
-    first_cell: Wire
-    dstates: Wire
-    dlast: Wire
-    dlast_cell: Wire
+    x: Edge
+    previous: Edge  # the hidden state before each step
+    weight: Edge  # [gates * size, inputs]
+    recurrence: Edge  # [gates * size, size]
+    biases: list[Edge]  # of the input's sums and of the state's
+    first_cell: Edge
+    dstates: Edge
+    dlast: Edge
+    dlast_cell: Edge
 
 
 class _Affine:
     """The sum of each sequence times its weight, plus a bias, as one product each way."""
 
-    def __init__(self, sequences: list[Wire], weights: list[Wire], bias: Wire) -> None:
+    def __init__(self, sequences: list[Edge], weights: list[Edge], bias: Edge) -> None:
         leading = op("Shape", sequences[0], end=2)
         ones = op("Expand", 1, op("Concat", leading, [1], axis=0))
         self._rows = op("Flatten", _join(*sequences, ones), axis=2)
@@ -43,7 +43,7 @@ class _Affine:
         sums = op("Gemm", self._rows, _join(*self._weights), transB=1)
         self.sums = op("Reshape", sums, op("Concat", leading, [-1], axis=0))
 
-    def gradients(self, dsums: Wire) -> list[Wire]:
+    def gradients(self, dsums: Edge) -> list[Edge]:
         """Of each weight, and then of the bias."""
         joined = op("Gemm", op("Flatten", dsums, axis=2), self._rows, transA=1)
         widths = op("Concat", *(op("Shape", weight, start=1) for weight in self._weights), axis=0)
@@ -51,7 +51,7 @@ class _Affine:
         return [*dweights, dbias.reshape(-1)]
 
 
-def _shifted(first: Wire, sequence: Wire, backwards: bool) -> Wire:
+def _shifted(first: Edge, sequence: Edge, backwards: bool) -> Edge:
     """For each step, the value of the step before it."""
     first = op("Unsqueeze", first, [0])
     parts = (sequence.part(0, 1), first) if backwards else (first, sequence.part(0, 0, -1))
@@ -59,14 +59,14 @@ def _shifted(first: Wire, sequence: Wire, backwards: bool) -> Wire:
 
 
 def _scan(
-    step: Callable[..., list[Wire]],
-    states: Sequence[Wire],
-    sequences: Sequence[Wire],
+    step: Callable[..., list[Edge]],
+    states: Sequence[Edge],
+    sequences: Sequence[Edge],
     backwards: bool,
-    captured: Sequence[Wire] = (),
-) -> list[Wire]:
+    captured: Sequence[Edge] = (),
+) -> list[Edge]:
     """`step` takes the states and a slice of each sequence, and gives new states and one output."""
-    inputs = [Wire(shape=(None, None), dtype="float32") for _ in [*states, *sequences]]
+    inputs = [Edge(shape=(None, None), dtype="float32") for _ in [*states, *sequences]]
     outputs = step(*inputs)
     results = ops(
         "Scan",
@@ -82,11 +82,11 @@ def _scan(
     return results
 
 
-def _join(*parts: Wire) -> Wire:
+def _join(*parts: Edge) -> Edge:
     return op("Concat", *parts, axis=-1)
 
 
-def _lstm(p: _Pass) -> list[Wire]:
+def _lstm(p: _Pass) -> list[Edge]:
     """The gradients of x, weight, recurrence, biases, first state and first cell."""
     gates = _Affine([p.x, p.previous], [p.weight, p.recurrence], p.biases[0] + p.biases[1])
     sums = ops("Split", 4, gates.sums, axis=2, num_outputs=4)
@@ -94,7 +94,7 @@ def _lstm(p: _Pass) -> list[Wire]:
     g = op("Tanh", sums[3])
     new = i * g
 
-    def forward(cell: Wire, f: Wire, new: Wire) -> list[Wire]:
+    def forward(cell: Edge, f: Edge, new: Edge) -> list[Edge]:
         kept = cell * f
         return [kept + new, kept]
 
@@ -103,7 +103,7 @@ def _lstm(p: _Pass) -> list[Wire]:
     state = o * tanh
     slopes = _join(new * (1 - i), state * (1 - o), kept * (1 - f), i - new * g)
 
-    def step(dh: Wire, dc: Wire, dy: Wire, to_cell: Wire, f: Wire, slopes: Wire) -> list[Wire]:
+    def step(dh: Edge, dc: Edge, dy: Edge, to_cell: Edge, f: Edge, slopes: Edge) -> list[Edge]:
         dh = dh + dy
         dc = dc + dh * to_cell
         dsums = _join(dc, dh, dc, dc) * slopes
@@ -115,7 +115,7 @@ def _lstm(p: _Pass) -> list[Wire]:
     return [dsums @ p.weight, dweight, drecurrence, _join(dbias, dbias), dh, dc]
 
 
-def _gru(p: _Pass) -> list[Wire]:
+def _gru(p: _Pass) -> list[Edge]:
     """As for an LSTM, but without a cell."""
     from_input = _Affine([p.x], [p.weight], p.biases[0])
     from_state = _Affine([p.previous], [p.recurrence], p.biases[1])
@@ -127,7 +127,7 @@ def _gru(p: _Pass) -> list[Wire]:
     to_z, to_r = (p.previous - n) * z * (1 - z), to_n * hn * r * (1 - r)
     slopes = _join(to_z, to_r, to_n * r)
 
-    def step(dh: Wire, dy: Wire, z: Wire, slopes: Wire) -> list[Wire]:
+    def step(dh: Edge, dy: Edge, z: Edge, slopes: Edge) -> list[Edge]:
         dh = dh + dy
         return [op("Gemm", _join(dh, dh, dh) * slopes, p.recurrence, dh * z), dh]
 
@@ -149,20 +149,20 @@ def _check(node: Node, directions: int) -> None:
         raise Unsupported("it resets before the product; in Keras, use reset_after=True")
 
 
-def recurrent(node: Node, *dys: Wire | None) -> Gradients:
+def recurrent(node: Node, *dys: Edge | None) -> Gradients:
     directions, width = fixed(node.inputs[2], range(2))
     _check(node, directions)
     if node.outputs[0] is ABSENT:
-        node.outputs[0] = Wire(node=node)
+        node.outputs[0] = Edge(node=node)
     dy, dlast, dlast_cell = (*(dy or ABSENT for dy in dys), ABSENT, ABSENT)[:3]
 
     def direction(index: int) -> _Pass:
-        def own(wire: Wire, otherwise: Wire = ABSENT, axis: int = 0) -> Wire:
-            if wire is ABSENT:
+        def own(edge: Edge, otherwise: Edge = ABSENT, axis: int = 0) -> Edge:
+            if edge is ABSENT:
                 return otherwise
             if directions == 1:
-                return op("Squeeze", wire, [axis])
-            return op("Gather", wire, np.array(index), axis=axis)
+                return op("Squeeze", edge, [axis])
+            return op("Gather", edge, np.array(index), axis=axis)
 
         backwards = index == 1 or node.get("direction") == "reverse"
         biases = own(node.input(3), op("ConstantOfShape", [2 * width]))
@@ -184,4 +184,4 @@ def recurrent(node: Node, *dys: Wire | None) -> Gradients:
     through = _lstm if node.op == "LSTM" else _gru
     dxs, *others = zip(*(through(direction(index)) for index in range(directions)), strict=True)
     stacked = [op("Concat", *(op("Unsqueeze", g, [0]) for g in each), axis=0) for each in others]
-    return [reduce(Wire.__add__, dxs), *stacked[:3], None, *stacked[3:]]
+    return [reduce(Edge.__add__, dxs), *stacked[:3], None, *stacked[3:]]

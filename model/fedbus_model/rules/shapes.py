@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fedbus_model.graph import Node, Operand, Unsupported, Wire, constant, op
+from fedbus_model.graph import Edge, Node, Operand, Unsupported, constant, op
 
-Gradients = Sequence[Wire | None]  # one for each input; None where the rule has none
-Backward = Callable[[Node, Wire], Gradients]  # from the gradient of the node's output
+Gradients = Sequence[Edge | None]  # one for each input; None where the rule has none
+Backward = Callable[[Node, Edge], Gradients]  # from the gradient of the node's output
 
 
-def fixed(x: Wire, axes: Iterable[int]) -> list[int]:
+def fixed(x: Edge, axes: Iterable[int]) -> list[int]:
     sizes = [x.shape[axis] for axis in axes]
     if None in sizes:
         raise Unsupported(
@@ -20,11 +20,11 @@ def fixed(x: Wire, axes: Iterable[int]) -> list[int]:
     return [size for size in sizes if size is not None]
 
 
-def shape_of(x: Wire) -> Wire:
+def shape_of(x: Edge) -> Edge:
     return op("Shape", x) if None in x.shape else constant(fixed(x, range(x.rank)))
 
 
-def size_of(x: Wire, axes: Iterable[int] | None = None) -> Wire:
+def size_of(x: Edge, axes: Iterable[int] | None = None) -> Edge:
     """How many numbers lie along `axes`, as a float scalar."""
     axes = list(range(x.rank) if axes is None else axes)
     if all(x.shape[axis] is not None for axis in axes):
@@ -32,38 +32,38 @@ def size_of(x: Wire, axes: Iterable[int] | None = None) -> Wire:
     return op("ReduceProd", op("Gather", op("Shape", x), axes), keepdims=0).cast()
 
 
-def reshape_like(wire: Wire, x: Wire) -> Wire:
+def reshape_like(edge: Edge, x: Edge) -> Edge:
     if x.shape.count(None) > 1:
-        return op("Reshape", wire, op("Shape", x))
-    return wire.reshape(*(-1 if size is None else size for size in x.shape))
+        return op("Reshape", edge, op("Shape", x))
+    return edge.reshape(*(-1 if size is None else size for size in x.shape))
 
 
-def indices(count: Operand) -> Wire:
+def indices(count: Operand) -> Edge:
     """0, 1, 2 and so on, below an int64 scalar."""
     return op("Range", np.array(0), count, np.array(1))
 
 
-def zeros_like(x: Wire) -> Wire:
+def zeros_like(x: Edge) -> Edge:
     return op("ConstantOfShape", shape_of(x))
 
 
-def batch_last(wire: Wire) -> Wire:
+def batch_last(edge: Edge) -> Edge:
     """[numbers of an example, batch]. In this layout, Gather copies whole rows at a time."""
-    return op("Flatten", wire).transpose(1, 0)
+    return op("Flatten", edge).transpose(1, 0)
 
 
-def batch_first(wire: Wire, like: Wire) -> Wire:
+def batch_first(edge: Edge, like: Edge) -> Edge:
     sizes = fixed(like, range(1, like.rank))
-    return wire.reshape(math.prod(sizes), -1).transpose(1, 0).reshape(-1, *sizes)
+    return edge.reshape(math.prod(sizes), -1).transpose(1, 0).reshape(-1, *sizes)
 
 
-def column_sums(matrix: Wire) -> Wire:
+def column_sums(matrix: Edge) -> Edge:
     """[rows, n] to [1, n]. A product with ones is several times faster than ReduceSum."""
     rows = op("Concat", [1], op("Shape", matrix, end=1), axis=0)
     return op("Expand", 1, rows) @ matrix
 
 
-def unbroadcast(gradient: Wire, x: Wire, shape: Sequence[int | None]) -> Wire:
+def unbroadcast(gradient: Edge, x: Edge, shape: Sequence[int | None]) -> Edge:
     """Sums a gradient of `shape` over the axes along which `x` was repeated."""
     padded = (1,) * (len(shape) - x.rank) + x.shape
     axes = [axis for axis, size in enumerate(shape) if padded[axis] == 1 and size != 1]

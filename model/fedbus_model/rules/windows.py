@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbus_model.graph import Node, Wire, constant, op
+from fedbus_model.graph import Edge, Node, constant, op
 from fedbus_model.rules.shapes import fixed
 
 Sizes = NDArray[np.int64]  # one for each spatial axis
@@ -22,7 +22,7 @@ class Windows:
     before: Sizes  # padding
 
     @classmethod
-    def of(cls, node: Node, wide: Wire, narrow: Wire, kernel: list[int]) -> "Windows":
+    def of(cls, node: Node, wide: Edge, narrow: Edge, kernel: list[int]) -> "Windows":
         axes, ones = range(2, wide.rank), [1] * len(kernel)
         sizes, steps = np.array(fixed(wide, axes)), np.array(fixed(narrow, axes))
         strides, dilations = (np.array(node.get(key, ones)) for key in ("strides", "dilations"))
@@ -64,7 +64,7 @@ class Windows:
         starts = np.arange(self.steps[axis]) * self.strides[axis] - self.before[axis]
         return np.asarray(starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis])
 
-    def table(self) -> Wire:
+    def table(self) -> Edge:
         """[taps * places]: the flat position that each tap reads at each place. Padding reads one
         past the end. It is summed from one part for each axis at load time, so plans stay small.
         """
@@ -78,7 +78,7 @@ class Windows:
             table += part.reshape(shape)
         return op("Min", table, np.array(end)).reshape(-1)
 
-    def spread(self, dy: Wire, weight: Wire, groups: int = 1) -> Wire:
+    def spread(self, dy: Edge, weight: Edge, groups: int = 1) -> Edge:
         """Adds each number of `dy`, times `weight`, over its window."""
         unread = np.maximum(-self.after, 0).tolist()
         return op(

@@ -189,7 +189,7 @@ print(toy.events[-1], file=sys.stderr)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_daemon_whose_work_hangs(mosquitto, number):
     command = [sys.executable, "-c", DAEMON, mosquitto.url]
-    with child(command, stderr=subprocess.PIPE, cwd=Path(__file__).parents[2]) as daemon:
+    with child(command, stderr=subprocess.PIPE, cwd=Path(__file__).parents[3]) as daemon:
         assert daemon.stderr.readline() == b"up\n"
         daemon.send_signal(number)
         assert daemon.stderr.read() == b"stop\n"

@@ -4,7 +4,7 @@ import pytest
 
 from fedbus.job.file import job_from
 from fedbus.job.submission import prepare
-from fedbus.job.warm_start import inherit
+from fedbus.job.warm_start import warm_start
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_model.networks import mlp
@@ -25,10 +25,10 @@ def test_every_tensor_is_inherited_whichever_job_freezes_it(tmp_path):
     earlier = submission(tmp_path, [4, 5, 6, 2], 1, ["dense2.*", "dense3.bias"])
     new = submission(tmp_path, [4, 5, 6, 2], 2, ["dense1.*", "dense2.weight"])
 
-    heir = inherit(new, earlier.brief, earlier.weights)
+    started = warm_start(new, earlier.brief, earlier.weights)
 
-    brief = Brief.decode(heir.brief.encode())
-    file = brief.plan.inference_file(brief.manifest.unpack(heir.weights), {})
+    brief = Brief.decode(started.brief.encode())
+    file = brief.plan.inference_file(brief.manifest.unpack(started.weights), {})
     np.testing.assert_equal(tensors(file), tensors(mlp([4, 5, 6, 2], 1)))
 
 
@@ -43,7 +43,7 @@ def test_every_tensor_is_inherited_whichever_job_freezes_it(tmp_path):
 def test_a_tensor_that_does_not_match_is_named(tmp_path, sizes, fault):
     earlier = submission(tmp_path, [4, 5, 2], 1)
     with pytest.raises(FedbusError, match=fault):
-        inherit(submission(tmp_path, sizes, 1), earlier.brief, earlier.weights)
+        warm_start(submission(tmp_path, sizes, 1), earlier.brief, earlier.weights)
 
 
 def test_classes_in_another_order_are_refused(tmp_path):
@@ -55,4 +55,4 @@ def test_classes_in_another_order_are_refused(tmp_path):
         for c in (["ok", "bad"], ["bad", "ok"])
     )
     with pytest.raises(FedbusError, match=r'classes = \["ok", "bad"\]'):
-        inherit(new, earlier.brief, earlier.weights)
+        warm_start(new, earlier.brief, earlier.weights)

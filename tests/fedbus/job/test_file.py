@@ -82,5 +82,5 @@ def test_reading_a_job_needs_no_numpy():
 
 
 def test_reference_page_is_current():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "docs/generate_job_file.py"))
+    script = runpy.run_path(str(Path(__file__).parents[3] / "docs/generate_job_file.py"))
     assert script["PAGE"].read_text() == script["page"](), "run docs/generate_job_file.py"
