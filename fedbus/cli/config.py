@@ -16,7 +16,7 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
     """Makes the file's values the defaults of the command that is being parsed."""
     if path is None:
         return None
-    from fedbus.job.file import read_toml
+    from fedbus.toml_file import read_toml
 
     group = context.find_root().command
     assert isinstance(group, TyperGroup)

@@ -11,7 +11,7 @@ from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.task import Scores, Task
-from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.data.source import CachedSource
 from fedbus_edge_client.training.custom_trainer import CustomTrainer
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples
 
@@ -25,7 +25,7 @@ class Evaluator:
 
     def __init__(self, test: Path, trainer: CustomTrainer | None = None) -> None:
         self._test, self._trainer = test.expanduser().absolute(), trainer
-        self._source: tuple[object, DataSource] | None = None  # after what it was opened with
+        self._source = CachedSource()
         if not os.path.exists(self._test):
             raise FedbusError(f"There is no {test}. Give --test a file that exists.")
         if trainer and trainer.evaluate_function is None:
@@ -61,7 +61,5 @@ class Evaluator:
             task = Task(0, "test", self._test, job.train.config(), job.seed, held_out)
             return self._trainer.score(brief, weights, task)
         whole = job.data.model_copy(update={"holdout": 0, "max_examples": None})
-        wanted = self._test, whole, plan_of(brief).example
-        if self._source is None or self._source[0] != wanted:
-            self._source = wanted, DataSource(*wanted)
-        return score_examples(brief, weights, self._source[1].load().train)
+        dataset = self._source.load(self._test, whole, plan_of(brief).example)
+        return score_examples(brief, weights, dataset.train)

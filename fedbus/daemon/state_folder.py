@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from fedbus.atomic_file import DRAFT_PREFIX, atomic_write, open_folder
 from fedbus_core.blob import Buffer
 from fedbus_core.errors import FedbusError
 
 LOCK = ".lock"
-UNFINISHED = ".writing-"
 
 
 class StateFolder:
@@ -26,7 +26,7 @@ class StateFolder:
             self._folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             self._claim()
             for name in os.listdir(self._folder):
-                if name.startswith(UNFINISHED):
+                if name.startswith(DRAFT_PREFIX):
                     os.unlink(name, dir_fd=self._folder)
         except BlockingIOError:
             owner = os.pread(self._lock, 32, 0).decode(errors="replace").strip()
@@ -52,24 +52,10 @@ class StateFolder:
             return file.read(max(0, (size if end is None else min(end, size)) - start))
 
     def write(self, name: str, *parts: Buffer, shared: bool = False) -> None:
-        unfinished = UNFINISHED + _plain(name)
-        with self._changing:
-            file = self._open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-            try:
-                if shared:
-                    os.fchmod(file, 0o640)
-                offset = 0
-                for part in parts:
-                    offset = _write(file, offset, part)
-                os.fsync(file)
-                os.replace(unfinished, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(unfinished, dir_fd=self._folder)
-                raise
-            finally:
-                os.close(file)
-            os.fsync(self._folder)
+        with self._changing, atomic_write(self._folder, _plain(name), 0o600) as file:
+            if shared:
+                os.fchmod(file.fileno(), 0o640)
+            file.writelines(parts)
 
     def write_at(self, name: str, offset: int, data: Buffer, *, sync: bool) -> None:
         with self._changing:
@@ -103,11 +89,8 @@ class StateFolder:
         missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         for folder in reversed(missing):
             folder.mkdir(mode=0o700, exist_ok=True)
-            parent = os.open(folder.parent, os.O_RDONLY)
-            try:
-                os.fsync(parent)  # or a power cut could take the new folder, with all in it
-            finally:
-                os.close(parent)
+            with open_folder(folder.parent) as parent:
+                os.fsync(parent)  # otherwise a power cut could lose the new folder and its files
 
     def _claim(self) -> None:
         # The kernel releases the lock when the process dies, however it dies.

@@ -15,13 +15,14 @@ from fedbus.fleet.kit import Kit
 from fedbus_broker.security.acl import seat_id, user_name
 from fedbus_broker.shell.shell import Shell
 from fedbus_core.errors import FedbusError
+from fedbus_core.machine.backoff import backoff
 
 if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
 
 log = structlog.get_logger()
 
-LONGEST_PAUSE = 20.0  # seconds, when very many devices enrol at once
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 20.0  # seconds; it grows when many devices enrol at once
 
 
 class Credentials:
@@ -91,7 +92,7 @@ class Credentials:
         log.info("enrolled", device=self._id)
 
     async def _apply(self, request: str) -> Answer:
-        task, random, pause = asyncio.current_task(), SystemRandom(), 0.25
+        task, random, retries = asyncio.current_task(), SystemRandom(), 0
         assert task
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -103,5 +104,5 @@ class Credentials:
             await Shell([applicant], broker, client_id=user).run()
             if applicant.answer:
                 return applicant.answer
-            await asyncio.sleep(random.uniform(0, pause))
-            pause = min(2 * pause, LONGEST_PAUSE)
+            await asyncio.sleep(random.uniform(0, backoff(retries, FIRST_PAUSE, LONGEST_PAUSE)))
+            retries += 1

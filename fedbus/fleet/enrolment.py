@@ -13,6 +13,7 @@ from pydantic import Field
 
 from fedbus_broker.security.acl import certified, certify
 from fedbus_core.blob import digest
+from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
 from fedbus_core.protocol import wire
 from fedbus_core.protocol.topics import Topics
@@ -72,7 +73,8 @@ class _Asker(Machine):
         super().__init__()
         self._ask_on, self._hear_on = certify(topics, user), certified(topics, user)
         self._question = question
-        self._pause, self._longest = FIRST_PAUSE, longest
+        self._longest = longest
+        self._unanswered = 0  # how often the question has been sent
         self._ask_at = 0.0
 
     def on_start(self) -> None:
@@ -90,8 +92,9 @@ class _Asker(Machine):
 
     def on_timer(self) -> None:
         self.effects.append(Publish(self._ask_on, self._question.encode()))
-        self.deadline = self._ask_at = self.now + self._pause
-        self._pause = min(2 * self._pause, self._longest)
+        pause = backoff(self._unanswered, FIRST_PAUSE, self._longest)
+        self.deadline = self._ask_at = self.now + pause
+        self._unanswered += 1
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         try:
@@ -117,7 +120,7 @@ class Applicant(_Asker):
         self.answer: Answer | None = None
 
     def on_timer(self) -> None:
-        if self._pause == 4 * FIRST_PAUSE:
+        if self._unanswered == 2:
             log.warning("waiting", what="a certificate. Check that `fedbus fleet serve` runs")
         super().on_timer()
 
@@ -142,12 +145,12 @@ class Renewer(_Asker):
             store = Work(lambda: self._store(pem), lambda _: self._on_stored(pem), _cannot_store)
             self.effects.append(store)
         else:
-            self._pause = FIRST_PAUSE
+            self._unanswered = 0
             self.deadline = self._ask_at = self.now + min(answer.seconds, RENEW_PAUSE)
 
     def _on_stored(self, certificate: str) -> None:
         log.info("renewed the certificate")
-        self._question, self._pause = Renewal(certificate=certificate), FIRST_PAUSE
+        self._question, self._unanswered = Renewal(certificate=certificate), 0
         self.deadline = self._ask_at = self.now
 
 

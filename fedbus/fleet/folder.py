@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from fedbus.atomic_file import atomic_write, open_folder
 from fedbus.fleet import settings as settings_file
 from fedbus.fleet.kit import Kit
 from fedbus.fleet.members_db import MemberEntry, MembersDb
@@ -267,14 +268,12 @@ def _is_of_site(id: str, site: str) -> bool:
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
-    """Only the owner can read them, and each is replaced whole."""
+    """Replaces each file atomically. Only the folder's owner can read them."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    for name, text in files.items():
-        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".", delete=False) as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if os.geteuid() == 0:  # or a command under sudo would lock the broker's user out
-            owner = folder.stat()
-            os.chown(file.name, owner.st_uid, owner.st_gid)
-        os.replace(file.name, folder / name)
+    owner = folder.stat()
+    with open_folder(folder) as descriptor:
+        for name, text in files.items():
+            with atomic_write(descriptor, name, 0o600) as file:
+                if os.geteuid() == 0:  # a command under sudo must not lock the broker's user out
+                    os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
+                file.write(os.fsencode(text))  # all is ASCII but the paths in mosquitto.conf

@@ -1,15 +1,16 @@
 """A kit: a folder with all that one member needs to reach its fleet."""
 
 import fcntl
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from random import SystemRandom
 from typing import Annotated, BinaryIO, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
+from fedbus.fleet.versioned_toml import read_versioned
+from fedbus.toml_file import toml_text
 from fedbus_broker.security.acl import MemberRole
 from fedbus_broker.security.mosquitto_config import CA, CERT, KEY
 from fedbus_core.errors import FedbusError
@@ -33,8 +34,6 @@ class Kit(Value):
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """From the kit's folder, or its kit.toml."""
-        from fedbus.job.file import read_toml
-
         path = Path(path).expanduser().absolute()
         file = (
             path if path.suffix.lower() == ".toml" and not os.path.isdir(path) else path / SETTINGS
@@ -46,24 +45,11 @@ class Kit(Value):
                 f"Cannot read the kit {path}: {error.strerror}. Give --kit a folder that "
                 f"`fedbus fleet` has written under kits/. It holds a {SETTINGS}."
             ) from None
-        fields = read_toml(file)
-        if fields.get("format") != FORMAT:
-            raise FedbusError(
-                f"{file} has format {fields.get('format')!r}, and this release reads kits of "
-                f"format {FORMAT}. Give a kit from `fedbus fleet`, or install a newer Fedbus."
-            )
-        try:
-            return cls.model_validate(fields | {"folder": file.parent})
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise FedbusError(
-                f"{file}: {fault['loc'][0]}: {fault['msg'].lower()}. Copy the kit again."
-            ) from None
+        return read_versioned(cls, file, FORMAT, cure="Copy the kit again.", folder=file.parent)
 
     def files(self, ca: str, key: str, certificates: Sequence[str]) -> dict[str, str]:
         """The text of each file."""
-        fields = {"format": FORMAT, **self.model_dump(exclude_defaults=True)}
-        settings = "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+        settings = toml_text({"format": FORMAT, **self.model_dump(exclude_defaults=True)})
         seats = {self.certificate(n).name: pem for n, pem in enumerate(certificates, 1)}
         return {CA: ca, KEY: key, **seats, SETTINGS: settings}
 

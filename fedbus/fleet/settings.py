@@ -1,12 +1,12 @@
 """fleet.toml: what `fleet init` was told."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from fedbus.job.file import read_toml
+from fedbus.fleet.versioned_toml import read_versioned
+from fedbus.toml_file import toml_text
 from fedbus_broker.local.start import HOST
 from fedbus_broker.mqtt.address import Address, Broker
 from fedbus_core.errors import FedbusError
@@ -33,22 +33,11 @@ class Settings(Value):
                 f"{folder} is no fleet folder: it has no {FILE}. "
                 "Make one with `fedbus fleet init DIR --host NAME`."
             )
-        fields = read_toml(file)
-        if fields.get("format") != FORMAT:
-            raise FedbusError(
-                f"{file} has format {fields.get('format')!r}, and this release reads format "
-                f"{FORMAT}. Install the Fedbus that wrote it."
-            )
-        try:
-            settings = cls.model_validate(fields)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise FedbusError(f"{file}: {fault['loc'][0]}: {fault['msg'].lower()}.") from None
+        settings = read_versioned(cls, file, FORMAT, cure="Correct that line.")
         return settings.model_copy(update={"hosts": check_hosts(settings.hosts)})
 
     def text(self) -> str:
-        fields = {"format": FORMAT, **self.model_dump()}
-        return "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+        return toml_text({"format": FORMAT, **self.model_dump()})
 
     @property
     def topics(self) -> Topics:

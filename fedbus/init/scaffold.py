@@ -1,7 +1,6 @@
 """`fedbus init`: a job and a model for a sample of the user's data."""
 
 import io
-import json
 import math
 import os
 import shlex
@@ -14,6 +13,7 @@ import onnx
 
 from fedbus.init.data_profile import MADE_UP_TARGET, DataProfile, made_up_csv, profile_data
 from fedbus.runner.partition.devices import DEFAULT_DEVICES, reading
+from fedbus.toml_file import toml_text
 from fedbus_core.errors import FedbusError
 from fedbus_edge_client.data.csv.cells import listed, quoted
 from fedbus_model.networks import mlp
@@ -44,7 +44,8 @@ def init(folder: Path, *, data: Path | None, target: str | None, template: Templ
             profile = profile_data(path, MADE_UP_TARGET)
 
     devices = min(DEFAULT_DEVICES, max(2, profile.rows // ROWS_FOR_A_DEVICE))
-    files["job.toml"] = _toml(_job(folder, profile, template, profile.rows // devices)).encode()
+    tables = _job(folder, profile, template, profile.rows // devices)
+    files["job.toml"] = "".join(toml_text(keys, name) for name, keys in tables.items()).encode()
     command = ["fedbus", "run", str(folder / "job.toml"), "--data", str(data)]
     if devices != DEFAULT_DEVICES and not data.is_dir():
         command += ["--devices", str(devices)]
@@ -96,17 +97,6 @@ def _class_weights(profile: DataProfile) -> list[float] | None:
     if not rows or max(rows) < IMBALANCE * min(rows):
         return None
     return [float(f"{min(HEAVIEST, sum(rows) / len(rows) / own):.3g}") for own in rows]
-
-
-def _toml(tables: dict[str, dict[str, Any]]) -> str:
-    lines = []
-    for name, table in tables.items():
-        lines += ["", f"[{name}]"] if name and table else []
-        lines += [
-            f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items()
-        ]
-    # These values are the same in JSON and TOML, but for the one character that TOML forbids.
-    return "\n".join(lines).replace("\x7f", r"\u007f") + "\n"
 
 
 def _model(profile: DataProfile) -> bytes:

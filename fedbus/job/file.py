@@ -1,10 +1,8 @@
 """Reads a job file, and says what is wrong with one."""
 
-import io
 import json
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -13,25 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedbus.job.keys import Key, keys_of
+from fedbus.toml_file import read_toml
 from fedbus_core.errors import FedbusError
-from fedbus_core.limits import MIB
 from fedbus_core.settings.job import Job
 
-TOML_BYTES = 4 * MIB
 NESTING = 32
-# What a line that is not TOML may look like, and the cure.
-SLIPS = {
-    "[\u2018\u2019\u201c\u201d\u201e]": 'Use straight quotes (").',
-    "[\u00a0\u200b\ufeff]": "It holds an invisible character; type it again.",
-    r'".*\\': "Write paths with / or in single quotes.",
-    r"=\s*-?\d+,\d": "Write numbers with a decimal point and no commas.",
-    r"=\s*-?\.\d": "Write a digit before the decimal point.",
-    r"=\s*(True|False|TRUE|FALSE)\b": "Write true or false in lower case.",
-    r"=\s*(?!true|false)[^\W\d]": "Put text in quotes.",
-    "^```": "Remove the line.",
-    r"^\s*(;|//)": "Begin a comment with #.",
-    r"^[^=]*:": "Write key = value.",
-}
 
 Keys = Mapping[tuple[str, ...], Key]
 
@@ -39,34 +23,6 @@ Keys = Mapping[tuple[str, ...], Key]
 def read_job(path: Path) -> Job:
     """`model.file` stays as it is written: relative to the job file's folder."""
     return job_from(read_toml(path), source=str(path))
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(TOML_BYTES + 1)
-    except OSError as error:
-        raise FedbusError(f"Cannot read {path}: {error.strerror}. Name a TOML file.") from None
-    if len(raw) > TOML_BYTES:
-        raise FedbusError(f"{path} is over {TOML_BYTES // MIB} MiB. Name a TOML file.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
-        return tomllib.loads(text)
-    except UnicodeDecodeError:
-        raise FedbusError(f"{path} is not UTF-8 text. Save it as TOML in UTF-8.") from None
-    except RecursionError:
-        raise FedbusError(f"{path} nests lists or tables too deeply. Flatten them.") from None
-    except ValueError as error:
-        raise FedbusError(f"{path} is not valid TOML: {error}.{_slip(text, str(error))}") from None
-
-
-def _slip(text: str, error: str) -> str:
-    at = re.search(r"at line (\d+)", error)
-    line = (text.split("\n")[int(at[1]) - 1] if at else text.rstrip().split("\n")[-1]).strip()[:80]
-    if "twice" in error or "overwrite" in error:
-        return f"\n{line!r} repeats an earlier line. Keep one of them."
-    cures = (cure for pattern, cure in SLIPS.items() if re.search(pattern, line))
-    return f"\n{next(cures, 'Check the quotes and brackets.')} The line reads {line!r}."
 
 
 def job_from(mapping: Mapping[str, Any], *, source: str = "The job") -> Job:

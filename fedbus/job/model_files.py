@@ -1,7 +1,5 @@
 """Weights and models as files: .npz, .safetensors and .onnx. Nothing here reads a pickle."""
 
-import os
-import secrets
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 import safetensors.numpy
 
+from fedbus.atomic_file import atomic_write, open_folder
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
@@ -68,19 +67,11 @@ def write_model(
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole and on disk."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    """`atomic_write` for a file that the user asked for: makes its folder, and explains errors."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = draft.open("xb")
-        try:
-            with file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with open_folder(path.parent) as folder, atomic_write(folder, path.name, 0o666) as file:
+            yield file
     except OSError as error:
         raise FedbusError(f"Cannot write {path}: {error.strerror}.") from error
 

@@ -22,7 +22,13 @@ from fedbus.runner import shared_broker
 from fedbus.runner.daemons import COORDINATOR, Daemons
 from fedbus.runner.devices import Devices
 from fedbus.runner.loop import run_on_own_loop
-from fedbus.runner.partition.devices import DEFAULT_DEVICES, complete_job, device_data
+from fedbus.runner.partition.devices import (
+    DEFAULT_DEVICES,
+    check_device_count,
+    complete_job,
+    device_data,
+    numbered_devices,
+)
 from fedbus.runner.results import RunResult, conclude, output_paths
 from fedbus.runner.session import Session
 from fedbus.runner.trainers import Evaluate, Train, Trainers
@@ -84,7 +90,9 @@ def run(
         members += [Peer("server", id) for id in daemons.servers]
 
         # Meanwhile the daemons are starting.
-        shares: Mapping[str, Path | None] = dict.fromkeys(_numbered(devices))
+        shares: Mapping[str, Path | None] = dict.fromkeys(
+            numbered_devices(devices or DEFAULT_DEVICES)
+        )
         if data:
             settings = complete_job(settings, data)
             shares = device_data(
@@ -134,8 +142,7 @@ def _check_options(
             "There is no data. Give --data a file to split, or a folder with an entry for each "
             "device."
         )
-    if devices is not None and not 1 <= devices <= limits.DEVICES_IN_ROUND:
-        raise FedbusError(f"--devices is {devices}. Give 1 to {limits.DEVICES_IN_ROUND:,}.")
+    check_device_count(devices)
     if not 1 <= servers <= limits.SERVERS:
         raise FedbusError(f"--servers is {servers}. Give 1 to {limits.SERVERS}.")
 
@@ -171,11 +178,6 @@ def _server_options(job: Job, test: Path | None, trainers: Trainers) -> list[str
     if test:
         options += [f"--test={test}", *([f"--trainer={trainers.file}"] if trainers.file else [])]
     return options
-
-
-def _numbered(devices: int | None) -> list[str]:
-    count = devices or DEFAULT_DEVICES
-    return [f"device-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
 
 def _in_turn(

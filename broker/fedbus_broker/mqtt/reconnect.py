@@ -12,6 +12,7 @@ from fedbus_broker.mqtt.address import Address, Broker, Version
 from fedbus_broker.mqtt.connection import Connection, Listener
 from fedbus_broker.mqtt.errors import Failure, NoRetention
 from fedbus_core.errors import FedbusError
+from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.machine import Publish
 
 log = structlog.get_logger()
@@ -36,7 +37,7 @@ class Reconnector:
         self._listener = listener
         self._will = will
         self._patience = patience
-        self._pause = FIRST_PAUSE
+        self._retries = 0  # since the last steady connection
         self._causes: dict[Address, str] = {}  # since the last connection
 
     async def run(self) -> NoReturn:
@@ -53,7 +54,7 @@ class Reconnector:
             cause = await connection.ended()
             log.warning("lost the broker", broker=str(address), client=self._client_id, cause=cause)
             if monotonic() - began > STEADY_SECONDS:
-                self._pause = FIRST_PAUSE
+                self._retries = 0
             await self._back_off()
 
     async def _connect(self) -> tuple[Address, Connection]:
@@ -88,8 +89,9 @@ class Reconnector:
         return connection
 
     async def _back_off(self) -> None:
-        await asyncio.sleep(self._pause * _random.uniform(0.5, 1))
-        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        pause = backoff(self._retries, FIRST_PAUSE, LONGEST_PAUSE)
+        self._retries += 1
+        await asyncio.sleep(pause * _random.uniform(0.5, 1))
 
     def _note(self, address: Address, cause: str) -> None:
         # What follows a semicolon, such as the time of day, may change without being news.

@@ -1,6 +1,7 @@
 """A device's data as plain arrays, for a trainer of the user's own."""
 
 import threading
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ from numpy.typing import NDArray
 
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
-from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.data.source import CachedSource
 
 # One process may run many devices, so a source is kept for each path.
-_sources: dict[Path, tuple[DataSettings, DataSource]] = {}
+_sources = defaultdict[Path, CachedSource](CachedSource)
 _lock = threading.Lock()
 
 
@@ -31,9 +32,7 @@ def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool
         raise DeviceError("no_data", "This device has no data. Start its agent with --data PATH.")
     path = Path(path)
     with _lock:
-        if path not in _sources or _sources[path][0] != settings:
-            _sources[path] = settings, DataSource(path, settings, None)
-        dataset = _sources[path][1].load()
+        dataset = _sources[path].load(path, settings, None)
     examples = dataset.held_out if held_out else dataset.train
     x, y = examples.take(np.arange(len(examples)))
     x = x.astype(np.float32, copy=False)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core.sampling import mix
 from fedbus_core.tensors.weights import BLOCK
 from fedbus_edge_client.data.table import blocks
 
@@ -73,8 +74,5 @@ def _hashes(x: NDArray[Any]) -> NDArray[np.uint64]:
 
 
 def _mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
-    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(numbers ^ (numbers >> 31), np.uint64)
+    """One step of SplitMix64. Changing it would change which examples every device holds out."""
+    return mix(numbers + np.uint64(0x9E3779B97F4A7C15))

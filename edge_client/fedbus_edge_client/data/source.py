@@ -171,6 +171,19 @@ class DataSource:
         return [reader.read(np.float32 if narrow else np.float64)]
 
 
+class CachedSource:
+    """Keeps one `DataSource` from call to call, and opens another when the arguments change."""
+
+    def __init__(self) -> None:
+        self._arguments: tuple[Path, DataSettings, ExampleSpec | None] | None = None
+        self._source: DataSource | None = None
+
+    def load(self, path: Path, settings: DataSettings, spec: ExampleSpec | None) -> Dataset:
+        if self._source is None or self._arguments != (path, settings, spec):
+            self._source, self._arguments = DataSource(path, settings, spec), (path, settings, spec)
+        return self._source.load()
+
+
 def _version(path: str) -> FileVersion:
     status = os.stat(path)
     return FileVersion(status.st_mtime_ns, path, status.st_size, status.st_ino)

@@ -6,17 +6,15 @@ from fedbus_core.onnx.session import require_onnxruntime
 from fedbus_core.task import SKIPPED_ROWS, Result, Scores, Task
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.data.dataset import Dataset
-from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.data.source import CachedSource
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, train_examples
-
-__all__ = ["OnnxTrainer", "score_examples"]
 
 
 class OnnxTrainer:
     def __init__(self, threads: int = 1) -> None:
         require_onnxruntime()  # now, and not in the first round of a job weeks later
         self._threads = threads
-        self._source: tuple[object, DataSource] | None = None  # after what it was opened with
+        self._source = CachedSource()
 
     def train(self, brief: Brief, weights: Weights, task: Task) -> Result:
         data = self._load(brief, task)
@@ -34,7 +32,4 @@ class OnnxTrainer:
         spec = plan_of(brief).example
         if task.data is None:
             raise DeviceError("no_data", "The agent has no data. Start it with --data PATH.")
-        wanted = task.data, brief.job.data, spec
-        if self._source is None or self._source[0] != wanted:
-            self._source = wanted, DataSource(*wanted)
-        return self._source[1].load()
+        return self._source.load(task.data, brief.job.data, spec)

@@ -39,8 +39,7 @@ def device_data(
     folder for each, with a file for every unbroken stretch. Where the data itself names the
     devices, `devices` takes the first so many.
     """
-    if devices is not None and not 1 <= devices <= limits.DEVICES_IN_ROUND:
-        raise FedbusError(f"--devices is {devices}. Give 1 to {limits.DEVICES_IN_ROUND:,}.")
+    check_device_count(devices)
     with reading(data):
         if data.is_dir():
             if split != "iid":
@@ -67,7 +66,7 @@ def device_data(
             interleaved = bool(np.median(turns) < window)
         else:
             parts = partition(source, split, devices or DEFAULT_DEVICES, window, job.seed)
-            names = [f"device-{at + 1:0{len(str(len(parts)))}}" for at in range(len(parts))]
+            names = numbered_devices(len(parts))
 
     scratch.mkdir(parents=True, exist_ok=True)
     paths = {}
@@ -81,6 +80,16 @@ def device_data(
             for stretch in _stretches(rows, source.breaks, interleaved):
                 source.write(paths[device] / f"{stretch[0]:010}{source.ending}", stretch)
     return paths
+
+
+def check_device_count(devices: int | None) -> None:
+    if devices is not None and not 1 <= devices <= limits.DEVICES_IN_ROUND:
+        raise FedbusError(f"--devices is {devices}. Give 1 to {limits.DEVICES_IN_ROUND:,}.")
+
+
+def numbered_devices(count: int) -> list[str]:
+    """Ids for devices that the data does not name, padded with zeros so that they sort."""
+    return [f"device-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
 
 def complete_job(job: Job, data: Path) -> Job:

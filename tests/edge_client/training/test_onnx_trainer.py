@@ -12,7 +12,8 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.onnx.plan import Template
 from fedbus_core.task import Task
 from fedbus_edge_client.training import onnx_steps
-from fedbus_edge_client.training.onnx_trainer import OnnxTrainer, score_examples
+from fedbus_edge_client.training.onnx_steps import score_examples
+from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 from fedbus_model import networks
 from tests.model.harness import Arrays, Device, assert_close, node, numbers, predict
 
