@@ -127,14 +127,16 @@ class _Stepper:
         return float(self._loss)
 
 
-def _buffer_of(weights: Weights, manifest: Manifest) -> bytearray:
-    """The buffer that `weights` are views of, as an agent's are, or else a packed copy."""
-    buffer = next(iter(weights.values())).base
-    if isinstance(buffer, bytearray) and len(buffer) == manifest.size:
-        views = manifest.unpack(buffer)
-        if all(weights[n].__array_interface__ == v.__array_interface__ for n, v in views.items()):
-            return buffer
-    return manifest.pack(weights)
+def _buffer_of(weights: Weights, manifest: Manifest) -> memoryview:
+    """The buffer that holds `weights` in the manifest's layout, or else a packed copy of them."""
+    owner = next(iter(weights.values())).base  # an agent's weights are views of one array
+    if isinstance(owner, np.ndarray | bytearray):
+        buffer = owner.data if isinstance(owner, np.ndarray) else memoryview(owner)
+        if buffer.c_contiguous and buffer.nbytes == manifest.size:
+            views = manifest.unpack(buffer).items()
+            if all(weights[name].__array_interface__ == v.__array_interface__ for name, v in views):
+                return buffer
+    return memoryview(manifest.pack(weights))
 
 
 def _fetch_size(examples: Examples) -> int:
