@@ -56,7 +56,7 @@ def fedbus(
 def main() -> NoReturn:
     status = 1
     atexit.register(lambda: _leave_trainers_behind(status))  # first, so that it runs last
-    # As Ctrl-C, so that all is tidied up. Daemons put their own handlers in place.
+    # SIGTERM unwinds the stack as Ctrl-C does. Daemons put their own handlers in place.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
@@ -80,7 +80,10 @@ def _complain(text: str) -> int:
 
 
 def _leave_trainers_behind(status: int) -> None:
-    """A thread that returns from onnxruntime or PyTorch while Python shuts down aborts it."""
+    """Exits at once if a trainer's thread is still running.
+
+    A thread that returns from onnxruntime or PyTorch while Python shuts down aborts the process.
+    """
     for frame in sys._current_frames().values():
         idle = frame.f_globals.get("__name__") in (
             __name__,

@@ -86,7 +86,10 @@ EVERYWHERE = (
 
 
 def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
-    """The default of the function's `log_level` parameter, if it has one, is the command's."""
+    """Registers `function` as a command, and adds the shared options to its own.
+
+    If it has a parameter `log_level`, that parameter's default is the command's default level.
+    """
     own = dict(inspect.signature(function).parameters)
     connects, level = own.pop("connection", None), own.pop("log_level", None)
 

@@ -1,4 +1,4 @@
-"""What is told of a job as it runs. This one shows nothing."""
+"""The callbacks through which a run reports its progress."""
 
 from contextlib import AbstractAsyncContextManager, nullcontext
 
@@ -8,14 +8,16 @@ from fedbus_core.protocol.control import Summary
 
 
 class Watcher:
+    """Receives a run's events. This base class ignores them all."""
+
     def note(self, text: str) -> None:
-        """Something for a person to read, once."""
+        """Shows the user a message."""
 
     def start(self, devices: int, servers: int, broker: str, tensors: str) -> None:
-        """A run has all that it needs, and sets out."""
+        """The run is prepared, and is about to connect its devices."""
 
     def beside(self, connection: ConnectionOptions) -> AbstractAsyncContextManager[None]:
-        """Entered on the run's event loop, for as long as its fleet is up."""
+        """A context that the run holds open on its event loop while its fleet is up."""
         return nullcontext()
 
     def begin(self, client: Client, rounds: int) -> None:

@@ -1,4 +1,4 @@
-"""The way to a fleet, as the shared options give it. It joins a role to the network."""
+"""The options for reaching a fleet, and the shell that connects a role with them."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from fedbus_core.protocol.topics import Topics
 
 
 class Seat(NamedTuple):
-    """An operator's id and way in, for one connection."""
+    """The id and the certificate that one operator's command uses. `leave` frees them."""
 
     id: str
     connection: "ConnectionOptions"
@@ -29,7 +29,11 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True)
 class ConnectionOptions:
-    """Each field is an option of that name. None is one that was not given: a kit may give it."""
+    """The broker, fleet and credentials that a command connects with.
+
+    Each field is the command-line option of that name. None means that it was not given, and then
+    the kit's value or the default applies.
+    """
 
     broker: str | None = field(default=None, repr=False)
     fleet: str | None = None
@@ -79,7 +83,7 @@ class ConnectionOptions:
         return broker
 
     def settle(self, name: str, given: str | None, default: str) -> str:
-        """The value of an option that a kit fixes."""
+        """An option's value: the kit's if there is a kit, else the given one or the default."""
         if self.kit is None:
             return default if given is None else given
         fixed: str = getattr(self.kit, name)
@@ -89,7 +93,7 @@ class ConnectionOptions:
         return fixed
 
     def require(self, *roles: MemberRole) -> None:
-        """The broker would drop the messages of any other role without a word."""
+        """Refuses a kit for another role, whose messages the broker would silently drop."""
         if self.kit:
             self.kit.require(*roles)
 
@@ -122,7 +126,7 @@ class ConnectionOptions:
         )
 
     def environment(self) -> dict[str, str]:
-        """For a child daemon. Any user could read a password on its command line."""
+        """The options as variables for a child daemon. Arguments would show others a password."""
         options = asdict(self) | {"kit": self.kit and self.kit.folder}
         given = {name: value for name, value in options.items() if value is not None}
         return {f"FEDBUS_{name.upper()}": str(value) for name, value in given.items()}

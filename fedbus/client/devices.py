@@ -15,7 +15,7 @@ DeviceReport = tuple[str, DeviceView]  # with the site
 
 @dataclass(frozen=True)
 class DeviceFilter:
-    """A device passes if it meets all that is given."""
+    """Selects the devices that meet all of its conditions."""
 
     text: str = ""  # each of its words is part of the id, site, version, error, or a tag
     site: str | None = None
@@ -35,7 +35,7 @@ class DeviceFilter:
 
 
 async def read_devices(client: Client) -> list[DeviceRow]:
-    """By id. It needs a leader and a server, but no quorum."""
+    """All devices, sorted by id. This needs a leader and a server, but no quorum."""
     state = await client.staffed()
     pages = await asyncio.gather(*(_ask(client, server) for server in state.servers))
     job = state.committed.job.id if state.committed and state.committed.job else None
@@ -43,7 +43,10 @@ async def read_devices(client: Client) -> list[DeviceRow]:
 
 
 def merge(reports: Iterable[DeviceReport], job: str | None) -> list[DeviceRow]:
-    """Each server hears every hello at its site, but only a device's home sees it work."""
+    """Makes one row for each device from the servers' reports.
+
+    Every server at a site hears a device's hello, but only its home server sees it train.
+    """
 
     def recency(counted: RoundOf) -> tuple[bool, int]:
         return counted.job == job, counted.round

@@ -12,7 +12,7 @@ from fedbus_core.protocol.control import HEARTBEAT, Summary
 
 
 class JobHistory(NamedTuple):
-    """Its lines only ever grow, so another thread may read them."""
+    """One job's history so far. Lines are only appended, so any thread may read them."""
 
     key: str | None  # the job and the era, since recovery may take rounds back
     lines: list[Summary]
@@ -23,13 +23,15 @@ class JobHistory(NamedTuple):
 
 
 class HistoryFeed:
+    """Keeps `history` up to date with the fleet's current job."""
+
     def __init__(self, client: Client) -> None:
         self.history = JobHistory(None, [])
         self._client = client
-        self._end: object = None  # what was present when a job had been read to its end
+        self._end: object = None  # the result of `_present` when a job was last read to its end
 
     async def follow(self, on_line: Callable[[Summary], None] = lambda _: None) -> NoReturn:
-        """A line that is read again after a recovery is not told again."""
+        """Calls `on_line` once for each round, even if a recovery makes it read a line again."""
         told = 0
         while True:
             await self._client.until(lambda: self._present() not in ((None, None), self._end))
@@ -41,7 +43,7 @@ class HistoryFeed:
                 told = min(job.round, self.history.last_round) if recovered else 0
                 self.history = JobHistory(key, [])
             after, kit = self.history.last_round, self._client.link.kit
-            if kit and kit.role == "viewer":  # it may fetch nothing, but a state has the last line
+            if kit and kit.role == "viewer":  # it may not fetch, so it starts at the last line
                 after = max(after, job.round - 1)
             follower = Follower(self._client, job.id, after)
             try:

@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 class Evaluator:
-    """With `trainer`, by its `evaluate`. Otherwise as the built-in trainer scores."""
+    """Scores a model on the test file, with `trainer`'s `evaluate` or else the built-in metrics."""
 
     def __init__(self, test: Path, trainer: CustomTrainer | None = None) -> None:
         self._test, self._trainer = test.expanduser().absolute(), trainer
@@ -47,7 +47,7 @@ class Evaluator:
         return {name: metrics[name] for name in names[: limits.METRICS]}
 
     def or_nothing(self, brief: Brief, weights: Buffer) -> dict[str, float]:
-        """For a server, which must not stop a fleet over its test file."""
+        """Logs a failure and returns no metrics, so that a bad test file does not stop a fleet."""
         try:
             return self(brief, weights)
         except FedbusError as error:

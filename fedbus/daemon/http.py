@@ -51,7 +51,7 @@ def _guarded(view: View, address: str) -> Callable[[web.Request], Awaitable[web.
     private = _is_loopback(address)
 
     async def handle(request: web.Request) -> web.Response:
-        # Any web site can point a name of its own at 127.0.0.1, and then read what is served there.
+        # Against DNS rebinding: a web site could point its own name at 127.0.0.1 and read this.
         if private and not _is_loopback(request.host):
             raise web.HTTPForbidden(text=f"Ask for localhost or {address}.\n")
         return view(request)
@@ -60,7 +60,7 @@ def _guarded(view: View, address: str) -> Callable[[web.Request], Awaitable[web.
 
 
 def _is_loopback(host: str) -> bool:
-    """It may have a port."""
+    """Whether `host`, which may end in a port, names this machine."""
     for name in (host, host.rpartition(":")[0]):
         with suppress(ValueError):
             return name.lower() == "localhost" or ip_address(name.strip("[]")).is_loopback

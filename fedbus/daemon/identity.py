@@ -23,6 +23,8 @@ ID_FILE = "id"
 
 
 class Identity:
+    """A daemon's id, state folder and certificate. It runs the daemon's roles with them."""
+
     def __init__(self, connection: ConnectionOptions, id: str, folder: StateFolder) -> None:
         self.id, self.folder = id, folder
         self.credentials = (
@@ -45,6 +47,7 @@ class Identity:
 def identity(
     role: str, connection: ConnectionOptions, id: str | None, state: Path | None
 ) -> Iterator[Identity]:
+    """Locks a daemon's state folder for the block, and reads or creates the id in it."""
     if connection.kit and connection.kit.role != "enrolment":
         id = connection.settle("id", id, "")
     if id is not None:
@@ -52,7 +55,7 @@ def identity(
     with StateFolder(state or default_state(role, connection.fleet_name, id)) as folder:
         try:
             kept = _kept_id(folder)
-            if id and kept and id != kept and role != "agent":  # its votes are in that name
+            if id and kept and id != kept and role != "agent":  # its votes are under the old id
                 raise FedbusError(
                     f"{folder.path} is the state folder of {kept!r}. "
                     f"Start with --id {kept}, or give {id!r} its own folder with --state."
@@ -76,7 +79,7 @@ def default_state(role: str, fleet: str, id: str | None) -> Path:
 
 
 def new_id(site: str) -> str:
-    """Devices that boot from one image share a host name, so that alone would not do."""
+    """The host name and a random part, since devices that boot from one image share a host name."""
     host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname().partition(".")[0])[:40].strip("-")
     name = ("" if site == HUB else site_prefix(site)) + (host or "host")
     return f"{name[:53]}-{secrets.token_hex(5)}"  # an id has at most 64 letters

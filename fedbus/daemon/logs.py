@@ -43,7 +43,7 @@ def configure(level: str = "info") -> None:
 
 
 class _StandardError:
-    """Whatever `sys.stderr` is at the time, since a progress display or a notebook replaces it."""
+    """Writes to the current `sys.stderr`, which a progress display or a notebook may replace."""
 
     def write(self, text: str) -> None:
         sys.stderr.write(text)

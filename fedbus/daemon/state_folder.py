@@ -15,7 +15,7 @@ LOCK = ".lock"
 
 
 class StateFolder:
-    """Implements `fedbus_core.folder.Folder`. Only its owner can read what it creates."""
+    """A daemon's `Folder` on disk, locked against other processes and private to its owner."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()

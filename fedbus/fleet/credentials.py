@@ -26,13 +26,16 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.25, 20.0  # seconds; it grows when many devices e
 
 
 class Credentials:
+    """Gets a daemon's certificate from its kit or by enrolling, and stores each renewal."""
+
     def __init__(
         self, connection: "ConnectionOptions", kit: Kit, id: str, folder: StateFolder
     ) -> None:
         self._connection, self._kit, self._id, self._folder = connection, kit, id, folder
         self._enrols = kit.role == "enrolment"
         self.user = user_name("device" if self._enrols else kit.role, id)
-        # Named for their source: an enrolled device outlasts its kit, but not its fleet or its id.
+        # The files are named by a hash of their origin, so that a new origin gets new files. For an
+        # enrolled device that is the fleet and the id: another enrolment kit changes nothing.
         source = kit.ca.read_text() + id if self._enrols else kit.certificate().read_text()
         tag = fingerprint(source)[:12]
         self._certificate = folder.path / f"cert-{tag}.pem"
@@ -43,7 +46,7 @@ class Credentials:
         return self._certificate.exists()
 
     def obtain(self) -> None:
-        """From the kit, or else by enrolling, for which it waits as long as it takes."""
+        """Copies the certificate from the kit, or enrols, waiting for as long as that takes."""
         try:
             if self.held:
                 return
@@ -66,7 +69,7 @@ class Credentials:
         )
 
     def _store(self, certificate: str) -> None:
-        """Only one that fits the key takes the place of the old."""
+        """Replaces the stored certificate, after checking that the new one matches the key."""
         trial = self._certificate.with_suffix(".new")
         self._folder.write(trial.name, certificate.encode())
         try:
@@ -78,7 +81,7 @@ class Credentials:
     def _enrol(self) -> None:
         from fedbus_broker.security.certificates import new_key, signing_request
 
-        # The key is on disk first, so that asking again after a power cut uses up nothing.
+        # Store the key first: asking again with the same key uses up none of the kit's places.
         if not self._key.exists():
             self._folder.write(self._key.name, new_key().encode())
         log.info("enrolling", device=self._id)

@@ -27,7 +27,8 @@ DELAY_SECONDS = 0.025  # Nagle's algorithm waits for a delayed acknowledgement, 
 DENIED = "Not authorized"
 PORTS = "Check the port and the scheme: mqtt:// is usually 1883, and mqtts:// 8883."
 
-# The first whose text is in the cause of a failure to connect.
+# For a failure to connect: text to find in its cause, the check to blame, and the advice.
+# The first row that matches is used.
 CURES = (
     ("clock", "clock", "Set the clock. If it is right, renew the broker's certificate."),
     ("mismatch", "certificate", "Use a name that the broker's certificate lists."),
@@ -51,13 +52,15 @@ CURES = (
 
 
 class Finding(NamedTuple):
+    """The result of one check: one line of `fedbus doctor`."""
+
     check: str
     verdict: Literal["ok", "warning", "fault"]
     text: str
 
 
 class Examination:
-    """Of one of the connection's addresses. Without a `member`, its own rules are not checked."""
+    """Runs the checks on one broker address. Without a `member`, its own access is not checked."""
 
     def __init__(
         self, connection: ConnectionOptions, address: Address, member: FleetMember | None
@@ -94,7 +97,7 @@ class Examination:
                 return
 
     async def _delay(self) -> Finding:
-        """Of two acks that are due together, a broker without TCP_NODELAY holds one back."""
+        """Times two acks that are due together. A broker without TCP_NODELAY delays the second."""
         gaps, message = [], (self._nowhere, b"")
         async with probe(self._broker, self._address) as connection:
             for _ in range(9):
@@ -112,7 +115,7 @@ class Examination:
     async def _packet_limit(self) -> Finding:
         passed = 0
         for size in (*CHUNK_SIZES, limits.CHUNK_BYTES):
-            # Once may be chance, as when a daemon takes its identity back.
+            # Try twice, since a daemon with the same identity may have cut the connection.
             if not (await self._passes(size + 512) or await self._passes(size + 512)):
                 break
             passed = size
@@ -201,7 +204,7 @@ class Examination:
 
 
 def examine_data(path: Path, settings: DataSettings | None) -> Finding:
-    """As an agent reads it for a job with these settings. Without any, its numeric columns."""
+    """Reads the data as an agent would with these settings, or else reads its numeric columns."""
     from fedbus_edge_client.data.csv.file import CsvFile
     from fedbus_edge_client.data.csv.schema import find_features
     from fedbus_edge_client.data.source import DataSource, data_files, is_npz

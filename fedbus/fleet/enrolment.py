@@ -1,7 +1,7 @@
 """Asking the registrar for a certificate: the messages, and the member's side as a state machine.
 
-The topic says who asks. The registrar's clock says when a certificate is due, since a device has
-none to trust.
+The topic names the sender. The registrar decides when a renewal is due, since a device's clock
+cannot be trusted.
 """
 
 import math
@@ -29,7 +29,7 @@ Pem = Annotated[str, Field(max_length=4096)]
 
 
 class Application(Message):
-    """From the holder of an enrolment kit, for a device's certificate."""
+    """Asks for a new device's certificate. The sender holds an enrolment kit."""
 
     type = "application"
 
@@ -51,6 +51,8 @@ class Renewal(Message):
 
 
 class Answer(Message):
+    """The registrar's reply: a certificate, a refusal, or how long to wait before asking again."""
+
     type = "answer"
 
     ticket: Id
@@ -60,12 +62,12 @@ class Answer(Message):
 
 
 def fingerprint(text: str) -> str:
-    """The same whatever a copy has done to the ends of lines."""
+    """A hash of PEM text that ignores white space, since copying may change line endings."""
     return digest("".join(text.split()).encode())
 
 
 class _Asker(Machine):
-    """Repeats a question, ever more rarely, until it is answered."""
+    """Repeats a question to the registrar, with back-off, until it is answered."""
 
     def __init__(
         self, topics: Topics, user: str, question: Application | Renewal, longest: float
@@ -112,7 +114,10 @@ class _Asker(Machine):
 
 
 class Applicant(_Asker):
-    """Stops with the `answer`, or with none when another device takes its connection."""
+    """Applies for a certificate, and stops once it has the `answer`.
+
+    It stops without one if it is disconnected, as when another device takes the same seat.
+    """
 
     def __init__(self, topics: Topics, user: str, id: str, request: str) -> None:
         question = Application(ticket=fingerprint(request), id=id, request=request)
@@ -132,7 +137,7 @@ class Applicant(_Asker):
 
 
 class Renewer(_Asker):
-    """Runs beside a daemon's role, on its connection. `store` keeps a new certificate."""
+    """Keeps a daemon's certificate renewed, on the daemon's connection. `store` saves a new one."""
 
     def __init__(
         self, topics: Topics, user: str, certificate: str, store: Callable[[str], None]

@@ -1,7 +1,7 @@
-"""A fleet folder: the authority, the register, the broker's files and the kits.
+"""A fleet folder: the authority, the members' database, the broker's files and the kits.
 
-Each site has a folder, and an authority, of its own. So a kit opens one broker only, and a site's
-machine holds no key that the hub would accept but its bridge's.
+Each site has its own folder and authority. So a kit works with one broker only, and the only key at
+a site that the hub accepts is the bridge's.
 """
 
 import os
@@ -41,6 +41,8 @@ ENROLMENT_DEVICES, ENROLMENT_DAYS = 100, 30.0
 
 
 class FleetFolder:
+    """Adds and revokes a fleet's members, and keeps their kits and the broker's files in step."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         if not str(self.path).isprintable():
@@ -52,7 +54,7 @@ class FleetFolder:
     @classmethod
     @contextmanager
     def create(cls, path: Path, settings: Settings) -> Iterator[Self]:
-        """Yields the folder to add members to. It is at `path` only when the block has ended."""
+        """Yields a new fleet folder to add members to. It moves to `path` when the block ends."""
         path = path.expanduser().absolute()
         try:
             if path.exists() and any(path.iterdir()):
@@ -139,7 +141,7 @@ class FleetFolder:
         return path
 
     def issue(self, db: MembersDb, entry: MemberEntry, now: float, seconds: float) -> list[str]:
-        """A certificate for each seat. The entry takes the first."""
+        """Issues a certificate for each of a member's seats, and notes the first in `entry`."""
         users = [acl.user_name(entry.role, id) for id in acl.seat_ids(entry.member)]
         issued = [self.authority.issue(user, entry.public_key, now, seconds) for user in users]
         for certificate in issued:
@@ -148,7 +150,7 @@ class FleetFolder:
         return [certificate.pem for certificate in issued]
 
     def revoke(self, ids: list[str], site: str | None = None) -> list[MemberEntry]:
-        """With `site`, the ids are of that site's devices, which the hub does not know."""
+        """Revokes members. With `site`, they are that site's devices, unknown so far to the hub."""
         entries = []
         with self._disk(), self.members_db(write=True) as db:
             if site is not None and not ((found := db.find(site)) and found.role == "site"):
@@ -185,7 +187,7 @@ class FleetFolder:
         return self.broker / CONFIGURATION
 
     def name_conflict(self, db: MembersDb, role: MemberRole, id: str) -> str | None:
-        """Why this name could clash with one on another broker of the fleet."""
+        """Why this name could clash with one on another of the fleet's brokers, or None."""
         site = self.settings.site
         if site != HUB:
             prefix, servers = acl.site_prefix(site), acl.site_servers(site)

@@ -21,6 +21,8 @@ SETTINGS = "kit.toml"
 
 
 class Kit(Value):
+    """The settings in a kit's kit.toml, and the paths of its key and certificates."""
+
     folder: Path = Field(exclude=True)
     role: MemberRole
     id: Id
@@ -72,8 +74,8 @@ class Kit(Value):
             )
 
     def take_seat(self) -> tuple[int, BinaryIO]:
-        """A seat that no other program on this machine has, until the file is closed."""
-        # The first is left for last, since MQTT tools use it and take no lock.
+        """Locks a seat that no other program on this machine uses. Closing the file frees it."""
+        # Seat 1 is tried last, since other MQTT tools use its cert.pem without taking the lock.
         for seat in [*SystemRandom().sample(range(2, self.seats + 1), self.seats - 1), 1]:
             try:
                 file = self.certificate(seat).open("rb")

@@ -23,7 +23,7 @@ INSERT INTO broker VALUES (0, 0);
 
 @dataclass(slots=True)
 class MemberEntry:
-    """An id is never given out again, not even once it is revoked."""
+    """One member's row in the database. Its id is never reused, even after it is revoked."""
 
     id: str
     role: MemberRole
@@ -42,7 +42,7 @@ class MemberEntry:
 
 
 class MembersDb:
-    """One transaction. All of it is on disk when the block ends, or none of it."""
+    """The members' database, open for one transaction, which commits when the block ends."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._run = database.execute
@@ -57,7 +57,7 @@ class MembersDb:
     @contextmanager
     def open(cls, file: Path, *, write: bool = False) -> Iterator["MembersDb"]:
         try:
-            address = f"{file.as_uri()}?mode=rw"  # a lost register must not become an empty one
+            address = f"{file.as_uri()}?mode=rw"  # fail if the file is lost; never create it empty
             with closing(sqlite3.connect(address, 30, uri=True)) as database, database:
                 database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield cls(database)
@@ -72,7 +72,7 @@ class MembersDb:
         return [MemberEntry(*row) for row in self._run("SELECT * FROM members ORDER BY rowid")]
 
     def with_own_rules(self) -> list[FleetMember]:
-        """Those that need access rules of their own."""
+        """The members that the ACL file must name: all but the devices that are not revoked."""
         rows = self._run("SELECT * FROM members WHERE role != 'device' OR revoked ORDER BY rowid")
         return [MemberEntry(*row).member for row in rows]
 
@@ -94,7 +94,7 @@ class MembersDb:
         return [serial for (serial,) in rows]
 
     def config_versions(self) -> tuple[int, int]:
-        """Of the broker's files: the last that was written, and the last that it has loaded."""
+        """The version of the broker's files that was last written, and the one last loaded."""
         written, loaded = self._run("SELECT written, loaded FROM broker").fetchone()
         return written, loaded
 

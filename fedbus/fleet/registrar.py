@@ -1,4 +1,4 @@
-"""The registrar: a state machine that answers applications and renewals from the register."""
+"""The registrar: enrols devices and renews certificates, by the members' database."""
 
 import time
 from collections.abc import Callable
@@ -23,8 +23,10 @@ Decide = Callable[[str, Application | Renewal], Answer | None]
 
 
 class Registrar(Machine):
+    """The state machine that receives applications and renewals, and publishes the answers."""
+
     def __init__(self, topics: Topics, decide: Decide) -> None:
-        """`decide` is work. It gets the sender's user name and the question."""
+        """`decide` runs on a worker thread, with the sender's user name and the question."""
         super().__init__()
         self._topics, self._decide = topics, decide
         self._busy: set[str] = set()  # one question at a time from each, so a flood queues nothing
@@ -71,7 +73,10 @@ class Registrar(Machine):
 
 
 class EnrolmentPolicy:
-    """The decisions. Each is on disk before it is answered, and a repeat gets the same answer."""
+    """Decides who gets a certificate.
+
+    Each decision is on disk before it is answered, and a repeated question gets the same answer.
+    """
 
     def __init__(self, folder: FleetFolder, clock: Callable[[], float] = time.time) -> None:
         self._folder, self._clock = folder, clock
@@ -123,7 +128,10 @@ class EnrolmentPolicy:
         return Answer(ticket=application.ticket, refused=reason)
 
     def _readmit(self, db: MembersDb, user: str, certificate: str) -> MemberEntry | None:
-        """A register from a backup lacks the devices that came later, yet the broker takes them."""
+        """Adds a device that holds a certificate of ours but is missing from the database.
+
+        That happens when the database is restored from a backup older than the device.
+        """
         held = self._folder.authority.holder(certificate)
         if held is None or held.user != user or "@" in user:
             return None

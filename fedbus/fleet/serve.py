@@ -1,4 +1,4 @@
-"""`fleet serve`: the fleet's Mosquitto, kept in step with the register, and the registrar."""
+"""`fleet serve`: runs the registrar and Mosquitto, which it reloads when the members change."""
 
 import asyncio
 import fcntl
@@ -23,12 +23,12 @@ from fedbus_core.errors import FedbusError
 
 log = structlog.get_logger()
 
-LOOK_SECONDS = 0.1  # between looks at the register
+LOOK_SECONDS = 0.1  # between checks of the members' database
 RELOAD_SECONDS = 5.0
 
 
 def serve(folder: FleetFolder) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Runs until SIGTERM or SIGINT."""
     program = find_mosquitto()
     if program is None:
         raise FedbusError(
@@ -43,7 +43,7 @@ def serve(folder: FleetFolder) -> None:
 
 
 def await_reload(folder: FleetFolder) -> bool:
-    """Whether a `fleet serve` has had its broker load the files as they are now."""
+    """Waits for a running `fleet serve` to reload its broker. False if none runs, or it is late."""
     with _lock(folder, fcntl.LOCK_SH) as unserved:
         if unserved:
             return False
@@ -55,7 +55,7 @@ def await_reload(folder: FleetFolder) -> bool:
 
 
 class _Mosquitto:
-    """Passes on what it logs, and learns from that when it has started and reloaded."""
+    """Watches Mosquitto's process: relays its log, and detects from it each start and reload."""
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
@@ -84,7 +84,7 @@ class _Mosquitto:
 
     def _read(self) -> None:
         assert self._process.stderr
-        # A pipe of its own, since closing a file waits for a thread that reads it.
+        # Read from a duplicate: closing the original would block while this thread reads it.
         with open(os.dup(self._process.stderr.fileno()), errors="replace") as lines:
             for line in lines:
                 text = line.strip().lstrip("0123456789").removeprefix(": ")
@@ -136,7 +136,7 @@ def _note_loaded(folder: FleetFolder, version: int) -> None:
 
 @contextmanager
 def _lock(folder: FleetFolder, kind: int) -> Iterator[bool]:
-    """Whether the lock was free."""
+    """Tries to lock the broker's folder for the block, and yields whether it got the lock."""
     file = os.open(folder.broker, os.O_RDONLY)
     try:
         try:

@@ -1,4 +1,4 @@
-"""fleet.toml: what `fleet init` was told."""
+"""fleet.toml: the settings that were given to `fleet init`."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -19,6 +19,8 @@ HUB = "hub"
 
 
 class Settings(Value):
+    """A fleet's name, its broker's hosts and port, and how long its certificates last."""
+
     fleet: Id
     topic_prefix: str
     site: Id = HUB
@@ -49,14 +51,14 @@ class Settings(Value):
 
     @property
     def interface(self) -> str | None:
-        """A fleet whose only name is loopback is not opened to the network."""
+        """The address to listen on: loopback if all the hosts are, else None for all interfaces."""
         if not all(address.loopback for address in Broker.parse(self.url).addresses):
             return None
         return HOST if self.hosts[0] == "localhost" else self.hosts[0]
 
     @property
     def local(self) -> Address:
-        """The broker, from its own machine."""
+        """The broker's address as seen from its own machine."""
         return Address("mqtts", self.interface or HOST, self.port)
 
 

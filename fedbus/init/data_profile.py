@@ -21,6 +21,8 @@ MADE_UP_TARGET = "state"
 
 @dataclass(frozen=True)
 class DataProfile:
+    """A summary of sample data: its columns, its labels, and the mean and scale of each column."""
+
     target: str
     features: list[str]
     left_out: dict[str, str]  # a column, and what it holds
@@ -72,7 +74,10 @@ def profile_data(data: Path, target: str | None) -> DataProfile:
 
 
 def _spread(values: NDArray[np.float32]) -> tuple[float, float]:
-    """Mean and standard deviation, to three digits of the latter. A constant is not scaled."""
+    """The mean and standard deviation, rounded to the deviation's third significant digit.
+
+    A constant column gets a deviation of 1.
+    """
     deviation = float(values.std(dtype=np.float64)) or 1.0
     digits = 2 - math.floor(math.log10(deviation))
     return round(float(values.mean(dtype=np.float64)), digits) + 0.0, round(deviation, digits)

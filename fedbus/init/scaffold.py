@@ -65,7 +65,7 @@ def init(folder: Path, *, data: Path | None, target: str | None, template: Templ
 def _job(
     folder: Path, profile: DataProfile, template: TemplateName, rows: int
 ) -> dict[str, dict[str, Any]]:
-    """The job file's tables, for devices with so many rows."""
+    """The job file's tables, for devices that each have `rows` rows."""
     batch = min(256, max(16, rows // 100))
     epochs = min(10, math.ceil(STEPS * batch / max(rows, 1)))
     model: dict[str, Any] = {"file": "model.onnx" if template == "onnx" else "weights.npz"}
@@ -92,7 +92,7 @@ def _job(
 
 
 def _class_weights(profile: DataProfile) -> list[float] | None:
-    """Every class counts the same, and the mean over the rows stays near 1."""
+    """Weights that make each class count the same, or None if the classes are balanced enough."""
     rows = list((profile.labels or {}).values())
     if not rows or max(rows) < IMBALANCE * min(rows):
         return None

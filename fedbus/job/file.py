@@ -39,7 +39,7 @@ def job_from(mapping: Mapping[str, Any], *, source: str = "The job") -> Job:
 
 
 def _plain(value: Any, path: tuple[str, ...]) -> Any:
-    """As JSON can carry it. Scripts pass paths and numpy's numbers as well."""
+    """Converts a value to JSON's types, since a script may pass paths or numpy's numbers."""
     if len(path) > NESTING:
         raise FedbusError(f"{_name(path[:3])} is nested over {NESTING} deep. Flatten it.")
     if hasattr(value, "tolist"):

@@ -25,6 +25,8 @@ BOUNDS = {
 
 @dataclass(frozen=True)
 class Key:
+    """One key of the job file: where it stands, and which values it takes."""
+
     path: tuple[str, ...]  # the tables that it stands in, then its name
     field: FieldInfo
 
@@ -38,7 +40,7 @@ class Key:
 
     @property
     def takes(self) -> str:
-        """In words, such as `a number, above 0`."""
+        """The values that it takes, in words, such as `a number (above 0)`."""
         if self.table:
             return "a table"
         return _words(self._adapter().json_schema())

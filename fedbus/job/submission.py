@@ -15,6 +15,8 @@ NAMES_SHOWN = 6
 
 @dataclass(frozen=True)
 class Submission:
+    """A job that is ready to send: its brief, its first weights, and notes for the user."""
+
     brief: Brief
     weights: bytes | bytearray
     frozen: Sequence[str] = ()
@@ -63,7 +65,7 @@ def prepare(job: Job, folder: Path) -> Submission:
 
 
 def unnamed_data(job: Job) -> str | None:
-    """What a job for CSV files should add. `submit` has no data to fill it in from."""
+    """Advice on the [data] lists that the job lacks and devices with CSV files need, or None."""
     data, lines = job.data, []
     if data.target and not data.features:
         lines.append('  features = ["...", "..."]   # unless the columns are numbered: x1, x2, ...')

@@ -96,11 +96,16 @@ def export_torch(module: Any, example: Any, path: str | os.PathLike[str]) -> Non
 
 
 def _plain_channel_dropout(torch: Any) -> Any:
-    """Dropout1d, 2d and 3d export as random ops, which would stay on in the finished model."""
+    """A context in which Dropout1d, 2d and 3d are built from plain Dropout.
+
+    They would otherwise export as random ops, which would stay on in the finished model.
+    """
     functional = torch.nn.functional
     by_channel = functional.dropout1d, functional.dropout2d, functional.dropout3d
 
     class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        """Intercepts the calls to channel dropout."""
+
         def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if call not in by_channel:
                 return call(*args, **kwargs or {})

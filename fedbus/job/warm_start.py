@@ -10,12 +10,12 @@ from fedbus_core.tensors.weights import Weights
 
 
 def warm_start(submission: Submission, earlier: Brief, buffer: Buffer) -> Submission:
-    """The same job with the earlier one's values, also in the tensors that either job freezes."""
+    """The submission with the earlier job's weights, also in tensors that either job freezes."""
     brief, source = submission.brief, repr(earlier.job.name)
     learned = earlier.manifest.unpack(buffer)
     old, frozen = _frozen(earlier) | learned, _frozen(brief)
     new = frozen | brief.manifest.unpack(submission.weights)
-    # What else is fixed in the new model is a constant of its graph, and stays.
+    # A fixed tensor that neither job trains or freezes is a constant of the graph, and is kept.
     constants = frozen.keys() - submission.frozen - learned.keys()
     names = [name for name in new if name not in constants]
 

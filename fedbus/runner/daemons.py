@@ -15,7 +15,10 @@ COORDINATOR = "coordinator"
 
 
 class Daemons:
-    """Their state and logs are in `scratch`. With a `log_level` they log to standard error."""
+    """Starts a run's coordinator and servers, and kills them when the block ends.
+
+    Their state and logs are in `scratch`. With a `log_level` they log to standard error.
+    """
 
     def __init__(self, connection: ConnectionOptions, scratch: Path, log_level: str | None) -> None:
         self.servers: list[str] = []
@@ -31,7 +34,7 @@ class Daemons:
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes.values():
-            process.kill()  # a clean stop hands over to the others, and none of them stays
+            process.kill()  # a clean stop would spend time handing over to the others
         self._children.close()
 
     def start(self, servers: int, server_options: Sequence[str]) -> None:

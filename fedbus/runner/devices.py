@@ -11,11 +11,13 @@ from fedbus_broker.shell.shell import Shell
 from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
 
-AT_ONCE = 50  # attempts to connect; past a broker's listen queue, each would wait a second
+AT_ONCE = 50  # connection attempts; one that overflows the listen queue waits a second
 BROKER_SECONDS = 10.0
 
 
 class Devices:
+    """Connects an agent for each device of a run, and stops them all when the block ends."""
+
     def __init__(
         self, connection: ConnectionOptions, data: Mapping[str, Path | None], trainers: Trainers
     ) -> None:

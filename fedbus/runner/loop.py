@@ -14,10 +14,10 @@ T = TypeVar("T")
 
 
 def run_on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Ctrl-C cancels it, and waits for it to tidy up."""
+    """Runs it on a new loop in another thread. Ctrl-C cancels it, and waits for its clean-up."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(coroutine)
-    ended = threading.Event()  # an interrupted `join` can take a live thread for ended
+    ended = threading.Event()  # after Ctrl-C, `join` may wrongly report the thread as ended
 
     def drive() -> None:
         try:

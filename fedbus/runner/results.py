@@ -20,16 +20,17 @@ from fedbus_core.values import MetricValues
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `fedbus.run` returns."""
+
     history: list[dict[str, Any]] = field(repr=False)  # a line for each round
     weights: Weights = field(repr=False)
     metrics: MetricValues  # of the final model
-    paths: dict[
-        str, Path
-    ]  # with `out`: "history", "report", "weights" and, for an ONNX job, "model"
+    # With `out`: "history", "report", "weights" and, for an ONNX job, "model".
+    paths: dict[str, Path]
 
 
 def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[str, Path]:
-    """Checked before the run, so that no result is lost after it. Creates nothing."""
+    """The paths of the results, checked before the run so that none is lost. Creates nothing."""
     paths = {"history": out / "history.jsonl", "weights": out / "weights.npz"}
     if onnx:
         paths["model"] = out / "model.onnx"
@@ -57,6 +58,7 @@ def conclude(
     status: FleetStatus,
     paths: dict[str, Path],
 ) -> RunResult:
+    """Writes a finished run's files to `paths`, and returns its result."""
     metrics = status["metrics"]
     for name, path in paths.items():
         if name == "history":

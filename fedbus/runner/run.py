@@ -117,7 +117,7 @@ def run(
 
 
 def _read(job: Place | Mapping[str, Any]) -> tuple[Job, Path]:
-    """With the folder that its model file is relative to."""
+    """Returns the job, and the folder that its model file is relative to."""
     if isinstance(job, Mapping):
         return job_from(job), Path()
     path = Path(job).expanduser()
@@ -183,6 +183,8 @@ def _server_options(job: Job, test: Path | None, trainers: Trainers) -> list[str
 def _in_turn(
     evaluator: Evaluator, trainers: Trainers
 ) -> Callable[[Brief, Buffer], dict[str, float]]:
+    """Wraps the evaluator so that it never runs at the same time as the user's trainer."""
+
     def score(brief: Brief, weights: Buffer) -> dict[str, float]:
         with trainers.turn:
             return evaluator.or_nothing(brief, weights)
@@ -192,7 +194,7 @@ def _in_turn(
 
 @contextmanager
 def _logging(level: str | None) -> Iterator[None]:
-    """Silent unless asked: one mistake would be logged by every device in every round."""
+    """Turns logs off unless a level is given: every device would repeat an error in every round."""
     before, configured = structlog.get_config(), structlog.is_configured()
     if level:
         logs.configure(level)

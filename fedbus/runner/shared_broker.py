@@ -16,7 +16,7 @@ QUIET_SECONDS = 0.25
 
 
 async def check_vacant(connection: ConnectionOptions) -> None:
-    """Also that the broker is there. A name that the run made up needs no more than that."""
+    """Checks that the broker answers and, if the user named a fleet, that the name is free."""
     async with Client(connection) as client:
         await client.look(0 if connection.fleet is None else HEARTBEAT)
         if connection.fleet is not None and client.last_known:
@@ -32,7 +32,7 @@ async def sweep(connection: ConnectionOptions, members: Iterable[Peer]) -> None:
 
 
 class Sweeper(Role):
-    """Erases the members' retained messages, and their wills as they come."""
+    """Erases a finished run's retained messages, including wills that arrive meanwhile."""
 
     def __init__(self, topics: Topics, members: Iterable[Peer]) -> None:
         super().__init__(Peer("operator", secrets.token_hex(6)), topics)

@@ -18,6 +18,8 @@ Evaluate = Callable[[Weights, Task], Mapping[str, Any] | None]
 
 
 class Trainers:
+    """Makes each device's trainer: the built-in one, or the user's file or function."""
+
     def __init__(
         self, trainer: str | PathLike[str] | Train | None, evaluate: Evaluate | None
     ) -> None:
@@ -36,7 +38,7 @@ class Trainers:
         )
 
     def custom(self) -> CustomTrainer | None:
-        """A file is loaded anew each time, so that devices share no globals."""
+        """The user's trainer, if any. A file is loaded anew, so that devices share no globals."""
         return self._shared if self.file is None else CustomTrainer.load(self.file)
 
     def for_device(self) -> "DeviceTrainer":
@@ -44,7 +46,10 @@ class Trainers:
 
 
 class DeviceTrainer:
-    """Keeps the last error. In a run, the device's data is the user's own, so it may be shown."""
+    """Wraps a device's trainer, and keeps its last error for the run to show.
+
+    In a real fleet the error's text stays on the device. In a run the data is the user's own.
+    """
 
     def __init__(self, trainer: Trainer, turn: AbstractContextManager[object]) -> None:
         self.error: BaseException | None = None

@@ -12,7 +12,7 @@ def gradient_inputs(node: Node) -> list[tuple[int, Edge]]:
     """The inputs that the loss's gradient would flow to."""
     rule = RULES.get(node.op)
     inputs = node.inputs[: rule.inputs] if rule else node.inputs + node.captured
-    # An edge without a dtype, but for one that is left out, is a sequence or a map.
+    # A node's output that has no dtype is a sequence or a map.
     return [
         (index, edge)
         for index, edge in enumerate(inputs)

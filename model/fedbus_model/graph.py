@@ -18,7 +18,10 @@ Operand = Union["Edge", float, Sequence[int], NDArray[Any], None]
 
 @dataclass(eq=False, repr=False)
 class Edge:
-    """A tensor. `shape` and `dtype` are known for constants and, once probed, the user's edges."""
+    """A tensor in a graph: an input, a stored value, or the output of a node.
+
+    `shape` and `dtype` are known for constants and, after probing, for the user's own tensors.
+    """
 
     name: str = ""  # empty until it is written, unless it is the user's
     node: "Node | None" = None  # what computes it
@@ -35,7 +38,7 @@ class Edge:
         return self.node is None and self.value is not None
 
     def redefine(self, source: "Edge") -> None:
-        """All that reads this edge reads `source` from now on."""
+        """Makes this edge a copy of `source`, so that every node that reads it gets that value."""
         self.node, self.value = Node("Identity", [source], [self]), None
 
     def __add__(self, other: Operand) -> "Edge":
@@ -84,6 +87,8 @@ ABSENT = Edge()  # an optional input or output that is left out
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """One ONNX op in a graph, with its input and output edges."""
+
     op: str
     inputs: list[Edge]
     outputs: list[Edge]
@@ -123,7 +128,7 @@ class Node:
 
 
 class Unsupported(Exception):
-    """No rule covers this use of an op. The text goes on from "cannot be trained, since"."""
+    """No rule covers this use of an op. The text completes "... cannot be trained, since"."""
 
 
 def constant(value: Operand, name: str = "") -> Edge:
@@ -171,7 +176,7 @@ def stored_behind(outputs: Iterable[Edge]) -> list[Edge]:
 
 @dataclass
 class Network:
-    """The user's model."""
+    """The user's model as a graph, with what its file says about it."""
 
     input: Edge
     outputs: list[Edge]

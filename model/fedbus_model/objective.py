@@ -1,4 +1,4 @@
-"""The loss: which output it judges, its value for each example, and its gradient."""
+"""The loss: the output that it is taken from, its value for each example, and its gradient."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _PASSING = ("Identity", "Cast", "ZipMap", "Reshape", "Flatten", "Squeeze", "Unsq
 
 @dataclass(frozen=True)
 class Objective:
+    """The edges that a job's loss adds to a network, for training and for scoring."""
+
     example: ExampleSpec
     output: Edge  # of the user's graph: the logits, where the loss takes logits
     prediction: Edge  # the same as [batch, numbers]

@@ -25,11 +25,13 @@ from fedbus_model.simplifying import simplify
 from fedbus_model.training_mode import set_training_mode
 from fedbus_model.writing import write
 
-INLINE_BYTES = 256  # a larger constant travels once, beside the graphs
+INLINE_BYTES = 256  # a larger constant is sent once, not inside each of the graphs
 
 
 @dataclass(frozen=True)
 class Planned:
+    """A plan and its first weights, with what to tell the user about them."""
+
     plan: Plan
     weights: Weights
     kinds: dict[str, TensorKind]
@@ -44,7 +46,7 @@ def make_plan(path: Path, job: Job) -> Planned:
     except FedbusError:
         raise
     except Exception:
-        check_valid(path)  # only now, since it also objects to files that train well
+        check_valid(path)  # only after a failure, since it also rejects files that train well
         raise
 
 
@@ -115,7 +117,7 @@ def _named(edge: Edge, name: str) -> Edge:
 
 
 def _fix_free_axes(x: Edge, data: DataSettings) -> None:
-    """Where the job tells the size of the input's one free axis."""
+    """If the input has one free axis beside the batch, sets its size from the job's [data]."""
     if x.shape[1:].count(None) != 1:
         return
     if x.rank == 3 and data.window:
@@ -196,7 +198,7 @@ def _training_graph(
 
 
 def _check_loads(plan: Plan) -> None:
-    """What would fail on every device fails here."""
+    """Loads the training graph, so that a fault shows at submit and not on every device."""
     try:
         open_session(plan.training.fill(plan.frozen_weights()), optimise=False)
     except Exception as error:

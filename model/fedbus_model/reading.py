@@ -36,7 +36,7 @@ def read_network(path: Path) -> Network:
     except KeyError as error:
         raise FedbusError(f"{path.name} is damaged: it reads {error} before making it.") from None
     for edge in edges.values():
-        if re.fullmatch(rf"{UNNAMED}\d+", edge.name):  # numbered by us, and will be anew
+        if re.fullmatch(rf"{UNNAMED}\d+", edge.name):  # we generated it, and will number it again
             edge.name = ""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     types = {i.name: helper.make_value_info(i.name, i.type) for i in [*inputs, *graph.output]}

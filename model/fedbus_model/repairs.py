@@ -75,7 +75,10 @@ def _separate_equal_tensors(network: Network) -> int:
 
 
 def _restore_biases(network: Network) -> int:
-    """PyTorch still lists a bias that it drops. Keras leaves no trace, so each layer gets one."""
+    """Adds back the zero biases that an exporter dropped, and returns how many.
+
+    PyTorch's file still lists their names. Keras leaves no trace, so every layer gets one.
+    """
     readers = _readers(network)
     biases: dict[str, Edge] = {}
     dropped = (network.parameters or set()) - {edge.name for edge in readers}

@@ -17,6 +17,8 @@ ANOMALY_SCORE = "anomaly_score"
 
 @dataclass(frozen=True)
 class Scaling:
+    """The mean and scale that standardise a model's input."""
+
     mean: NDArray[np.float32]  # both are shaped to broadcast along the feature axis
     scale: NDArray[np.float32]
 

@@ -16,6 +16,8 @@ _MASKING = -1e4  # an attention mask adds 0, or at most this
 
 @dataclass(frozen=True)
 class Selection:
+    """A network's stored tensors, grouped by what training does to them."""
+
     trained: list[Edge]
     statistics: list[Edge]
     frozen: list[Edge]  # by the job's patterns
@@ -63,7 +65,7 @@ def select(network: Network, output: Edge, patterns: Sequence[str]) -> Selection
 
 
 def _variances(nodes: Sequence[Node]) -> set[Edge]:
-    """Of a BatchNorm that is spelled out in arithmetic. A gradient step could make one negative."""
+    """The variances of BatchNorms written as arithmetic. Training could make them negative."""
     sums: dict[Edge, set[Edge]] = {}  # each is a sum of these stored tensors, in some shape
     variances: set[Edge] = set()
     for node in nodes:
@@ -89,7 +91,7 @@ def _matches(pattern: str, stored: list[Edge]) -> list[Edge]:
 
 
 def _is_weight(edge: Edge, uses: list[tuple[Node, int]], network: Network) -> bool:
-    """ONNX stores weights and constants alike. Unless the file tells them apart, use does."""
+    """Tells weights from constants: by the file's own list, or else by how each one is used."""
     if network.parameters is not None and edge.name in network.parameters:
         return True
     if network.parameters is not None:

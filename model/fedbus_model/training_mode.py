@@ -19,6 +19,8 @@ _FASTER = {"Conv": small_conv, "MaxPool": tiled_max_pool}
 
 @dataclass
 class TrainingMode:
+    """What training changes in a graph: dropout's noise, new statistics, and gradient rules."""
+
     noise: Edge
     dropouts: int = 0
     rules: dict[Node, GradientRule] = field(default_factory=dict)

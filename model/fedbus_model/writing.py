@@ -53,6 +53,8 @@ def _element(edge: Edge) -> int:
 
 
 class _Writer:
+    """Converts nodes and edges to ONNX's protobuf messages, and names the unnamed edges."""
+
     def __init__(self, holes: set[Edge], types: Mapping[str, ValueInfoProto]) -> None:
         self.holes, self.types = holes, types
         self.names: dict[Edge, str] = {ABSENT: ""}

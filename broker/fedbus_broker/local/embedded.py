@@ -1,6 +1,7 @@
 """The embedded broker's process: `python -m fedbus_broker.local.embedded HOST PORT`.
 
-It is amqtt, mended where Fedbus relies on MQTT's rules, and for loopback only: anyone may connect.
+It is amqtt, patched where it breaks MQTT rules that Fedbus relies on. It lets anyone connect, so it
+is for loopback only.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ LEVEL = 4  # MQTT 3.1.1, the only version that amqtt speaks
 
 
 class _Filters(dict[str, Any]):
-    """amqtt's subscriptions, with an index. It would try every filter on every message."""
+    """amqtt's subscriptions, indexed by topic so that a message is not tried on every filter."""
 
     def __init__(self) -> None:
         self.tree: Any = MQTTMatcher()  # type: ignore[no-untyped-call]
@@ -32,6 +33,8 @@ class _Filters(dict[str, Any]):
 
 
 class _Broker(Broker):  # type: ignore[misc]
+    """amqtt's broker, patched to handle packets in order and to forget closed sessions."""
+
     def __init__(self, bind: str) -> None:
         anonymous = "amqtt.plugins.authentication.AnonymousAuthPlugin"
         super().__init__(
@@ -77,7 +80,7 @@ class _Broker(Broker):  # type: ignore[misc]
             await self.retain_message(session, packet.topic_name, packet.data, 0)
 
     async def _broadcast_message(self, _sender: Any, topic: str, data: bytes, *_: Any) -> None:
-        # amqtt's own formats the whole payload for a log line, and sends a copy for each filter.
+        # amqtt's version formats the whole payload for a log line, and sends a copy per filter.
         sessions = {
             session.client_id: session
             for holders in self._subscriptions.tree.iter_match(topic)
@@ -90,7 +93,7 @@ class _Broker(Broker):  # type: ignore[misc]
                 task.add_done_callback(self._sending.discard)
 
     async def _publish_retained_messages_for_subscription(self, *_: Any) -> None:
-        """amqtt calls this for a new client with every other client's filters."""
+        """Disabled: amqtt would send a new client the retained messages of others' filters."""
 
     async def _handle_disconnect(self, session: Any, *arguments: Any) -> None:
         # amqtt keeps a clean session for ever.
@@ -100,7 +103,7 @@ class _Broker(Broker):  # type: ignore[misc]
 
 
 def _refuse_other_versions() -> None:
-    """amqtt reads an MQTT 5 greeting as 3.1.1, and so waits for bytes that never come."""
+    """Makes amqtt refuse an MQTT 5 CONNECT. It would read it as 3.1.1, and wait for ever."""
     read = ConnectPayload.from_stream
 
     async def from_stream(reader: Any, fixed: Any, variable: Any) -> Any:

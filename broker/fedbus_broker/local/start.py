@@ -38,6 +38,8 @@ MALLOC = {
 
 @dataclass(frozen=True, slots=True)
 class LocalBroker:
+    """A running broker on loopback: its port, its program and its process."""
+
     port: int
     kind: str  # "Mosquitto" or "embedded amqtt"
     pid: int
@@ -49,7 +51,7 @@ class LocalBroker:
 
 @contextmanager
 def local_broker(port: int = 0, *, embedded: bool = False) -> Iterator[LocalBroker]:
-    """Accepts connections on entry. Port 0 is any free one."""
+    """Runs a broker for the block. It accepts connections on entry. Port 0 takes a free port."""
     port = free_port(port)
     if embedded or not find_mosquitto():
         # -P keeps the user's own files in the working folder from shadowing a library.
@@ -62,13 +64,13 @@ def local_broker(port: int = 0, *, embedded: bool = False) -> Iterator[LocalBrok
 
 
 def find_mosquitto() -> str | None:
-    """Packages put it in a folder that is not on an ordinary user's PATH."""
+    """Also looks in the sbin folders, which are not on an ordinary user's PATH."""
     folders = [*os.get_exec_path(), "/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin"]
     return shutil.which("mosquitto", path=os.pathsep.join(folders))
 
 
 def free_port(port: int = 0) -> int:
-    """`port` if nothing listens there, or any such port for 0."""
+    """Returns `port` after checking that nothing listens there. For 0 it picks a free one."""
     if not 0 <= port <= 65535:
         raise FedbusError(f"The port must be 0 to 65535, not {port}.")
     try:
@@ -83,7 +85,7 @@ def free_port(port: int = 0) -> int:
 
 @contextmanager
 def mosquitto(settings: str) -> Iterator[int]:
-    """Mosquitto with this configuration. Gives its pid."""
+    """Runs Mosquitto with this configuration for the block, and yields its pid."""
     with ExitStack() as stack:
         # The file goes as soon as it has been read, so that not even a kill leaves it behind.
         with tempfile.TemporaryDirectory(prefix="fedbus-") as folder:
@@ -95,7 +97,10 @@ def mosquitto(settings: str) -> Iterator[int]:
 
 @contextmanager
 def _serving(command: Sequence[str]) -> Iterator[int]:
-    """Both brokers say "running" once they listen. A mere open port could be someone else's."""
+    """Starts a broker, waits until it prints "running", and yields its pid.
+
+    Waiting for the port to open would not do, since another program might have opened it.
+    """
     with (
         tempfile.TemporaryFile() as output,
         child(command, stdout=output, stderr=output, env=MALLOC | os.environ) as process,

@@ -19,6 +19,8 @@ HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?|[0-9a-f]*:[\w:.%]+")  # a nam
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """One broker URL, parsed."""
+
     scheme: str
     host: str
     port: int
@@ -62,7 +64,7 @@ class Address:
 
     @property
     def loopback(self) -> bool:
-        """Judged by the text alone: what a name resolves to can change."""
+        """Whether the host is this machine. Names are not looked up, since DNS can change."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -83,7 +85,10 @@ class Address:
 
 @dataclass(frozen=True, slots=True)
 class Broker:
-    """A user and password in an address take the place of the ones here."""
+    """The addresses to try for a broker, and the login, TLS files and MQTT options to use.
+
+    A user and password in an address override the ones here.
+    """
 
     addresses: tuple[Address, ...]
     user: str | None = None
@@ -133,7 +138,7 @@ class Broker:
         return address.user or self.user, address.password or self.password
 
     def tls(self) -> ssl.SSLContext:
-        """Checks the broker's certificate and name. Files are read again when they change."""
+        """A context that checks the broker's certificate and name. Changed files are reloaded."""
         files = (self.ca, self.cert, self.key)
         try:
             changed = tuple(Path(file).stat().st_mtime_ns for file in files if file)

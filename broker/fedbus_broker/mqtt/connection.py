@@ -45,6 +45,8 @@ _CONNECT_PROPERTIES.MaximumPacketSize = PACKET_BYTES
 
 
 class Listener(Protocol):
+    """Receives a connection's events."""
+
     def connected(self, connection: "Connection") -> None: ...
 
     def received(self, topic: str, payload: bytes, retained: bool) -> None: ...
@@ -53,12 +55,12 @@ class Listener(Protocol):
 
 
 class _Scratch(threading.local):
-    """All connections of a thread read into one buffer, and empty it before they return."""
+    """The read buffer that all connections of a thread share. Each empties it before returning."""
 
     def __init__(self) -> None:
         self.view = memoryview(bytearray(limits.MESSAGE_BYTES + TURN_BYTES))
-        # Once glibc has freed a block this large, it reuses the memory of smaller ones. Until then
-        # it hands each chunk's back to the kernel, and faulting it in again is most of the cost.
+        # Allocating and freeing one large block raises glibc's threshold for using mmap. Below it,
+        # freed memory is reused. Otherwise page faults would be most of the cost of each chunk.
         bytes(8 * limits.MIB)
 
 
@@ -66,7 +68,7 @@ _scratch = _Scratch()
 
 
 class Connection(asyncio.BufferedProtocol):
-    """Serves for one attempt to connect, and for as long as that connection lasts."""
+    """One attempt to connect to a broker and, if it succeeds, the connection until it ends."""
 
     def __init__(
         self, broker: Broker, address: Address, version: Version, client_id: str, listener: Listener
@@ -93,10 +95,10 @@ class Connection(asyncio.BufferedProtocol):
         self._keepalive: float = broker.keepalive
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = self._heard_at = self._asked_at = 0.0
-        self._acknowledged = math.inf  # bytes, when a ping joined a queue
+        self._acknowledged = math.inf  # bytes that TCP had delivered when a ping was queued
 
     async def open(self, will: Publish | None) -> None:
-        """Raises `Failure`. The listener is told of success before the first message."""
+        """Connects, or raises `Failure`. The listener hears of it before the first message."""
         address, paho = self._address, self._paho
         paho.on_connect = self._on_connect
         paho.on_disconnect = self._on_disconnect
@@ -121,7 +123,7 @@ class Connection(asyncio.BufferedProtocol):
                 )
                 await self._answered.wait()
         except TimeoutError:
-            # Some brokers read MQTT 5's greeting as 3.1.1, and wait for the rest of it.
+            # Some brokers read an MQTT 5 CONNECT as 3.1.1, and wait for the rest of it.
             self._end(Failure("no answer", maybe_version=self._transport is not None))
         except (OSError, FedbusError) as error:
             self._end(Failure(cause(error)))
@@ -138,7 +140,7 @@ class Connection(asyncio.BufferedProtocol):
         return str(self._failure)
 
     async def close(self) -> None:
-        """Send what is queued and say goodbye, so that the will is not published."""
+        """Sends what is queued and disconnects cleanly, so that the will is not published."""
         self._paho.disconnect()
         self._flush()
         self._leaving = True
@@ -263,14 +265,14 @@ class Connection(asyncio.BufferedProtocol):
     # Lifetime
 
     def _keep_alive(self) -> None:
-        """Ping after a keepalive of silence either way. A ping has another to be answered."""
+        """Pings after one keepalive period of silence, and hangs up after another unanswered."""
         now, period = monotonic(), self._keepalive
         due = now - 0.95 * period  # a timer may fire a little early
         if self._heard_at < self._asked_at <= due:
             if self._upload()[0] <= self._acknowledged:
                 self._end(Failure("the broker fell silent"))
                 return
-            self._heard_at = self._asked_at  # the ping is behind an upload that still moves
+            self._heard_at = self._asked_at  # the ping is queued behind an upload in progress
         unanswered = self._heard_at < self._asked_at
         if not unanswered and min(self._heard_at, self._sent_at) <= due:
             acknowledged, unsent = self._upload()

@@ -23,11 +23,11 @@ class Failure(Exception):
 
     def __init__(self, cause: str, *, maybe_version: bool = False) -> None:
         super().__init__(cause)
-        self.maybe_version = maybe_version  # a broker without MQTT 5 could have done this
+        self.maybe_version = maybe_version  # it may lack MQTT 5, so 3.1.1 is worth a try
 
 
 class NoRetention(Failure):
-    """The broker keeps no retained messages, and so has refused a retained will."""
+    """The broker refused a retained will, because it does not support retained messages."""
 
 
 def refusal(reason: ReasonCode) -> str:

@@ -1,4 +1,4 @@
-"""paho's client with its I/O taken out. Every reach into its internals is here, with its reason."""
+"""paho's client without its I/O. All use of paho's internals is here, each with its reason."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +47,11 @@ class _Inbox:
 
 
 class PahoAdapter(mqtt.Client):
-    """`send` gets each packet for the broker, and `deliver` each message that `feed` finds."""
+    """Encodes and decodes MQTT packets with paho, and leaves the socket to the caller.
+
+    `send` is called with each packet for the broker, and `deliver` with each message that `feed`
+    decodes.
+    """
 
     def __init__(
         self,
@@ -76,13 +80,13 @@ class PahoAdapter(mqtt.Client):
             if self._packet_read() > 0:
                 return False
         inbox.data = b""
-        # MQTT 3.1.1 cannot ask the broker to hold back a huge packet, so it is let go as it comes.
+        # MQTT 3.1.1 cannot ask the broker to hold back a huge packet, so its bytes are discarded.
         if self._in_packet["remaining_length"] > PACKET_BYTES:
             self._in_packet["packet"].clear()
         return True
 
     def awaited(self) -> int:
-        """The bytes that the packet in progress still lacks."""
+        """How many bytes of the packet being read have yet to arrive."""
         return self._in_packet["to_process"]
 
     def post(self, topic: bytes, payload: bytes, retain: bool) -> None:
@@ -105,8 +109,8 @@ class PahoAdapter(mqtt.Client):
 
     def _packet_handle(self) -> MQTTErrorCode:
         # paho copies a payload four times, and builds its table of MQTT 5 properties for each
-        # packet. So it decodes only the head of a publish, as 3.1.1, and no plain receipt. The
-        # properties are skipped: paho would hang up over some that any device can send.
+        # packet. So it gets only the head of a PUBLISH, as 3.1.1, and no successful SUBACK or
+        # UNSUBACK. Properties are skipped: paho would hang up over some that any device can send.
         incoming = self._in_packet
         command, packet = incoming["command"], incoming["packet"]
         if incoming["remaining_length"] > PACKET_BYTES:

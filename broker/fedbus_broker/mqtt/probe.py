@@ -1,4 +1,4 @@
-"""A connection that asks for acks, to learn what a broker allows and how it answers."""
+"""A connection that publishes at QoS 1, to learn what a broker allows and how fast it answers."""
 
 import asyncio
 import secrets
@@ -16,15 +16,19 @@ from fedbus_broker.mqtt.errors import Failure, cause
 
 ALERT_SECONDS = 2.0
 ACK_SECONDS = 10.0
-SLOWEST_RATE = 20_000  # bytes a second that are waited for
+SLOWEST_RATE = 20_000  # bytes a second; the wait for an ack allows for a link this slow
 
 
 class Ack(NamedTuple):
+    """The broker's PUBACK for one message: its reason code, and when it arrived."""
+
     reason: str  # MQTT 3.1.1 always says "Success"
     at: float
 
 
 class Probe(Connection):
+    """The connection of `fedbus doctor`. It waits for the broker to acknowledge each message."""
+
     def __init__(self, broker: Broker, address: Address, version: Version) -> None:
         super().__init__(broker, address, version, f"fedbus:doctor:{secrets.token_hex(4)}", self)
         self.version = version
@@ -33,7 +37,7 @@ class Probe(Connection):
         self._paho.on_publish = self._on_ack
 
     async def send(self, *messages: tuple[str, bytes]) -> list[Ack]:
-        """They leave together. Raises `Failure` if the broker hangs up, or stays silent."""
+        """Publishes the messages together. Raises `Failure` if the broker leaves any unanswered."""
         if self._failure:
             raise self._failure
         acks = []
@@ -64,7 +68,7 @@ class Probe(Connection):
 
 @asynccontextmanager
 async def probe(broker: Broker, address: Address) -> AsyncIterator[Probe]:
-    """Raises `Failure`."""
+    """Opens a `Probe`, falling back to MQTT 3.1.1 if need be. Raises `Failure` if it cannot."""
     try:
         connection = await _open(broker, address, broker.version or "5")
     except Failure as failure:
@@ -86,7 +90,11 @@ async def _open(broker: Broker, address: Address, version: Version) -> Probe:
 
 
 async def _hear_alert(broker: Broker, address: Address) -> None:
-    """TLS 1.3 refuses a client after the handshake. One that writes first may never learn why."""
+    """Connects without writing, and raises `Failure` if the broker sends a TLS alert.
+
+    TLS 1.3 refuses a client's certificate after the handshake. A client that has already written
+    may see only a reset, and never the reason.
+    """
     try:
         async with asyncio.timeout(ALERT_SECONDS):
             reader, writer = await asyncio.open_connection(

@@ -20,10 +20,12 @@ log = structlog.get_logger()
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 4.0  # seconds
 STEADY_SECONDS = 1.0  # a connection that ends sooner does not reset the back-off
 
-_random = random.SystemRandom()  # a trainer that seeds `random` must not put a fleet in step
+_random = random.SystemRandom()  # not `random`, which a trainer may seed alike on all devices
 
 
 class Reconnector:
+    """Connects to the first address that answers, and again with back-off after each loss."""
+
     def __init__(
         self,
         broker: Broker,
@@ -41,7 +43,10 @@ class Reconnector:
         self._causes: dict[Address, str] = {}  # since the last connection
 
     async def run(self) -> NoReturn:
-        """Ends when cancelled, leaving an open connection to the listener, or out of patience."""
+        """Runs until cancelled, or raises after `patience` seconds without a connection.
+
+        Cancelling it does not close the open connection: the listener must do that.
+        """
         while True:
             try:
                 async with asyncio.timeout(self._patience or None):
@@ -94,7 +99,7 @@ class Reconnector:
         await asyncio.sleep(pause * _random.uniform(0.5, 1))
 
     def _note(self, address: Address, cause: str) -> None:
-        # What follows a semicolon, such as the time of day, may change without being news.
+        # Only a new cause is logged. Text after a semicolon, such as the time, is not compared.
         news = self._causes.get(address, "").partition(";")[0] != cause.partition(";")[0]
         self._causes[address] = cause
         if news and self._patience is None:

@@ -12,6 +12,8 @@ NUDGE_BYTES = 1000
 
 
 class WebSocket:
+    """The client side of a WebSocket, without I/O: wraps and unwraps MQTT's bytes."""
+
     def __init__(self, url: str, largest: int) -> None:
         self._protocol = ClientProtocol(
             parse_uri(url), subprotocols=[Subprotocol("mqtt")], max_size=largest
@@ -23,7 +25,7 @@ class WebSocket:
         self._waiting.append(data)
 
     def receive(self, data: Buffer) -> list[Buffer]:
-        """The bytes inside. Raises `ConnectionError` when the other side is no MQTT WebSocket."""
+        """The MQTT bytes in `data`. Raises `ConnectionError` if the handshake or a frame is bad."""
         protocol = self._protocol
         protocol.receive_data(bytes(data))
         if error := protocol.handshake_exc or protocol.parser_exc:

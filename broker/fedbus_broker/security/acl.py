@@ -1,7 +1,7 @@
 """Who may read and write which topics, and which topics cross a site's bridge.
 
-A device's user name at the broker is its id. Every other user name is ID@ROLE, which is no id, so
-that a rule for "whoever has this name" can never make a device of a server, or the reverse.
+A device's user name at the broker is its id. Every other user name is ID@ROLE. An id cannot contain
+"@", so a device can never take the user name of a server, or the reverse.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,12 +23,16 @@ WHOEVER = "%u"  # in a Mosquitto pattern, the user's name
 
 
 class AccessRule(NamedTuple):
+    """Permission to read or to write one topic filter."""
+
     access: Literal["read", "write"]
     topic: str
 
 
 @dataclass(frozen=True, slots=True)
 class FleetMember:
+    """A device, daemon or person that the broker's access rules name."""
+
     role: MemberRole
     id: str
     coordinates: bool = False  # a server that may run a coordinator too
@@ -54,12 +58,12 @@ def member_id(user: str) -> str:
 
 
 def site_servers(site: str) -> list[str]:
-    """Fixed in advance, so that a new server needs no change to the bridge or the hub."""
+    """The ids of a site's servers. They are fixed, so adding a server changes no bridge rule."""
     return [f"{site}-{number + 1}" for number in range(SITE_SERVERS)]
 
 
 def site_prefix(site: str) -> str:
-    """Begins the id of each of a site's devices, since sites cannot see each other's names."""
+    """The start of every device id at a site. It keeps ids unique across sites."""
     return f"{site}."
 
 
@@ -72,7 +76,7 @@ def certified(topics: Topics, user: str) -> str:
 
 
 def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) -> list[AccessRule]:
-    """What a role needs for its work, certificates aside."""
+    """The rules that a role needs for its work, apart from renewing its certificate."""
     t, reads, writes = topics, [], []
     watched = [t.state, t.status("+", "+"), t.round("+", "trigger", "+"), t.round("+", "summary")]
     if role == "device":
@@ -109,7 +113,7 @@ def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) 
 
 
 def crossing(topics: Topics, site: str) -> tuple[list[str], list[str]]:
-    """The topics that go from the hub to a site, and back. None is a device's."""
+    """The topics bridged from the hub to a site, and back. Devices' topics stay at the site."""
     t = topics
     inward = [t.state, t.round("+", "trigger", "+"), t.round("+", "merged", "+")]
     inward += [t.status("coordinator", "+")]
@@ -149,12 +153,12 @@ def fleet_rules(topics: Topics, members: Iterable[FleetMember]) -> Iterator[str]
 def shared_broker_rules(
     topics: Topics, members: Iterable[FleetMember], anyone: bool
 ) -> Iterator[str]:
-    """The lines to add on a broker that has other users. With `anyone`, all those are devices."""
+    """The ACL lines for a broker with other users. With `anyone`, each of those may be a device."""
     devices = rules(topics, "device", WHOEVER) if anyone else []
     yield from (f"pattern {access} {topic}" for access, topic in devices)
     for member in members:
         user = user_name(member.role, member.id)
-        # Without a kit, each command of an operator draws an id.
+        # Without a kit, each command of an operator picks a random id.
         id = "+" if member.role == "operator" else member.id
         own = rules(topics, member.role, id, member.coordinates)
         yield from _section(user, own)
@@ -173,9 +177,9 @@ def _section(user: str, own: list[AccessRule]) -> list[str]:
 def _no_device(
     patterns: list[AccessRule], role: MemberRole, user: str, own: list[AccessRule]
 ) -> Iterator[str]:
-    """Mosquitto applies patterns to every user, so each who is no device is denied them."""
+    """Denies the devices' patterns to another role, since Mosquitto applies them to every user."""
     for access, pattern in patterns:
         topic = pattern.replace(WHOEVER, user)
-        # A denial covers writing too, and servers write what all devices read.
+        # A denial also blocks writing, so a server is not denied the topics that it broadcasts on.
         if AccessRule(access, topic) not in own and not (role == "server" and topic == pattern):
             yield f"topic deny {topic}"

@@ -1,4 +1,4 @@
-"""Keys and certificates, as PEM text. This alone imports `cryptography`."""
+"""Keys and certificates, as PEM text. No other module imports `cryptography`."""
 
 import ipaddress
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,8 @@ PEM = serialization.Encoding.PEM
 
 
 class Issued(NamedTuple):
+    """A certificate that has just been signed."""
+
     pem: str
     serial: str  # hexadecimal
     expires: float
@@ -63,7 +65,10 @@ def requested_key(request: str) -> str | None:
 
 
 class Authority:
-    """Times are Unix seconds."""
+    """A fleet's certificate authority: signs certificates and revocation lists.
+
+    Times are Unix seconds.
+    """
 
     def __init__(self, key: str, certificate: str) -> None:
         self.key, self.certificate = key, certificate
@@ -88,7 +93,10 @@ class Authority:
     def issue(
         self, user: str, public: str, now: float, seconds: float, hosts: Sequence[str] = ()
     ) -> Issued:
-        """With `hosts` it is a broker's. No other can pass for a broker, and it for no client."""
+        """Signs a broker's certificate if `hosts` are given, and otherwise a client's.
+
+        Each is valid for that use only, so a client cannot pose as the broker, or the reverse.
+        """
         key = serialization.load_pem_public_key(public.encode())
         assert isinstance(key, ec.EllipticCurvePublicKey)
         expires = int(min(now + seconds, self.expires))
@@ -108,7 +116,7 @@ class Authority:
         return Issued(signed.public_bytes(PEM).decode(), f"{signed.serial_number:x}", expires)
 
     def holder(self, certificate: str) -> Holder | None:
-        """None unless this authority has signed it."""
+        """Reads a certificate. Returns None unless this authority signed it."""
         try:
             parsed = x509.load_pem_x509_certificate(certificate.encode())
             parsed.verify_directly_issued_by(self._own)
@@ -125,7 +133,7 @@ class Authority:
         )
 
     def revocation_list(self, serials: Iterable[str]) -> str:
-        """It never lapses: a broker with a lapsed list would refuse everyone."""
+        """The list is valid as long as the authority: an expired one would lock everyone out."""
         entry = x509.RevokedCertificateBuilder().revocation_date(self._begins)
         builder = x509.CertificateRevocationListBuilder(
             issuer_name=self._name,

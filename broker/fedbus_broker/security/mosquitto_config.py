@@ -29,7 +29,7 @@ def listener(folder: Path, port: int, interface: str | None) -> Iterator[str]:
 
 
 def bridge(topics: Topics, site: str, hub: Sequence[Address], kit: Path) -> Iterator[str]:
-    """The site dials the hub, so only the hub needs an open port."""
+    """The lines that bridge a site to the hub. The site connects, so it needs no open port."""
     name = user_name("site", site)
     yield from ("", "connection hub", f"addresses {' '.join(f'{a.host}:{a.port}' for a in hub)}")
     yield from (f"remote_clientid {name}", f"local_clientid {name}")

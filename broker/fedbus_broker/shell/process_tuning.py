@@ -11,11 +11,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def prepare_process() -> None:
-    """Settings for a process whose main job is to run shells."""
+    """Tunes a process whose main job is to run shells. Call it once, after the imports."""
     # The loop gives up the GIL at each system call, and by default waits 5 ms to get it back
     # from a worker that runs Python.
     sys.setswitchinterval(SWITCH_SECONDS)
-    # By default glibc hands a round's buffers back, and faulting them in again is a fifth of it.
+    # By default glibc returns freed buffers to the kernel. The page faults from allocating them
+    # again took a fifth of a round.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 32 * limits.MIB)
         mallopt(M_TRIM_THRESHOLD, 128 * limits.MIB)

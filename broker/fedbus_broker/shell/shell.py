@@ -1,4 +1,4 @@
-"""Drives state machines on one connection, as `fedbus_core.machine` lays down. It knows no role."""
+"""Runs state machines (`fedbus_core.machine.machine`) on one MQTT connection, in any role."""
 
 import asyncio
 import math
@@ -25,7 +25,10 @@ STOP_SECONDS = 5.0  # for each machine
 
 
 class Shell:
-    """Its methods are for the event loop's thread. A machine that has stopped gets no events."""
+    """Feeds messages, timers and work results to state machines, and carries out their effects.
+
+    Call its methods only on the event loop's thread. A machine that has stopped gets no events.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,11 @@ class Shell:
         self._error: BaseException | None = None
 
     async def run(self) -> None:
-        """Returns when every machine has stopped. An exception from one ends it, with the will."""
+        """Returns when every machine has stopped.
+
+        If a machine raises, the connection is dropped, so that the broker publishes the will, and
+        the exception is raised here.
+        """
         self._start()
         connecting = asyncio.create_task(self._keep_connected())
         try:
@@ -102,7 +109,7 @@ class Shell:
         self._connection = connection
         if self._throttle:
             self._throttle.use(connection)
-        if not self._machines:  # the broker's answer crossed the end of `run`
+        if not self._machines:  # `run` ended while the connection was being made
             connection.abort()
         for machine in self._machines:
             self.call(machine, machine.on_connect)
@@ -165,7 +172,7 @@ class Shell:
                 connection.unsubscribe(effect.filter)
 
     def _arm(self, deadline: float) -> None:
-        """Only ever brought forward. A deadline that moved back costs one idle wake-up."""
+        """Sets the timer. It only moves earlier: a postponed deadline costs one idle wake-up."""
         if self._timer:
             self._timer.cancel()
         self._timer_at = deadline

@@ -1,7 +1,7 @@
 """A cap on the bytes that a server, and the peers that it pulls from, put through the broker.
 
-Nobody uploads much without a pull, so holding back pulls caps what comes in as well as what goes
-out. Heartbeats and triggers are counted, but never wait.
+A peer uploads large data only when the server pulls it, so delaying pulls caps incoming traffic
+too. Heartbeats and triggers count toward the cap, but are never delayed.
 """
 
 import asyncio
@@ -18,16 +18,18 @@ PULL_BYTES = 256  # no pull is longer
 
 
 class Throttle:
+    """Stands between a shell and its connection, and delays transfers to keep to a byte rate."""
+
     def __init__(self, rate: float, topics: Topics) -> None:
         """`rate` is bytes a second."""
         self.chunk = int(min(limits.CHUNK_BYTES, max(limits.KIB, rate * BURST_SECONDS)))
         self._rate = rate
         self._root = topics.root
         self._connection: Connection | None = None
-        self._queue: dict[tuple[str, bytes], None] = {}  # a repeat of one that waits adds nothing
+        self._queue: dict[tuple[str, bytes], None] = {}  # an ordered set, so repeats are dropped
         self._pulls: dict[tuple[str, str], Pull] = {}  # by topic and blob
-        self._free_at = 0.0  # when all that has been let through is paid for
-        self._prepaid = 0  # bytes that were pulled, and have yet to come
+        self._free_at = 0.0  # when the rate next allows a message
+        self._prepaid = 0  # bytes counted when they were pulled, which have yet to arrive
         self._timer: asyncio.TimerHandle | None = None
 
     def use(self, connection: Connection | None) -> None:
@@ -49,7 +51,7 @@ class Throttle:
             self._connection.publish(topic, payload, retain)
 
     def received(self, topic: str, size: int) -> None:
-        if not topic.startswith(f"{self._root}echo/"):  # paid for on its way out
+        if not topic.startswith(f"{self._root}echo/"):  # an echo was counted when it was sent
             covered = min(size, self._prepaid)
             self._prepaid -= covered
             self._pay(size - covered)
@@ -58,7 +60,7 @@ class Throttle:
         self._free_at = max(self._free_at, monotonic() - BURST_SECONDS) + size / self._rate
 
     def _want(self, topic: str, pull: Pull) -> None:
-        """It goes on from the pull that waits, or is a retry that takes its place."""
+        """Queues a pull. It extends a waiting pull that it follows on from, or else replaces it."""
         waiting = self._pulls.get((topic, pull.name))
         if waiting and waiting.end == pull.start:
             pull = pull.model_copy(update={"start": waiting.start})
@@ -70,7 +72,7 @@ class Throttle:
             if (wait := self._free_at - monotonic()) > 0:
                 self._timer = asyncio.get_running_loop().call_later(wait, self._release)
                 return
-            # Downloads go first: devices that wait for one together part ways if it stalls.
+            # Downloads go first: if a broadcast stalls, its devices each fetch their own copy.
             topic, payload = self._next_message() if self._queue else self._next_pull()
             self._pay(len(payload))
             self._connection.publish(topic, payload)
@@ -81,7 +83,7 @@ class Throttle:
         return message
 
     def _next_pull(self) -> tuple[str, bytes]:
-        """A chunk's worth of the oldest, so that no large grant holds up all else."""
+        """At most one chunk of the oldest pull, so that a large one does not block the rest."""
         key, pull = next(iter(self._pulls.items()))
         end = min(pull.end, pull.start + self.chunk)
         if end < pull.end:

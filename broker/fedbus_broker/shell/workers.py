@@ -19,7 +19,7 @@ MOST_THREADS = 1024
 
 
 class Lane:
-    """One machine's work. `report` is called on the loop with each completion, in order."""
+    """One machine's queue of work. `report` is called on the loop with each result, in order."""
 
     __slots__ = ("closed", "in_flight", "queue", "report")
 
@@ -31,7 +31,7 @@ class Lane:
 
 
 class Workers:
-    """Shared by any number of shells on one event loop. Threads come and go with the work."""
+    """A thread pool that grows and shrinks with the work. Shells on one event loop may share it."""
 
     def __init__(self, threads: int | None = None) -> None:
         """`threads` compute at once; by default, one for each core."""
@@ -69,7 +69,7 @@ class Workers:
 
     def _report(self) -> None:
         self._waking = False
-        for _ in range(len(self._completions)):  # later ones wait a turn, so the loop goes on
+        for _ in range(len(self._completions)):  # new ones wait, so as not to starve the loop
             lane, was_in_flight, completion = self._completions.popleft()
             lane.in_flight -= was_in_flight
             self._reported += was_in_flight
@@ -108,7 +108,7 @@ class Workers:
                     return
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
-        """While work waits, add threads whenever all that there are sleep or hang."""
+        """While work is waiting, adds threads whenever the existing ones are all blocked."""
         began, reported = time.monotonic(), self._reported
         process_began, loop_began = time.process_time(), time.thread_time()
 

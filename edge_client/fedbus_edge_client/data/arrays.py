@@ -18,6 +18,8 @@ _lock = threading.Lock()
 
 
 class Arrays(NamedTuple):
+    """What `load_data` returns: the examples, and their targets if the data has any."""
+
     x: NDArray[np.float32]
     y: NDArray[Any] | None
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 
 class Examples(Protocol):
+    """Examples that can be counted, and fetched by index."""
+
     def __len__(self) -> int: ...
 
     def take(self, indices: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[Any] | None]:
@@ -16,6 +18,8 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class Dataset:
+    """A device's examples, split into those to train on and those held out for scoring."""
+
     train: Examples
     held_out: Examples
     skipped_rows: int = 0  # rows with an empty cell

@@ -18,18 +18,18 @@ from fedbus_edge_client.data.table import blocks
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few they are
 STRETCH_WINDOWS = 4  # a stretch is this many windows long, so that few are lost at its ends
-OVERLAP_ROWS = 16  # the fewest by which a file is known again
+OVERLAP_ROWS = 16  # the fewest shared rows that show one file to continue another
 
 
 def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
-    """Each row draws its own lot, so dropping old rows from a file moves no other."""
+    """Picks each row by a hash of its values, so that other rows do not affect the choice."""
     lots = _hashes(x)
     order = np.argsort(lots, kind="stable")
     lots.sort()
     held = np.empty(len(x), np.bool_)
     for start in range(0, len(x), BLOCK):
         own = lots[start : start + BLOCK]
-        # Copies of a row draw apart. Else a common reading might be trained on by no device at all.
+        # Equal rows get different hashes, or every device might hold out all of a common reading.
         copy = (start + np.arange(len(own)) - np.searchsorted(lots, own)).astype(np.uint64)
         drawn = own + copy * np.uint64(GOLDEN * 2**64)
         held[order[start : start + BLOCK]] = drawn < np.uint64(share * 2**64)
@@ -38,7 +38,7 @@ def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class Series:
-    """Where a file's rows stand in the series that it holds."""
+    """A file's position in a time series, so that the hold-out survives dropping its old rows."""
 
     hashes: bytes  # of each row
     phase: float  # follows from the series' first rows, and picks the stretches
@@ -46,7 +46,7 @@ class Series:
 
     @classmethod
     def of(cls, x: NDArray[Any], window: int, earlier: Iterable["Series"]) -> "Series":
-        """A file that goes on from the middle of an earlier one keeps that one's count."""
+        """If the file continues an earlier one from its middle, it keeps that one's numbering."""
         hashes = _hashes(x)
         own = hashes.tobytes()
         head = own[: max(window, OVERLAP_ROWS) * hashes.itemsize]
@@ -57,7 +57,7 @@ class Series:
         return cls(own, float(hashes[:window].sum()) / 2**64, 0)
 
     def held_rows(self, rows: int, share: float, window: int, stride: int) -> NDArray[np.bool_]:
-        """Whole stretches, counted from the series' first row."""
+        """Holds out whole stretches of rows, counted from the series' first row."""
         strides = 1 if stride >= window else STRETCH_WINDOWS * math.ceil(window / stride)
         stretches = np.arange(self.first, self.first + rows) // (strides * stride)
         return np.asarray((self.phase + GOLDEN * stretches) % 1 < share)

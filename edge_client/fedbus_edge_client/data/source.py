@@ -25,7 +25,7 @@ HIDDEN = (".", "~$", "__MACOSX")  # how the names of lock files and other litter
 
 
 class FileVersion(NamedTuple):
-    """One state of a file. Versions sort from old to new."""
+    """Identifies one state of a file on disk. Versions sort from old to new."""
 
     modified: int
     path: str
@@ -38,7 +38,7 @@ def is_npz(path: Path) -> bool:
 
 
 def is_data_file(name: str) -> bool:
-    """`log.csv.1` is one too: that is how logrotate names them."""
+    """Whether the name is that of a CSV or .npz file, or a rotated one such as `log.csv.1`."""
     name = name.lower()
     return name.endswith(".npz") or name.rstrip("0123456789-.").endswith(CSV_ENDINGS)
 
@@ -63,7 +63,10 @@ def _fail(error: OSError) -> None:
 
 
 class DataSource:
-    """Without a `spec`, examples keep the shape and the dtype that the files give them."""
+    """Loads a device's data files as a `Dataset`, and reads only changed files again.
+
+    Without a `spec`, examples keep the shape and the dtype that the files give them.
+    """
 
     def __init__(self, path: Path, settings: DataSettings, spec: ExampleSpec | None) -> None:
         self._path, self._settings, self._spec = path, settings, spec
@@ -74,12 +77,12 @@ class DataSource:
             self._labels = Labels([str(at) for at in range(spec.outputs[0])])
         self._features = settings.features
         self._examples: dict[FileVersion, list[FileExamples]] = {}
-        self._series: dict[FileVersion, list[Series]] = {}  # outlasts a read that fails
+        self._series: dict[FileVersion, list[Series]] = {}  # kept even if a read fails
         self._first_seen: dict[str, FileVersion] = {}
         self._loaded: tuple[list[FileVersion], Dataset] | None = None
 
     def load(self) -> Dataset:
-        """The same object for as long as no file changes."""
+        """Returns the same object for as long as no file changes."""
         try:
             versions = sorted(map(_version, data_files(self._path)))
             if self._loaded is None or self._loaded[0] != versions:
@@ -190,7 +193,10 @@ def _version(path: str) -> FileVersion:
 
 
 def _numbered_features(file: CsvFile, target: str | None) -> tuple[str, ...]:
-    """A device cannot see another's header, so it trusts only names that are places: x1, x2."""
+    """The features for a job that lists none. Only numbered columns, such as x1 and x2, will do.
+
+    With other names, devices could not be sure to feed their columns in the same order.
+    """
     features, _ = find_features(file, target)
     stem = features[0].rstrip(string.digits)
     numbers = [name.removeprefix(stem).lstrip("0") or "0" for name in features]

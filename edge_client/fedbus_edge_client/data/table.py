@@ -13,6 +13,8 @@ from fedbus_core.tensors.weights import BLOCK
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of one file as arrays, and which of the rows are usable."""
+
     x: NDArray[Any]
     y: NDArray[Any] | None  # a label is given as its place among the classes
     whole: NDArray[np.bool_]  # False for a row with an empty cell, and for a break in a series

@@ -22,7 +22,10 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class FileExamples:
-    """One table's examples. `x[i]` is the example that begins at row `i`: a view, for windows."""
+    """The examples of one file, and which of them train and which are held out.
+
+    `x[i]` is the example that begins at row `i`. For windows, `x` is a view of the rows.
+    """
 
     x: NDArray[Any]
     y: NDArray[Any] | None
@@ -53,7 +56,10 @@ def make_examples(
     path: Path,
     earlier: Sequence[Series],
 ) -> FileExamples:
-    """`earlier` are the series of files that have changed since they were read."""
+    """Cuts a table into examples, and splits them into training and held-out ones.
+
+    `earlier` are the series of files that have changed since they were last read.
+    """
     x, y, window = table.x, table.y, settings.window
     stride = settings.stride or window or 1
     if x.ndim > 2:
@@ -95,7 +101,7 @@ def make_examples(
 
 
 def _starts(allowed: NDArray[np.bool_], first: int, window: int, stride: int) -> Indices:
-    """Of the windows whose rows are all allowed."""
+    """The first row of each window whose rows are all allowed."""
     before = np.concatenate([[0], np.cumsum(allowed)])
     starts = np.arange(first, len(allowed) - window + 1, stride)
     return np.asarray(starts[before[starts + window] - before[starts] == window])
@@ -118,7 +124,7 @@ def _fit(shape: Shape, spec: ExampleSpec | None, path: Path) -> Shape:
         return shape
     if (matched := _matched(shape, spec.shape)) is not None:
         return matched
-    # Only a flat example folds, or the reverse. Anything else would shuffle its axes unseen.
+    # Reshape only to or from a flat example. Any other reshape would silently mix up the axes.
     fixed = tuple(axis or 0 for axis in spec.shape)
     if math.prod(fixed) == math.prod(shape) and 1 in (len(fixed), len(shape)):
         return fixed
@@ -164,7 +170,7 @@ def _check_integers(table: Table, spec: ExampleSpec, path: Path) -> None:
 
 
 class JoinedExamples:
-    """The training or the held-out examples of some parts, gathered only when they are taken."""
+    """The training or the held-out examples of several files, copied only when they are taken."""
 
     def __init__(
         self, files: Sequence[FileExamples], spec: ExampleSpec | None, *, held_out: bool

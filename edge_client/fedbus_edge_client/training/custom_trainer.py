@@ -18,6 +18,8 @@ _copies = itertools.count()
 
 @dataclass
 class CustomTrainer:
+    """Adapts the user's `train` and `evaluate` functions to the `Trainer` protocol."""
+
     train_function: Callable[[Weights, Task], Result]
     evaluate_function: Callable[[Weights, Task], Mapping[str, Any] | None] | None = None
 

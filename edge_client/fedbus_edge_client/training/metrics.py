@@ -15,6 +15,8 @@ RECALLS = limits.METRICS - 8  # leaves room for the other metrics of an update
 
 
 class Metrics:
+    """Adds up the loss, the accuracy or error, and each class's recall over batches."""
+
     def __init__(self, job: Job, spec: ExampleSpec) -> None:
         self._job, self._spec = job, spec
         self._is_binary = job.model.loss == "binary_cross_entropy" and spec.target == "values"

@@ -21,7 +21,7 @@ from fedbus_edge_client.data.dataset import Examples
 from fedbus_edge_client.training.metrics import Metrics
 from fedbus_edge_client.training.optimisers import Optimiser
 
-FETCH_NUMBERS = 65_536  # of input at a time: few calls to the reader, and little memory
+FETCH_NUMBERS = 65_536  # input numbers fetched at a time: few calls, yet little memory
 
 _opening = threading.Lock()
 
@@ -55,7 +55,7 @@ def train_examples(
                 total += stepper.step(x, y) * len(x)
     _check_finite(total)
     for name, tensor in stepper.weights.items():
-        weights[name][...] = tensor  # free where it is the same memory
+        weights[name][...] = tensor  # costs nothing unless the stepper had to make a copy
     return total / (settings.epochs * len(examples))
 
 
@@ -78,7 +78,10 @@ def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: 
 
 
 class _Stepper:
-    """Weights and gradients lie in two flat vectors, which onnxruntime uses in place."""
+    """Takes one training step at a time.
+
+    The weights and the gradients are two flat vectors, which onnxruntime reads and writes in place.
+    """
 
     def __init__(
         self,

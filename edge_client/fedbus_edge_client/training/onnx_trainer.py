@@ -11,8 +11,10 @@ from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, trai
 
 
 class OnnxTrainer:
+    """Trains and scores a job's ONNX plan on the data files at `task.data`."""
+
     def __init__(self, threads: int = 1) -> None:
-        require_onnxruntime()  # now, and not in the first round of a job weeks later
+        require_onnxruntime()  # fail at start, not weeks later in a job's first round
         self._threads = threads
         self._source = CachedSource()
 

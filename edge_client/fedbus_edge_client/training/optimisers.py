@@ -13,9 +13,10 @@ BETAS, EPSILON = (0.9, 0.999), 1e-8  # Adam's
 
 
 class Optimiser:
-    """`gradient` must hold `gain` times the loss's gradient at each step, which uses it up.
+    """SGD or Adam, with weight decay and FedProx's term, on one flat vector of weights.
 
-    For SGD the gain is the learning rate, so that its plain step is one subtraction.
+    Before each step, `gradient` must hold `gain` times the loss's gradient. The step overwrites it.
+    For SGD the gain is the learning rate, so that a plain step is one subtraction.
     """
 
     def __init__(self, settings: TrainSettings, weights: Vector, gradient: Vector) -> None:

@@ -202,7 +202,7 @@ def agent(
 
 
 def limit_threads(count: int) -> None:
-    """Call it before numpy loads. Its BLAS would keep a spinning thread on each core."""
+    """Caps the threads of BLAS, which would spin on every core. Call it before numpy loads."""
     for library in ("OPENBLAS_NUM", "OMP_NUM", "MKL_NUM", "VECLIB_MAXIMUM"):
         os.environ.setdefault(f"{library}_THREADS", str(count))
 
@@ -210,6 +210,7 @@ def limit_threads(count: int) -> None:
 def _monitoring(
     roles: Sequence["Role"], fleet: str, host: str, port: int | None
 ) -> AbstractContextManager[None]:
+    """Serves /metrics and /health during the block, if a port is given."""
     if port is None:
         return nullcontext()
     from fedbus.daemon.health import monitored
@@ -220,6 +221,7 @@ def _monitoring(
 def device_limits(
     only_if: str | None, daily_bytes: str | None, folder: "Folder"
 ) -> "DeviceLimits | None":
+    """The limits that --only-if and --daily-bytes set, or None if neither is given."""
     if only_if is None and daily_bytes is None:
         return None
     from fedbus_edge_client.limits import DeviceLimits

@@ -26,6 +26,8 @@ Prefix = Annotated[str, option("--topic-prefix", "PREFIX", "Begins each topic.")
 
 
 class RoleChoice(StrEnum):
+    """The roles that `fedbus fleet add` accepts."""
+
     device = "device"
     server = "server"
     coordinator = "coordinator"

@@ -19,6 +19,8 @@ Out = Annotated[Path, option("--out", "DIR", "The folder for the results.")]
 
 
 class TemplateChoice(StrEnum):
+    """The values of `fedbus init --template`."""
+
     onnx = "onnx"
     torch = "torch"
     numpy = "numpy"

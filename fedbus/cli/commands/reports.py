@@ -83,7 +83,7 @@ def jobs(connection: "ConnectionOptions", json: Json = False) -> None:
 
     try:
         asyncio.run(gather())
-    finally:  # the oldest may be out of reach
+    finally:  # show the newer jobs even if an older one could not be fetched
         if found and not json:
             output.say(*jobs_lines(found))
     if not found:

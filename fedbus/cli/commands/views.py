@@ -62,7 +62,7 @@ def dashboard(
 
 @contextmanager
 def page_of_run(output: Output, wanted: bool, port: int) -> Iterator["Board | None"]:
-    """It outlasts the run, which may be over before anyone has opened it."""
+    """Serves a run's dashboard, and goes on until Ctrl-C, since a run may end before it is seen."""
     if not wanted:
         yield None
         return

@@ -28,6 +28,8 @@ OPENING = (
 
 
 class _Progress(Progress):
+    """The usual progress display, with an opening line that speaks of watches."""
+
     def start(self, devices: int, servers: int, broker: str, tensors: str) -> None:
         self.note(f"{devices} watches, {servers} servers and a coordinator, on {broker}.\n")
 

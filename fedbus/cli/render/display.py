@@ -28,7 +28,7 @@ Row = tuple[str, RenderableType, str]
 
 
 def live(draw: Callable[[], RenderableType], *, screen: bool = False) -> Live:
-    """`draw` is called on another thread. What is printed meanwhile scrolls by above it."""
+    """A view that redraws itself by calling `draw` on another thread. Output scrolls above it."""
     console = Console(highlight=False, markup=False, emoji=False)
     return Live(
         console=console, get_renderable=draw, screen=screen, transient=True, refresh_per_second=5
@@ -77,7 +77,7 @@ def _meters(status: FleetStatus, lines: Sequence[Summary]) -> Iterator[Row]:
 
 
 def _trends(status: FleetStatus, lines: Sequence[Summary]) -> Iterator[Row]:
-    """Each from the job's first round to its last."""
+    """A sparkline for each headline metric, from the job's first round to its last."""
     last, steps = len(lines) - 1, min(WIDTH, len(lines))
     sample = [lines[step * last // max(steps - 1, 1)].metrics for step in range(steps)]
     newest = {name: value for metrics in sample for name, value in metrics.items()}

@@ -10,12 +10,14 @@ from fedbus.cli.render.text import printable
 
 
 class Output:
+    """Prints a command's results as text or, with --json, as JSON lines."""
+
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self._lines = _take_standard_output() if as_json else None
 
     def say(self, *lines: str) -> None:
-        """With --json, this goes to standard error."""
+        """Prints text for people. With --json it goes to standard error."""
         print(*map(printable, lines), sep="\n", flush=True)
 
     def record(self, fields: Mapping[str, Any]) -> None:
@@ -23,7 +25,7 @@ class Output:
             print(json.dumps(fields, default=os.fspath), file=self._lines, flush=True)
 
     def result(self, fields: Mapping[str, Any], *lines: str) -> None:
-        """The same thing in both forms, of which one is printed."""
+        """Prints `fields` with --json, and `lines` otherwise."""
         if self.as_json:
             self.record(fields)
         else:
@@ -31,7 +33,10 @@ class Output:
 
 
 def _take_standard_output() -> TextIO:
-    """All else that writes there, a trainer's C library included, now writes to standard error."""
+    """Returns a private handle on standard output, and sends all other output to standard error.
+
+    So nothing else, not even a trainer's C library, can write among the JSON lines.
+    """
     sys.stdout.flush()
     own = os.fdopen(os.dup(1), "w", encoding="ascii")
     os.dup2(2, 1)

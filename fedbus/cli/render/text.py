@@ -7,7 +7,7 @@ UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def printable(text: str) -> str:
-    """Others' text must not move the cursor or forge a line."""
+    """Escapes control characters, so that untrusted text cannot move the cursor or forge a line."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

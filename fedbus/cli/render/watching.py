@@ -1,4 +1,4 @@
-"""`fedbus watch`, as a live view and as plain lines. Both outlast any outage."""
+"""`fedbus watch`, as a live view and as plain lines. Both keep running through an outage."""
 
 import math
 
@@ -18,7 +18,7 @@ async def draw(connection: ConnectionOptions) -> None:
     from fedbus.cli.render.display import fleet_view, live
 
     def drop(*_: object) -> str:
-        raise structlog.DropEvent  # a log line would tear the view, which tells the same
+        raise structlog.DropEvent  # a log line would garble the live view
 
     structlog.configure(processors=[drop])
     async with Client(connection, patience=None, timeout=math.inf) as client:
@@ -29,7 +29,7 @@ async def draw(connection: ConnectionOptions) -> None:
 
 async def narrate(connection: ConnectionOptions, output: Output) -> None:
     progress = Progress(output)
-    told: set[str] = set()  # of what still holds
+    told: set[str] = set()  # lines already printed that are still true
     begun = False
 
     def on_look(waiting: str | None) -> None:

@@ -33,11 +33,11 @@ NOTES = re.compile(r"(readme|licen[cs]e)(\..*)?|thumbs\.db|desktop\.ini", re.IGN
 def device_data(
     data: Path, *, devices: int | None, split: str, job: Job, scratch: Path
 ) -> dict[str, Path]:
-    """Each device's id and its data.
+    """Each device's id and the path of its data.
 
-    A folder has an entry for each device. One file is split into a file for each; a series, into a
-    folder for each, with a file for every unbroken stretch. Where the data itself names the
-    devices, `devices` takes the first so many.
+    If `data` is a folder, each entry in it is a device. A file is split into a file for each
+    device. A time series is split into a folder for each, with a file for every unbroken stretch.
+    Where the data names its devices, `devices` keeps only that many of them.
     """
     check_device_count(devices)
     with reading(data):
@@ -61,7 +61,7 @@ def device_data(
         interleaved = False
         if split.startswith("by:"):
             names, parts = _by_column(source, split.removeprefix("by:"), devices)
-            # Devices that log into one file take turns, and another's turn is no gap in a series.
+            # Where devices' rows are interleaved, another device's row is no gap in a series.
             turns = [len(turn) for rows in parts for turn in _stretches(rows, [], False)]
             interleaved = bool(np.median(turns) < window)
         else:
@@ -119,7 +119,7 @@ def complete_job(job: Job, data: Path) -> Job:
 
 @contextmanager
 def reading(data: Path) -> Iterator[None]:
-    """Here the data is the user's own, so a fault in it is an ordinary error."""
+    """Turns a fault in reading `data` into an error for the user, who owns the data in a run."""
     try:
         data.stat()
         yield
@@ -153,7 +153,7 @@ def _by_column(
     if values.size != len(values):
         raise FedbusError(f"{quoted(column)} has several values in a row. Split by another array.")
     if source.last_is_open and len(values) > 1 and not (values[:-1] == values[-1]).any():
-        values = values[:-1]  # half a name is no device
+        values = values[:-1]  # the last line may end halfway through a device's name
     names, owners = distinct(values.ravel())
     parts = groups(owners, len(names))
     if "" in names:
@@ -182,7 +182,7 @@ def _at_most(devices: int | None, available: int, what: str) -> int:
 
 
 def _ids(names: Sequence[str]) -> list[str]:
-    """Valid, and distinct even where letter case is ignored, since ids name files."""
+    """Makes valid ids of the names. They differ even ignoring case, since they name files."""
     ids, taken, repeats = [], set(), defaultdict[str, int](lambda: 1)
     for name in names:
         letters = unicodedata.normalize("NFKD", name)

@@ -1,4 +1,4 @@
-"""The ways to partition one file's rows out to devices."""
+"""The ways to partition one file's rows among devices: iid, shards and dirichlet."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ SourceFile = CsvSource | NpzSource
 
 
 def partition(source: SourceFile, split: str, devices: int, window: int, seed: int) -> list[Rows]:
-    """Each device's rows, in order. A series is dealt in stretches of several windows."""
+    """Each device's rows, in order. A series is partitioned in stretches of several windows."""
     kind, _, argument = split.partition(":")
     alpha = _alpha(argument) if kind == "dirichlet" else None
     if alpha is None and split not in ("iid", "shards"):

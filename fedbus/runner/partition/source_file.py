@@ -1,4 +1,4 @@
-"""One file that holds many devices' rows, and from which a part can be written again."""
+"""The file that a run partitions: reads its columns, and writes each device's rows to a file."""
 
 import csv
 from collections.abc import Iterable
@@ -18,10 +18,14 @@ Rows = NDArray[np.intp]
 
 
 class _Lines(list[str]):
-    write = list.append  # lets `csv.writer` fill it
+    """A list of lines that `csv.writer` can write to."""
+
+    write = list.append
 
 
 class CsvSource:
+    """A CSV file to partition, held in memory as lines."""
+
     ending = ".csv"
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
@@ -39,7 +43,7 @@ class CsvSource:
                     self.breaks.append(len(self._lines))
                 elif cells:
                     writer.writerow(cells)
-        # Whether such a line is finished is for the reader of the part to judge.
+        # A last line without a line end is copied so. The device's reader decides if it is whole.
         self.last_is_open = bool(self._lines) and not file.ends_its_last_line()
         if self.last_is_open:
             self._lines[-1] = self._lines[-1].removesuffix("\n")
@@ -64,7 +68,10 @@ class CsvSource:
 
 
 class NpzSource:
-    """Its own held-out rows count as rows after the others, and stay held out in each part."""
+    """An .npz file to partition.
+
+    Its own held-out rows are numbered after the others, and stay held out in each device's file.
+    """
 
     ending = ".npz"
     last_is_open = False
@@ -79,7 +86,7 @@ class NpzSource:
         self.is_series = settings.window is not None and (x is None or x.ndim <= 2)
         self.breaks = [self._main] if self._held else []
         if "y" in self._names:
-            self.targets()  # else targets of another length would be copied whole
+            self.targets()  # raises if `y` has another length than `x`
 
     def _length(self, name: str, others: Iterable[str]) -> int:
         names = [self._names[name]] if name in self._names else others

@@ -15,9 +15,9 @@ from fedbus_model.rules.shapes import (
 
 @dataclass(frozen=True)
 class Channels:
-    """Between tensors like `x`, [batch, channels, ...], and vectors with a number for each channel.
+    """Converts between tensors like `x`, [batch, channels, ...], and per-channel vectors.
 
-    Both ways go by one whole example: onnxruntime is slow to broadcast along short rows.
+    Both directions work on whole examples, since onnxruntime is slow to broadcast along short rows.
     """
 
     x: Edge

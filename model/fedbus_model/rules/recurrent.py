@@ -18,7 +18,7 @@ _ACTIVATIONS = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Ta
 
 @dataclass(frozen=True)
 class _Pass:
-    """One direction of a layer. Sequences are [time, batch, numbers]."""
+    """The tensors of one direction of a layer. Sequences are [time, batch, numbers]."""
 
     backwards: bool
     x: Edge
@@ -33,7 +33,7 @@ class _Pass:
 
 
 class _Affine:
-    """The sum of each sequence times its weight, plus a bias, as one product each way."""
+    """The sum of each sequence times its weight, plus a bias, as a single matrix product."""
 
     def __init__(self, sequences: list[Edge], weights: list[Edge], bias: Edge) -> None:
         leading = op("Shape", sequences[0], end=2)
@@ -44,7 +44,7 @@ class _Affine:
         self.sums = op("Reshape", sums, op("Concat", leading, [-1], axis=0))
 
     def gradients(self, dsums: Edge) -> list[Edge]:
-        """Of each weight, and then of the bias."""
+        """The gradient of each weight, and then of the bias."""
         joined = op("Gemm", op("Flatten", dsums, axis=2), self._rows, transA=1)
         widths = op("Concat", *(op("Shape", weight, start=1) for weight in self._weights), axis=0)
         *dweights, dbias = ops("Split", len(self._weights), joined, widths, axis=1)

@@ -19,6 +19,8 @@ from fedbus_model.rules.shapes import Gradients
 
 @dataclass(frozen=True)
 class GradientRule:
+    """How to differentiate one op, and the note on it for docs/ops.md."""
+
     gradient: Callable[..., Gradients]  # from the node, and the gradient of each output
     inputs: int | None = None  # how many carry a gradient, if not all; the rest are settings
     note: str = ""

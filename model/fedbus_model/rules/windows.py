@@ -14,6 +14,8 @@ Sizes = NDArray[np.int64]  # one for each spatial axis
 
 @dataclass(frozen=True)
 class Windows:
+    """The sizes, strides and padding with which a kernel slides over a tensor."""
+
     sizes: Sizes  # of what the kernel slides over
     steps: Sizes  # how many places it takes
     kernel: Sizes

@@ -23,7 +23,7 @@ _PLAIN = {
 
 
 def folded(text: str) -> str:
-    """Without the differences that a reader would not call differences."""
+    """The text with case, spacing and Unicode forms normalised, for comparing."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
@@ -45,7 +45,7 @@ def number(cell: str, mark: str) -> float:
 
 
 def readings(cell: str) -> dict[str, float]:
-    """What the cell comes to under each decimal mark that makes a number of it."""
+    """The cell's value for each decimal mark under which it is a valid number."""
     found = {}
     for mark in ".,":
         try:
@@ -70,7 +70,7 @@ def label_key(label: str) -> str:
 
 
 class Labels(dict[str, float]):
-    """A label's place among the classes, NaN for an empty cell. Remembers each spelling."""
+    """Maps a label, in any spelling, to its index among the classes, and an empty cell to NaN."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__({label: float(place) for place, label in enumerate(classes)})

@@ -1,4 +1,4 @@
-"""A CSV file as people save it: where its header is, what parts its cells, and its rows."""
+"""A CSV file as people save it: finds its header and its delimiter, and reads its rows."""
 
 import csv
 import json
@@ -35,7 +35,10 @@ def known_names(settings: DataSettings) -> list[str]:
 
 
 class CsvFile:
-    """`wanted` are the column names that the job knows. They tell the header from a title."""
+    """One CSV file, with its encoding, delimiter and header worked out.
+
+    `wanted` are the column names that the job knows. They help to tell the header from a title.
+    """
 
     def __init__(self, path: Path, wanted: Sequence[str] = ()) -> None:
         self.path = path
@@ -50,7 +53,7 @@ class CsvFile:
         self.is_new = not any(line.endswith("\n") and line.strip() for line in head)
         self._keys = [column_key(name) for name in self.names]
         self._first_name = self.names[0] if self.names else None
-        # Among times or ids, `Total` begins a spreadsheet's summary. Among words it may be data.
+        # In a column of times or ids, `Total` marks a summary row. Among words it may be data.
         top = next((line for line in head[self.header_line :] if line.strip()), "")
         self._may_sum_up = re.search(r"\d", top.partition(self.delimiter)[0]) is not None and {
             *self._keys[:1]
@@ -58,7 +61,7 @@ class CsvFile:
 
     @contextmanager
     def lines(self) -> Iterator[Iterator[str]]:
-        """The lines below the header. A row that sums up the others is blank."""
+        """The lines below the header. A summary row, such as `Total`, becomes a blank line."""
         # Bytes of another encoding do no harm in a column that the job does not read.
         with self.path.open(encoding=self._encoding, errors="replace") as file:
             lines = self._whole(iter(partial(file.readline, LINE_LENGTH), ""))
@@ -90,7 +93,10 @@ class CsvFile:
                     yield line, cells
 
     def parse(self, lines: Iterable[str], after: int) -> Iterator[Row]:
-        """Rows as wide as the header, by their last line. A blank or a comment has no cells."""
+        """Yields each row's last line number and its cells, padded to the header's width.
+
+        A blank line or a comment has no cells. `after` is the number of the line before `lines`.
+        """
         width, last, ended = len(self.names), after, True
 
         def watched() -> Iterator[str]:
@@ -126,7 +132,7 @@ class CsvFile:
                 raise DeviceError("bad_row", text) from None
 
     def is_header(self, cells: list[str]) -> bool:
-        """A logger writes the header again when it restarts."""
+        """Whether a row repeats the header, as happens when a logger restarts."""
         first = cells[0].lstrip("\N{BYTE ORDER MARK}").strip()
         return first == self._first_name and [c.strip() for c in cells[1:]] == self.names[1:]
 
@@ -164,7 +170,7 @@ class CsvFile:
         return list(columns)
 
     def decimal_mark(self, columns: Sequence[int]) -> str:
-        """By the first number in these columns that can be read in only one way."""
+        """Decides between "." and "," by the first number that is valid with only one of them."""
         usual = "," if self.delimiter == ";" else "."
         doubt = None
         for line, cells in self.rows():
@@ -202,7 +208,11 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 
 def _find_header(head: list[str], wanted: Iterable[str]) -> tuple[str, int, list[str]]:
-    """The first row with the most wanted names, then the most words above a row as wide."""
+    """Returns the delimiter, and the header's line number and names.
+
+    The header is the row with the most wanted names. On a tie, a row as wide as the next one wins,
+    then the row with the most words, then the first.
+    """
     keys = {column_key(name) for name in wanted}
     best, found = (0, False, 0), (",", 0, list[str]())
     for delimiter in DELIMITERS:

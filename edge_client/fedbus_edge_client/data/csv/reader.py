@@ -22,11 +22,14 @@ from fedbus_edge_client.data.csv.file import SAVE_AS_UTF8, UNREADABLE, CsvFile
 from fedbus_edge_client.data.table import Table
 
 BATCH_CELLS = 16_384
-# numpy knows only the decimal point. A point that may be something else is hidden from it.
+# numpy reads only "." as a decimal mark, so the text is translated first: for each mark, these
+# characters become those. A "." that may not be a decimal mark becomes one that numpy refuses.
 SPELLINGS = {".": ("", ""), ",": (",.", ".\x01"), None: (".", "\x01")}
 
 
 class CsvReader:
+    """Reads a CSV file's feature columns and target column into a `Table`."""
+
     def __init__(
         self,
         file: CsvFile,
@@ -37,7 +40,7 @@ class CsvReader:
         *,
         is_live: bool = False,
     ) -> None:
-        """`is_live` says that something has been seen to write to the file."""
+        """`is_live` says that the file has been seen to grow, so its last line may be partial."""
         self._file = file
         self._is_live = is_live
         self._used = file.columns([*features, *([target] if target else [])])
@@ -78,6 +81,7 @@ class CsvReader:
                 yield values
 
     def _at_once(self, batch: list[str]) -> NDArray[np.float64] | None:
+        """The batch parsed by numpy in one call, or None if it must be read cell by cell."""
         count, width = len(batch) - batch.count("\n"), len(self._file.names)
         if not count or not batch[-1].endswith("\n") or batch[-1].count('"') % 2:
             return None
@@ -159,7 +163,7 @@ class CsvReader:
         return DeviceError("bad_number", text)
 
     def _looks_finished(self, cells: list[str], recent: deque[str]) -> bool:
-        """Whether a last line with no line end was saved so, or is still being written."""
+        """Guesses whether a last line without a line end is complete, or still being written."""
         at = max(column for column, cell in enumerate(cells) if cell.strip())
         if at not in self._used or recent[-1].endswith((self._file.delimiter, '"')):
             return True
@@ -179,7 +183,7 @@ class CsvReader:
 
 
 def _digits(cell: str) -> tuple[int, int]:
-    """How many stand before the decimal mark, and how many characters behind it."""
+    """The number of digits before the decimal mark, and the number of characters after it."""
     match = re.match(r"[^\d.,]*(\d*)[.,]?([\deE+-]*)", cell)
     return (len(match[1]), len(match[2])) if match else (0, 0)
 

@@ -43,7 +43,7 @@ def find_features(file: CsvFile, target: str | None) -> tuple[list[str], dict[st
             others[name] = "times"
         elif ID_NAME.fullmatch(key):
             others[name] = "ids"
-        # A few stray words leave it a column of numbers, so that reading it points them out.
+        # A column with a few stray words still counts as numbers, so the reader reports them.
         elif 2 * sum(bool(readings(cell)) for cell in cells) < len(cells):
             others[name] = "text"
         elif UNREADABLE in name:
@@ -65,7 +65,10 @@ def _filled(cells: Iterable[str]) -> list[str]:
 
 
 def count_labels(files: Iterable[CsvFile], target: str) -> dict[str, int] | None:
-    """Rows for each label, by its usual spelling and in order. None if it is a quantity."""
+    """The number of rows for each label, sorted by label. None if the target is a quantity.
+
+    Spellings of one label are counted together, under the commonest.
+    """
     counts: Counter[str] = Counter()
     for file in files:
         (at,) = file.columns([target])
