@@ -1,16 +1,22 @@
 """What an operator's command makes of the committed record."""
 
-from collections.abc import Collection
+from typing import get_args
 
-from fedbus_core.consensus.record import Record
+from fedbus_core.blob import Blob
+from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.errors import FedbusError
-from fedbus_core.job_state import JobState
-from fedbus_core.protocol.operator import Command
+from fedbus_core.job_state import JobState, NewJob
+from fedbus_core.protocol.operator import Command, Verb
 from fedbus_core.release import Release
 
 
-def carry_out(command: Command, record: Record | None, id: str, voters: tuple[str, ...]) -> Record:
+def carry_out(command: Command, record: Record | None, id: str, voters: Voters) -> Record:
     """The record to propose. A refusal is a `FedbusError`."""
+    if command.verb not in get_args(Verb):
+        raise FedbusError(
+            f"The leader does not know the command {command.verb!r}. Install this release of "
+            "Fedbus on all servers and coordinators."
+        )
     job = record.job if record else None
     changes: dict[str, object]
     if command.verb == "submit" and command.submission:
@@ -19,7 +25,7 @@ def carry_out(command: Command, record: Record | None, id: str, voters: tuple[st
                 f"The job {job.name!r} is {job.phase} in this fleet, and one runs at a time. "
                 "Wait for it, or end it with `fedbus stop`."
             )
-        changes = {"job": command.submission}
+        changes = {"job": _started(command.submission, job)}
     elif command.verb == "revoke":
         changes = {"revoked": command.revoked}
     elif record is None or job is None:
@@ -36,6 +42,17 @@ def carry_out(command: Command, record: Record | None, id: str, voters: tuple[st
         first = Record(id=id, lineages=(id,), voters=voters, command=command.id)
         return first.model_copy(update=changes)
     return record.child(id, voters, command=command.id, **changes)
+
+
+def archived(before: Record | None, proposal: Record) -> str | None:
+    """The last state of the job that the proposal replaces, for the servers to store."""
+    old, new = before.job if before else None, proposal.job
+    return old.model_dump_json() if old and new and new.id != old.id else None
+
+
+def _started(new: NewJob, previous: JobState | None) -> JobState:
+    link = Blob.of(previous.model_dump_json().encode()) if previous else None
+    return JobState(**dict(new), initial=new.weights, previous=link)
 
 
 def _extended(job: JobState, rounds: int) -> JobState:
@@ -70,32 +87,6 @@ def _steer(command: Command, job: JobState) -> dict[str, object]:
         case "resume" if job.phase == "paused":
             return {"phase": job.resumes}
         case "resume":  # a job that waits for devices goes on with those that are there
-            forgotten = {"connected": 0, "most_wanted": 0}
-            return {"measures": job.measures and job.measures.model_copy(update=forgotten)}
+            previous, forgotten = job.previous_round, {"connected": 0, "most_wanted": 0}
+            return {"previous_round": previous and previous.model_copy(update=forgotten)}
     raise FedbusError(f"The command {command.verb!r} lacks its content.")
-
-
-def recovered(
-    command: Command,
-    intact: Collection[Record],
-    known: Collection[Record],
-    id: str,
-    voters: tuple[str, ...],
-) -> Record:
-    """The newest record that a live server holds whole, declared the start of a new era."""
-    everything = [*intact, *known]
-    best = max(intact, key=lambda record: record.position, default=None)
-    lineages = [
-        name for record in ([best] if best else []) + everything for name in record.lineages
-    ]
-    return Record(
-        id=id,
-        lineages=tuple(dict.fromkeys(lineages or [id])),
-        era=(max((record.era[0] for record in everything), default=0) + 1, id),
-        serial=max((record.serial for record in everything), default=0) + 1,
-        voters=voters,
-        command=command.id,
-        job=best.job if best else None,
-        released=best.released if best else None,
-        revoked=best.revoked if best else None,
-    )

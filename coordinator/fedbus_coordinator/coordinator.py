@@ -2,7 +2,8 @@
 
 from random import Random
 
-from fedbus_coordinator import waiting
+from fedbus_coordinator.alerts import alerts
+from fedbus_coordinator.consensus.proposer import Proposer
 from fedbus_coordinator.consensus.witness import Witness
 from fedbus_coordinator.leader import Leader
 from fedbus_coordinator.membership import Membership
@@ -10,10 +11,12 @@ from fedbus_core.consensus.record import Record
 from fedbus_core.consensus.vote import NO_BALLOT, Ballot
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
+from fedbus_core.protocol import features
 from fedbus_core.protocol.control import HEARTBEAT, SILENCE, Report, State
 from fedbus_core.protocol.device import Status
 from fedbus_core.protocol.operator import Command, Query
 from fedbus_core.protocol.topics import Peer, Topics
+from fedbus_core.protocol.wire import RECORDS_VERSION
 
 TICK = 0.25
 LISTEN_SECONDS = 0.4  # for a leader to answer a newcomer
@@ -21,7 +24,10 @@ TURN_SECONDS = 0.4  # between one standby's bid for the lead and the next one's
 
 
 class Coordinator(Role):
-    """A daemon has a `folder` and may vote. One inside a server has that server as its `host`."""
+    """Stands by while another leads, and takes the lead when none does.
+
+    A daemon has a `folder` and may vote. One inside a server has that server as its `host`.
+    """
 
     def __init__(
         self,
@@ -40,7 +46,8 @@ class Coordinator(Role):
         self._highest = NO_BALLOT
         self._committed: Record | None = None
         self._state: State | None = None  # the newest, whoever's
-        self._vacant_at = 0.0  # on the membership's clock
+        self._vacant_at = 0.0  # when the lead counts as free, on the membership's clock
+        self._state_asked = False  # someone is new or behind, and should hear the state now
         self._sequence = 0
         self._spoke_at = self._reported_at = 0.0
         self._shown: object = None
@@ -74,6 +81,12 @@ class Coordinator(Role):
         if payload != self._published:  # the broker hands a leader its own state
             super().on_message(topic, payload, retained)
 
+    def on_dropped(self, topic: str, reason: str) -> None:
+        super().on_dropped(topic, reason)
+        sender = self.topics.sender(topic)
+        if reason == "other_version" and sender and topic == self.topics.report(*sender):
+            self.members.note_other_version(sender)
+
     def tick(self) -> None:
         if not self.connected:
             return
@@ -89,10 +102,12 @@ class Coordinator(Role):
         if leader := self.leader:
             leader.advance()
             changed = self._summary(leader) != self._shown
-            if leader.news or self.due(self._spoke_at + (TICK if changed else HEARTBEAT)):
+            urgent = leader.take_change() or self._state_asked
+            if urgent or self.due(self._spoke_at + (TICK if changed else HEARTBEAT)):
                 self._publish_state(leader)
 
     def _bid(self) -> None:
+        """Take a free lead. Standbys go in the order of their ids, so that they rarely clash."""
         others = self.members.coordinators.keys() - {self._highest.leader}
         turn = sum(id < self.me.id for id in others)
         if self.members.clock < self._vacant_at + turn * TURN_SECONDS:
@@ -100,9 +115,8 @@ class Coordinator(Role):
         if self.witness and not self.witness.vote:
             return
         self._highest = Ballot(self._highest.term + 1, self.me.id, self.nonce(), 1)
-        self.leader = Leader(
-            self, self._highest, self._committed, self.members, self.witness, self._host
-        )
+        proposer = Proposer(self._highest, self._committed)
+        self.leader = Leader(self, proposer, self.members, self.witness, self._host)
         self.log.info("leading", term=self._highest.term)
 
     def _step_down(self) -> None:
@@ -111,13 +125,14 @@ class Coordinator(Role):
             self.log.info("standing by")
 
     def _see(self, ballot: Ballot, committed: Record | None) -> None:
+        """Learn from another's ballot and record. A higher term ends this one's lead."""
         if ballot > self._highest and not ballot.same_term(self._highest):
             self._step_down()
             self._highest = ballot
             self._vacant_at = self.members.clock + LISTEN_SECONDS
-            if ballot.leader == self.me.id:  # this coordinator's own last life
+            if ballot.leader == self.me.id:  # its own, from before a restart, so no leader is left
                 self._vacant_at = min(self._vacant_at, LISTEN_SECONDS)
-        if self.leader:
+        if committed and self.leader:
             self.leader.learn(committed)
         elif committed and committed.supersedes(self._committed):
             self._committed = committed
@@ -132,7 +147,7 @@ class Coordinator(Role):
     def _on_state(self, _: Peer, state: State) -> None:
         self._see(state.ballot, None)
         if self.leader:
-            self.leader.news |= not state.ballot.same_term(self._highest)
+            self._state_asked |= not state.ballot.same_term(self._highest)
         elif state.ballot.same_term(self._highest) and state.leader != self.me.id:
             last = self._state
             if last and (state.ballot, state.sequence) <= (last.ballot, last.sequence):
@@ -147,14 +162,14 @@ class Coordinator(Role):
             return
         if status.online:
             if self.leader:
-                self.leader.news = True
+                self._state_asked = True
             else:
                 self._report()
         else:
             self.members.end(sender, status.session)
             state = self._state
             hosted = state is not None and sender == Peer("server", state.host or "")
-            if state and (state.session == status.session or (hosted and not status.clean)):
+            if state and (state.leader_session == status.session or (hosted and not status.clean)):
                 self._vacant_at = self.members.clock
         self._advance()
 
@@ -178,7 +193,9 @@ class Coordinator(Role):
         self._sequence += 1
         self._reported_at = self.now
         vote = self.witness.vote if self.witness else None
-        report = Report(session=self.session, sequence=self._sequence, vote=vote)
+        report = Report(
+            session=self.session, sequence=self._sequence, features=features.OF_DAEMONS, vote=vote
+        )
         self.publish(self.topics.report(*self.me), report)
 
     def _summary(self, leader: Leader) -> object:
@@ -187,30 +204,29 @@ class Coordinator(Role):
         return leader.waiting, leader.round and leader.round.counter, leader.step, views
 
     def _publish_state(self, leader: Leader) -> None:
-        committed, step = leader.committed, leader.step
-        job = committed.job if committed else None
+        committed, job, step = leader.committed, leader.job, leader.step
         if step and leader.round:
-            step = step.model_copy(update={"round": leader.round.opening()})
+            step = step.model_copy(update={"round": leader.round.describe()})
         coordinators = tuple(sorted({self.me.id, *self.members.coordinators}))
-        present = [vote.voter for vote in leader.votes()]
-        warnings = waiting.warnings(committed, self.members.servers, present, len(coordinators))
-        if leader.waiting and leader.waiting != (self._state and self._state.waiting):
-            self.log.info("waiting", what=leader.waiting)
+        present = leader.proposer.present(leader.votes())
+        if leader.waiting and leader.waiting != (self._state and self._state.reason):
+            self.log.info("waiting", what=leader.waiting.text)
         self._sequence += 1
         self._state = State(
             job=job.id if job else None,
             phase=job.phase if job else "idle",
             round=job.round + (job.phase == "running") if job else 0,
             digest=job.weights.digest if job else None,
-            waiting=leader.waiting,
-            warnings=tuple(warnings),
+            reason=leader.waiting,
+            alerts=alerts(committed, self.members, present, len(coordinators)),
             leader=self.me.id,
             devices_online=leader.readiness.online,
             servers={id: report.view for id, report in sorted(self.members.servers.items())},
             coordinators=coordinators,
+            records=RECORDS_VERSION,
             ballot=leader.ballot,
             sequence=self._sequence,
-            session=self.session,
+            leader_session=self.session,
             host=self._host,
             settled=leader.settled,
             step=step,
@@ -218,6 +234,6 @@ class Coordinator(Role):
         )
         self._published = self._state.encode()
         self.publish(self.topics.state, self._published, retain=True)
-        leader.news, self._shown, self._spoke_at = False, self._summary(leader), self.now
+        self._state_asked, self._shown, self._spoke_at = False, self._summary(leader), self.now
         if self.witness:
             self.witness.follow(self._state)

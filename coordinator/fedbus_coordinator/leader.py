@@ -1,170 +1,220 @@
-"""One term of leadership: attempts, and in them steps from one committed record to the next."""
+"""One term of leadership: what the fleet does next, from one committed record to the following."""
 
 import math
 
-from fedbus_coordinator import commands
+from fedbus_coordinator import commands, waiting
 from fedbus_coordinator.consensus import quorum
+from fedbus_coordinator.consensus.proposer import NoQuorum, Proposer, Repropose, Undecided
+from fedbus_coordinator.consensus.recovery import recovered
 from fedbus_coordinator.consensus.witness import Witness
 from fedbus_coordinator.membership import Membership
 from fedbus_coordinator.pending_command import PendingCommand
 from fedbus_coordinator.round.readiness import Readiness
-from fedbus_coordinator.round.round import Round, broadcast_second_trigger
-from fedbus_coordinator.waiting import RECOVER, no_checkpoint, no_quorum, no_round, no_server
-from fedbus_core.consensus.record import Record
+from fedbus_coordinator.round.round import Round
+from fedbus_coordinator.round.triggers import broadcast_second_trigger
+from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.consensus.vote import Ballot, Vote
+from fedbus_core.job_state import JobState
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import PACING, Report, Step
-from fedbus_core.protocol.operator import Command
+from fedbus_core.protocol.control import Report, Step
+from fedbus_core.protocol.operator import Command, Refusal
+from fedbus_core.protocol.reasons import Waiting
 from fedbus_core.protocol.topics import Peer
 
 GATHER_SECONDS = 2.0  # after connecting, for all servers to be heard and not only a quorum
 
+Servers = dict[str, Report]
+
 
 class Leader:
+    """Takes one step at a time: an operator's command, a round, or a change of voters.
+
+    Each step ends in a commit. Whatever upsets a step begins a new attempt, under a new ballot.
+    """
+
     def __init__(
         self,
         role: Role,
-        ballot: Ballot,
-        committed: Record | None,
+        proposer: Proposer,
         members: Membership,
         witness: Witness | None,
         host: str | None,
     ) -> None:
-        self.ballot = ballot
-        self.committed = committed
-        self.settled = False
+        self.settled = False  # a quorum has confirmed the committed record, in this attempt
         self.step: Step | None = None
         self.round: Round | None = None
-        self.waiting: str | None = None
-        self.news = True  # the state must go out now
+        self.waiting: Waiting | None = None
+        self.proposer = proposer
         self.readiness = Readiness(role)
         self._role, self._members, self._witness, self._host = role, members, witness, host
-        self._orders = PendingCommand(role, members)
+        self._command = PendingCommand(role, members)
+        self._state_changed = True
         self._opened = self._ended = -math.inf  # the last round of this term
 
-    def learn(self, record: Record | None) -> None:
+    @property
+    def ballot(self) -> Ballot:
+        return self.proposer.ballot
+
+    @property
+    def committed(self) -> Record | None:
+        return self.proposer.committed
+
+    @property
+    def job(self) -> JobState | None:
+        return self.committed.job if self.committed else None
+
+    def take_change(self) -> bool:
+        """Whether servers must hear the state now, since this was last asked."""
+        changed, self._state_changed = self._state_changed, False
+        return changed
+
+    def votes(self) -> list[Vote]:
+        """Of all live voters."""
+        reports = [*self._members.servers.values(), *self._members.coordinators.values()]
+        votes = [report.vote for report in reports if not report.view.trouble]
+        return [vote for vote in (*votes, self._witness and self._witness.vote) if vote]
+
+    def learn(self, record: Record) -> None:
         """Someone holds this record as committed."""
-        if record and record.supersedes(self.committed):
-            self.committed, self.news = record, True
+        if self.proposer.learn(record):
+            self._state_changed = True
             if self.settled or self.step:
                 self._new_attempt("a newer checkpoint turned up")
 
     def on_command(self, operator: Peer, command: Command) -> None:
         if self.committed and self.committed.command == command.id:
-            self.news = True
+            self._state_changed = True  # the operator has missed the state that says so
         elif command.verb == "recover":
             self._recover(operator, command)
-        elif self._orders.take(operator, command) and self.round:
-            if self._orders.proposal(self.committed, ()):
+        elif self._command.take(operator, command) and self.round:
+            if self._command.proposal(self.committed, ()):
                 self._new_attempt(f"the operator's {command.verb}")
 
     def advance(self) -> None:
-        servers = self._fit_servers()
+        servers = self._own_servers()
         self.readiness.count(servers.values())
-        if self._orders.abandoned() and self.step and self.step.operator:
-            self._new_attempt("the operator left")
-        if self.step:
-            for id, member in self.step.servers.items():
-                if id not in servers or servers[id].member != member:
-                    self._new_attempt(f"server {id} is out")
-                    break
+        if upset := self._upset(servers):
+            self._new_attempt(upset)
         self.waiting = self._finish_step(self.step) if self.step else None
         if not self.step:
             self.waiting = self._begin_step(servers)
 
-    def votes(self) -> list[Vote]:
-        """Of all live voters that have promised this ballot."""
-        reports = [*self._members.servers.values(), *self._members.coordinators.values()]
-        votes = [report.vote for report in reports if not report.view.trouble]
-        votes.append(self._witness.vote if self._witness else None)
-        return [vote for vote in votes if vote and vote.promised == self.ballot]
-
-    def _fit_servers(self) -> dict[str, Report]:
+    def _own_servers(self) -> Servers:
+        """The working ones, without any that holds another fleet's history."""
         return {
             id: report
-            for id, report in sorted(self._members.servers.items())
+            for id, report in self._members.working().items()
             if report.vote
-            and not (report.leaving or report.view.trouble)
             and (not report.vote.committed or report.vote.committed.related(self.committed))
         }
 
-    def _new_attempt(self, reason: str) -> None:
-        self.ballot = self.ballot._replace(attempt=self.ballot.attempt + 1)
-        self.settled, self.step, self.round = False, None, None
-        self.news = True
-        self._role.log.info("new attempt", attempt=self.ballot.attempt, reason=reason)
-
-    def _held(self, record: Record) -> bool:
-        return any(record.id in server.holds for server in self._members.servers.values())
-
-    def _voters(self, servers: dict[str, Report]) -> tuple[str, ...]:
+    def _voters(self, servers: Servers) -> Voters:
         own = self._witness.vote if self._witness else None
         ids = [report.vote.voter for report in servers.values() if report.vote]
         return quorum.choose_voters(ids, own.voter if own else None)
 
-    def _settle(self, servers: dict[str, Report], votes: list[Vote]) -> str | None:
-        """Begin the attempt, or say what is lacking."""
-        present, committed = {vote.voter for vote in votes}, self.committed
-        if any(report.vote and report.vote.voter not in present for report in servers.values()):
-            return "the servers to answer"
-        if committed and not quorum.may_lead(committed, votes):
-            return no_quorum(committed.voters, present)
-        absent = [v.split(":") for v in committed.voters if v not in present] if committed else []
-        unheard = [
-            id for role, id, _ in absent if role == "server" and id not in self._members.struck
-        ]
-        if unheard and self._members.clock < GATHER_SECONDS:
-            return "the other servers to connect"
-        proposal = quorum.unfinished(committed, votes)
-        for record in (committed, proposal):
-            if record and not self._held(record):
-                return no_checkpoint(record)
-        if proposal:
-            self._open(servers, proposal=proposal)
-        else:
-            self.settled = self.news = True
+    def _new_attempt(self, reason: str) -> None:
+        self.proposer.next_attempt()
+        self.settled, self.step, self.round = False, None, None
+        self._state_changed = True
+        self._role.log.info("new attempt", attempt=self.ballot.attempt, reason=reason)
+
+    def _upset(self, servers: Servers) -> str | None:
+        """Why the open step cannot be finished, if it cannot."""
+        abandoned, step, job = self._command.abandoned(), self.step, self.job
+        if step is None:
+            return None
+        if abandoned and step.operator:
+            return "the operator left"
+        for id, member in step.servers.items():
+            if id not in servers or servers[id].member != member:
+                return f"server {id} is out"
+            if self.round and job and job.id in servers[id].unreadable:
+                return f"server {id} cannot read the job"
+        # Only the primary can store a submitted job at first, so no other voter holds this one.
+        submitted = step.proposal.job if step.proposal and step.operator else None
+        if submitted and not (job and job.id == submitted.id):
+            if cause := servers[step.primary].unreadable.get(submitted.id):
+                self._command.refuse(
+                    f"Server {step.primary} cannot read the job: {cause}. Submit it with the "
+                    "release of Fedbus that the servers run."
+                )
+                return "the submitted job cannot be read"
         return None
 
-    def _begin_step(self, servers: dict[str, Report]) -> str | None:
+    def _begin_attempt(self, servers: Servers) -> Waiting | None:
+        """Settle which record is the newest, or propose again one that may be."""
+        votes, committed = self.votes(), self.committed
+        present = self.proposer.present(votes)
+        if any(report.vote and report.vote.voter not in present for report in servers.values()):
+            return waiting.SERVERS_TO_ANSWER
+        beginning = self.proposer.begin(votes)
+        if isinstance(beginning, NoQuorum):
+            return waiting.no_quorum(beginning)
+        absent = [v for v in committed.voters if v not in present] if committed else []
+        unheard = [v for v in absent if v.is_server and v.id not in self._members.dead]
+        if unheard and self._members.clock < GATHER_SECONDS:
+            return waiting.SERVERS_TO_CONNECT
+        proposal = beginning.proposal if isinstance(beginning, Repropose) else None
+        for record in (committed, proposal):
+            if record and not self._members.holds(record):
+                return waiting.no_checkpoint(record)
+        if proposal:
+            self._open(servers, proposal)
+        else:
+            self.settled = self._state_changed = True
+        return None
+
+    def _begin_step(self, servers: Servers) -> Waiting | None:
         """Begin the next step, or say what it waits for."""
         if not servers:
-            return no_server(self._members.servers)
-        votes = self.votes()
-        if not self.settled and ((waiting := self._settle(servers, votes)) or self.step):
-            return waiting
+            return waiting.NO_WORKING_SERVER if self._members.servers else waiting.NO_SERVER
+        if not self.settled and ((reason := self._begin_attempt(servers)) or self.step):
+            return reason
         # A server that has only just been heard joins a later step.
         servers = {id: r for id, r in servers.items() if r.vote and r.vote.promised == self.ballot}
         if not servers:
-            return "the servers to answer"
+            return waiting.SERVERS_TO_ANSWER
         committed, voters = self.committed, self._voters(servers)
-        job = committed.job if committed else None
-        if (order := self._orders.next) and (proposal := self._orders.proposal(committed, voters)):
-            self._open(servers, proposal=proposal, operator=order.operator.id)
+        if proposal := self._command.proposal(committed, voters):
+            archived = commands.archived(committed, proposal)
+            self._open(servers, proposal, self._command.operator, archived)
             return None
-        waiting = no_round(job)
-        if committed is None:
-            return waiting
-        if job and job.active and not self._anyone_leaves(committed):
-            waiting = self.readiness.waiting_for(job, servers.values(), self._ended)
-            if waiting is None:
-                step = self._open(servers)
-                connected = self.readiness.connected
-                self.round = Round(self._role, self.ballot, job, step.primary, connected)
-                self._opened = self._role.now
-                return None
-        if voters != committed.voters:
-            self._open(servers, proposal=committed.child(self._role.nonce(), voters))
-        return waiting
+        reason = self._begin_round(servers)
+        if committed and not self.step and voters != committed.voters:
+            self._open(servers, committed.child(self._role.nonce(), voters))
+        return reason
 
-    def _anyone_leaves(self, committed: Record) -> bool:
-        servers = self._members.servers.values()
-        return any(s.leaving and s.vote and s.vote.voter in committed.voters for s in servers)
+    def _begin_round(self, servers: Servers) -> Waiting | None:
+        job = self.job
+        if job is None:
+            return waiting.NO_JOB
+        if not job.active or self._a_voter_leaves():
+            return waiting.PAUSED if job.phase == "paused" else None
+        able = {id: report for id, report in servers.items() if job.id not in report.unreadable}
+        if not able:
+            return waiting.UNREADABLE_JOB
+        if reason := self.readiness.waiting_for(job, able.values(), self._ended):
+            return reason
+        primary = self._open(able).primary
+        self.round = Round(self._role, self.ballot, job, primary, self.readiness.connected)
+        self._opened = self._role.now
+        return None
+
+    def _a_voter_leaves(self) -> bool:
+        """It waits to be taken off the voters, which is quicker without a round."""
+        voters = self.committed.voters if self.committed else ()
+        return any(
+            server.leaving and server.vote and server.vote.voter in voters
+            for server in self._members.servers.values()
+        )
 
     def _open(
         self,
-        servers: dict[str, Report],
+        servers: Servers,
         proposal: Record | None = None,
         operator: str | None = None,
+        archived: str | None = None,
     ) -> Step:
         self.step = Step(
             servers={id: report.member for id, report in servers.items()},
@@ -172,43 +222,37 @@ class Leader:
             voters=self._voters(servers),
             proposal=proposal,
             operator=operator,
+            archived=archived,
         )
-        self.news = True
+        self._state_changed = True
         return self.step
 
-    def _finish_step(self, step: Step) -> str | None:
+    def _finish_step(self, step: Step) -> Waiting | None:
         """Commit the step's record, or say what it waits for."""
         reports = [self._members.servers[id] for id in step.servers]
-        if self.committed and not self._held(self.committed):
+        if self.committed and not self._members.holds(self.committed):
             if all(report.vote and report.vote.promised == self.ballot for report in reports):
                 self._new_attempt("no server holds the checkpoint")
             return None
         if self.round:
-            key = (self.ballot, self.round.number)
-            heard = [p for r in reports if (p := r.progress) and (p.ballot, p.round) == key]
-            self.news |= self.round.advance(heard, len(heard) == len(reports))
+            self._state_changed |= self.round.advance([report.counts for report in reports])
         votes = self.votes()
-        proposal = step.proposal or quorum.unfinished(
-            self.committed, [vote for vote in votes if vote.accepted == self.ballot]
-        )
+        proposal = step.proposal or self.proposer.proposed(votes)
         if proposal is None:
             return None
-        holders = quorum.holders(self.ballot, proposal, votes)
-        stored = quorum.on_enough_disks(holders, len(step.servers))
-        if not (stored and quorum.agreed(self.committed, proposal, holders)):
-            operator = None if holders else step.operator
-            self.news |= stored != step.witness or operator != step.operator
-            changes = {"proposal": proposal, "witness": stored, "operator": operator}
+        decision = self.proposer.decide(proposal, votes, len(step.servers))
+        if isinstance(decision, Undecided):
+            operator, witness = (
+                None if decision.stored else step.operator,
+                decision.witness_may_vote,
+            )
+            self._state_changed |= (operator, witness) != (step.operator, step.witness)
+            changes = {"proposal": proposal, "witness": witness, "operator": operator}
             self.step = step.model_copy(update=changes)
-            present = {vote.voter for vote in votes}
-            for record in (self.committed, proposal):
-                if record and not quorum.majority(record.voters, present):
-                    return no_quorum(record.voters, present)
-            return None
-        job = proposal.job
-        paced = self.round and job and job.phase == "running"
-        if job and paced and not self._role.due(self._opened + job.settings.min_seconds):
-            return PACING
+            return waiting.no_quorum(decision.no_quorum) if decision.no_quorum else None
+        if self.round and (job := proposal.job) and job.phase == "running":
+            if not self._role.due(self._opened + job.settings.min_seconds):
+                return waiting.PACING
         self._commit(proposal)
         return None
 
@@ -216,30 +260,19 @@ class Leader:
         broadcast_second_trigger(self._role, self.ballot, self.committed, record)
         if self.round:
             self._ended = self._role.now
-        self.committed, self.step, self.round = record, None, None
-        self.settled = self.news = True
+        self.proposer.learn(record)
+        self.step = self.round = None
+        self.settled = self._state_changed = True
 
     def _recover(self, operator: Peer, command: Command) -> None:
-        servers = {
-            id: report
-            for id, report in self._members.servers.items()
-            if report.vote and not (report.leaving or report.view.trouble)
-        }
-        stuck = self.waiting is not None and RECOVER in self.waiting
-        foreign = len(servers) > len(self._fit_servers())
-        if not servers or not (stuck or foreign):
-            reason = f"There is nothing to recover from. Waiting for: {self.waiting or 'nothing'}."
-            self._orders.refuse(operator, command, reason)
+        servers = self._members.working()
+        stuck = self.waiting is not None and self.waiting.needs_recovery
+        two_fleets = len(servers) > len(self._own_servers())
+        if not servers or not (stuck or two_fleets):
+            what = self.waiting.text if self.waiting else "nothing"
+            reason = f"There is nothing to recover from. Waiting for: {what}."
+            self._role.tell(operator, Refusal(command=command.id, reason=reason))
             return
-        known = [self.committed] if self.committed else []
-        intact = [record for r in servers.values() for record in self._whole(r)]
         id, voters = self._role.nonce(), self._voters(servers)
-        self.committed = commands.recovered(command, intact, known, id, voters)
+        self.proposer.learn(recovered(self.committed, servers.values(), id, voters, command.id))
         self._new_attempt("recovery")
-
-    def _whole(self, server: Report) -> list[Record]:
-        assert server.vote
-        if server.intact:
-            return [server.intact]
-        records = (server.vote.committed or self.committed, server.vote.proposal)
-        return [record for record in records if record and record.id in server.holds]

@@ -1,10 +1,8 @@
-"""The operator's command that is next to be carried out. Others wait, by being repeated."""
-
-from dataclasses import dataclass
+"""The operator's command that is next to be carried out."""
 
 from fedbus_coordinator import commands
 from fedbus_coordinator.membership import Membership
-from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.operator import Command, Refusal
@@ -13,47 +11,59 @@ from fedbus_core.protocol.topics import Peer
 OPERATOR_SILENCE = 10.0
 
 
-@dataclass(slots=True)
-class Order:
-    command: Command
-    operator: Peer
-    heard: float  # on the membership's clock
-
-
 class PendingCommand:
+    """Holds one command at a time. Operators repeat theirs, so the others need no queue."""
+
     def __init__(self, role: Role, members: Membership) -> None:
-        self.next: Order | None = None
         self._role, self._members = role, members
+        self._pending: tuple[Peer, Command] | None = None
+        self._heard = 0.0  # on the membership's clock
+
+    @property
+    def operator(self) -> str | None:
+        return self._pending[0].id if self._pending else None
 
     def take(self, operator: Peer, command: Command) -> bool:
         """Whether the command is new, and now next."""
-        if self.next and self.next.command.id == command.id:
-            self.next.heard = self._members.clock
-        elif self.next is None:
-            self.next = Order(command, operator, self._members.clock)
-            return True
-        return False
+        new = self._pending is None
+        self._pending = self._pending or (operator, command)
+        if self._pending[1].id == command.id:
+            self._heard = self._members.clock
+        return new
 
     def abandoned(self) -> bool:
-        """Drops the order of an operator that has stopped repeating it."""
-        if gone := bool(self.next and self._members.clock - self.next.heard > OPERATOR_SILENCE):
-            self.next = None
+        """Drops the command of an operator that has stopped repeating it."""
+        if gone := bool(self._pending and self._members.clock - self._heard > OPERATOR_SILENCE):
+            self._pending = None
         return gone
 
-    def proposal(self, committed: Record | None, voters: tuple[str, ...]) -> Record | None:
-        """The record that carries out the next order. If there is none, the order is dropped."""
-        order, last = self.next, committed.command if committed else None
-        if order and order.command.id != last:
-            try:
-                record = commands.carry_out(order.command, committed, self._role.nonce(), voters)
-                if order.command.after == last:
-                    return record
-                reason = "Another command came first. See `fedbus status`, and try again."
-            except FedbusError as error:
-                reason = str(error)
-            self.refuse(order.operator, order.command, reason)
-        self.next = None
-        return None
+    def proposal(self, committed: Record | None, voters: Voters) -> Record | None:
+        """The record that carries out the command. If there is none, the command is dropped."""
+        last = committed.command if committed else None
+        if self._pending is None or (command := self._pending[1]).id == last:
+            self._pending = None
+            return None
+        try:
+            self._check_features(command)
+            record = commands.carry_out(command, committed, self._role.nonce(), voters)
+            if command.after != last:
+                raise FedbusError("Another command came first. See `fedbus status`, and try again.")
+        except FedbusError as error:
+            self.refuse(str(error))
+            return None
+        return record
 
-    def refuse(self, operator: Peer, command: Command, reason: str) -> None:
-        self._role.tell(operator, Refusal(command=command.id, reason=reason))
+    def refuse(self, reason: str) -> None:
+        if self._pending:
+            operator, command = self._pending
+            self._role.tell(operator, Refusal(command=command.id, reason=reason))
+        self._pending = None
+
+    def _check_features(self, command: Command) -> None:
+        job = command.submission
+        if job and (found := self._members.lacking(job.requires.daemons)):
+            (role, id), feature = found
+            raise FedbusError(
+                f"The job needs the feature {feature!r}, which {role} {id} lacks. "
+                "Install this release of Fedbus on all servers and coordinators."
+            )

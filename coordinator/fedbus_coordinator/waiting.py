@@ -1,102 +1,78 @@
-"""What status tells the operator: why the fleet waits, what threatens it, and the cure."""
+"""The reasons for which a fleet waits, each with its cure."""
 
-from collections.abc import Collection, Iterator, Mapping
-
-from fedbus_coordinator.consensus.quorum import majority
+from fedbus_coordinator.consensus.proposer import NoQuorum
 from fedbus_core.consensus.record import Record
-from fedbus_core.consensus.vote import voter_name
 from fedbus_core.job_state import JobState
-from fedbus_core.protocol.control import Report, Summary
+from fedbus_core.protocol.reasons import WaitCode, Waiting
 
-RECOVER = "If they are gone for good, `fedbus recover` goes on from what is left"
-
-
-def no_server(servers: Mapping[str, Report]) -> str:
-    if servers:
-        return "a server that can work: see the warnings"
-    return "a server. Start one with `fedbus server`"
+_RECOVER = "If they are gone for good, `fedbus recover` goes on from what is left"
 
 
-def no_round(job: JobState | None) -> str | None:
-    if job is None:
-        return "a job. Start one with `fedbus submit JOB.toml`"
-    return "`fedbus resume`" if job.phase == "paused" else None
+def _plain(code: WaitCode, what: str, cure: str = "") -> Waiting:
+    return Waiting.model_construct(code=code, what=what, cure=cure)  # no schema is built at import
 
 
-def few_devices(job: JobState, online: int, eligible: int, needed: int) -> str:
+NO_SERVER = _plain(WaitCode.SERVER, "a server", "Start one with `fedbus server`")
+NO_WORKING_SERVER = _plain(WaitCode.SERVER, "a server that can work: see the warnings")
+SERVERS_TO_ANSWER = _plain(WaitCode.SERVERS_TO_ANSWER, "the servers to answer")
+SERVERS_TO_CONNECT = _plain(WaitCode.SERVERS_TO_ANSWER, "the other servers to connect")
+ROLLCALL = _plain(WaitCode.DEVICES_TO_SETTLE, "a new server to hear from the devices")
+PACING = _plain(WaitCode.PACING, "round.min_seconds to pass")
+AFTER_A_SKIP = _plain(WaitCode.BACKOFF, "a moment, after a skipped round")
+NO_JOB = _plain(WaitCode.JOB, "a job", "Start one with `fedbus submit JOB.toml`")
+PAUSED = _plain(WaitCode.RESUME, "`fedbus resume`")
+UNREADABLE_JOB = _plain(
+    WaitCode.READABLE_JOB,
+    "a server that can read the job: see the warnings",
+    "Upgrade the servers, or end the job with `fedbus stop`",
+)
+
+
+def devices_to_settle(online: int) -> Waiting:
+    what = f"the number of devices to settle: {online} online"
+    return Waiting(code=WaitCode.DEVICES_TO_SETTLE, what=what)
+
+
+def devices_to_return(online: int, before: int) -> Waiting:
+    what = f"devices to come back: {online} of {before} online"
+    return Waiting(code=WaitCode.DEVICES_TO_SETTLE, what=what)
+
+
+def few_devices(job: JobState, online: int, eligible: int, needed: int) -> Waiting:
     settings = job.settings
     if job.budget:
         cure = "end the job with `fedbus stop`, and `fedbus release` its model"
-    elif job.measures and settings.devices == settings.min_updates == "auto":
+    elif job.previous_round and settings.devices == settings.min_updates == "auto":
         cure = "go on with those that are there: `fedbus resume`"
     else:
         cure = (
             "`fedbus stop` the job, and submit it with a lower round.min_devices or "
             "round.min_updates"
         )
-    if eligible == online:
-        return f"devices: {online} online, {needed} needed. Start more agents, or {cure}"
-    lacking = "privacy budget left" if job.budget else "the job's tags (`fedbus agent --tag`)"
-    return (
-        f"devices: {eligible} of the {online} online have {lacking}, {needed} needed. "
-        f"Start more agents, or {cure}"
-    )
+    conditions = {
+        "the job's tags (`fedbus agent --tag`)": settings.tags,
+        "an agent that is new enough": job.requires.devices,
+        "privacy budget left": job.budget,
+    }
+    have = " and ".join(text for text, applies in conditions.items() if applies)
+    found = f"{eligible} of the {online} online have {have}" if eligible < online and have else None
+    what = f"devices: {found or f'{online} online'}, {needed} needed"
+    return Waiting(code=WaitCode.DEVICES, what=what, cure=f"Start more agents, or {cure}")
 
 
-def no_quorum(voters: Collection[str], present: Collection[str]) -> str:
-    here = {voter_name(voter) for voter in present}
+def no_quorum(lack: NoQuorum) -> Waiting:
+    here = {voter.name for voter in lack.present}
     missing = [
-        voter_name(voter) + (" with its old state folder" if voter_name(voter) in here else "")
-        for voter in voters
-        if voter not in present
+        voter.name + (" with its old state folder" if voter.name in here else "")
+        for voter in lack.voters
+        if voter not in lack.present
     ]
-    more = len(voters) // 2 + 1 - (len(voters) - len(missing))
-    return f"a quorum: start {more} of {', '.join(missing)}. {RECOVER}"
+    more = len(lack.voters) // 2 + 1 - (len(lack.voters) - len(missing))
+    what = f"a quorum: start {more} of {', '.join(missing)}"
+    return Waiting(code=WaitCode.QUORUM, what=what, cure=_RECOVER)
 
 
-def no_checkpoint(record: Record) -> str:
-    servers = ", ".join(voter_name(v) for v in record.voters if v.startswith("server:"))
-    return f"a whole copy of the newest checkpoint, which was on {servers}. {RECOVER}"
-
-
-def warnings(
-    committed: Record | None,
-    servers: Mapping[str, Report],
-    present: Collection[str],
-    coordinators: int,
-) -> Iterator[str]:
-    for id, server in servers.items():
-        if server.view.trouble:
-            yield f"Server {id} is out: {server.view.trouble}."
-        elif server.vote and server.vote.committed and not server.vote.committed.related(committed):
-            yield (
-                f"Server {id} is left out: its state folder holds another fleet's history. Give it "
-                "an empty folder, or go on from the longer history with `fedbus recover`."
-            )
-    if copied := sorted({id for server in servers.values() for id in server.view.copied}):
-        yield (
-            f"Several devices use the id {', '.join(copied[:10])}, and push each other off the "
-            "broker. Give each its own `--id`, or an empty state folder."
-        )
-    job = committed.job if committed else None
-    if job and job.notice:
-        yield job.notice
-    if committed is None or job is None or job.over:
-        return
-    voters = [voter for voter in committed.voters if voter in present]
-    if majority(committed.voters, voters) and not majority(committed.voters, voters[1:]):
-        names = " or ".join(map(voter_name, voters))
-        yield f"One more failure would stop the job: the loss of {names}. Start another server."
-    if coordinators == 1:
-        yield "One more failure would stop the job: the leader's. Start a standby coordinator."
-    if job.measures and job.measures.skips and job.line:
-        last = Summary.model_validate_json(job.line)
-        if last.refused:
-            reasons = ", ".join(f"{count} {reason}" for reason, count in last.refused.items())
-            if "device_at_two_sites" in last.refused:
-                cure = "One id is in use at two sites. Give one of those devices another."
-            elif "overflow" in last.refused:
-                cure = "The model left its dtype's range. Submit it with a lower learning rate."
-            else:
-                cure = f"Read the agent's log on {', '.join(list(last.faults)[:3])}."
-            yield f"Round {last.round} was skipped, with updates refused: {reasons}. {cure}"
+def no_checkpoint(record: Record) -> Waiting:
+    servers = ", ".join(voter.name for voter in record.voters if voter.is_server)
+    what = f"a whole copy of the newest checkpoint, which was on {servers}"
+    return Waiting(code=WaitCode.CHECKPOINT, what=what, cure=_RECOVER)

@@ -1,4 +1,4 @@
-"""Large bytes go by their digest, in messages and on disk."""
+"""Messages and records name large data by its digest, and the data moves separately."""
 
 from typing import Annotated
 
@@ -18,6 +18,8 @@ def digest(data: Buffer) -> str:
 
 
 class Blob(Value):
+    """Names some bytes, without holding them."""
+
     digest: Digest
     # The largest is an aggregate of one-byte tensors, which holds a float64 for each.
     size: Annotated[int, Field(ge=0, le=8 * limits.MODEL_BYTES)]

@@ -1,19 +1,52 @@
 """The brief: all that stays the same through a job. A device fetches it once."""
 
-from typing import Self
+from typing import Any, Self
 
 import msgpack
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
 from fedbus_core.blob import Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import Plan
+from fedbus_core.protocol import features
+from fedbus_core.protocol.features import Requirements
 from fedbus_core.settings.job import Job
-from fedbus_core.tensors.weights import Manifest, TensorKind
+from fedbus_core.tensors.weights import Manifest, TensorKind, Weights
 from fedbus_core.values import Value
 
 
+class UnreadableJob(FedbusError):
+    """A job that this release cannot carry out, as one from a later release may be."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"This release cannot read the job: {cause}. Install the Fedbus that submitted it."
+        )
+        self.cause = cause
+
+
+class _Outline(Value):
+    """The part of a brief that every release can read."""
+
+    job: dict[str, Any]
+    requires: Requirements = Requirements()
+
+    def unsupported(self, on_device: bool) -> list[str]:
+        """An unknown table may change what a device must do, as masking its update would.
+
+        So it counts as a required feature, unless the brief requires it of daemons alone.
+        """
+        tables = [name for name, table in self.job.items() if isinstance(table, dict)]
+        unknown = features.lacking(tables, Job.model_fields)
+        if not on_device:
+            return features.lacking([*self.requires.daemons, *unknown], features.OF_DAEMONS)
+        unknown = features.lacking(unknown, self.requires.daemons)
+        return features.lacking([*self.requires.devices, *unknown], features.OF_DEVICES)
+
+
 class Brief(Value):
+    """A job's settings, the layout of its model, and the graphs that train it."""
+
     job: Job
     manifest: Manifest
     plan: Plan | None = None  # None where the job starts from bare weights
@@ -30,14 +63,23 @@ class Brief(Value):
             )
         return self
 
+    def frozen_weights(self) -> Weights:
+        """The model's tensors that no round changes, which the manifest leaves out."""
+        return self.plan.frozen_weights() if self.plan else {}
+
     def encode(self) -> bytes:
-        return bytes(msgpack.packb(self.model_dump()))
+        requires = self.job.requires().model_dump()
+        return bytes(msgpack.packb(self.model_dump() | {"requires": requires}))
 
     @classmethod
-    def decode(cls, data: Buffer) -> "Brief":
+    def decode(cls, data: Buffer, *, on_device: bool = False) -> "Brief":
         try:
-            return cls.model_validate(msgpack.unpackb(data))
+            fields = msgpack.unpackb(data)
+            if unsupported := _Outline.model_validate(fields).unsupported(on_device):
+                raise UnreadableJob(f"it needs the feature {unsupported[0][:64]!r}")
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"])).removeprefix("job.")
+            raise UnreadableJob(f"{place[:100] or 'it'} is not as this release knows it") from error
         except ValueError as error:
-            raise FedbusError(
-                "This release cannot read the job. Install the Fedbus that submitted it."
-            ) from error
+            raise UnreadableJob("it is not msgpack") from error

@@ -3,14 +3,22 @@
 from typing import Literal, NamedTuple
 
 from pydantic import Field
+from pydantic_core import from_json
 
-from fedbus_core.blob import Blob
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.machine import migrations
+from fedbus_core.protocol.features import Requirements
 from fedbus_core.screening import Baseline
 from fedbus_core.settings.round import RoundSettings
 from fedbus_core.values import Amount, Count, Id, MetricValues, Value
 
 Phase = Literal["running", "scoring", "paused", "finished", "stopped"]
 NO_HISTORY = Blob.of(b"")
+
+# A round's duty names the kind of job that runs it. Any id may be one, so that a peer can read of
+# a duty that it does not know, and decline it.
+Duty = Id
+TRAIN, SCORE = "train", "score"
 
 
 class PreviousRound(Value):
@@ -23,8 +31,8 @@ class PreviousRound(Value):
     timer: Amount  # the second threshold
     timed_out: bool
     skips: Count  # rounds skipped in a row
-    most_wanted: Count
-    typical: Baseline | None = None
+    most_wanted: Count  # updates, in any round of the job
+    baseline: Baseline | None = None
 
 
 class Budget(Value):
@@ -32,28 +40,39 @@ class Budget(Value):
 
     participations: Count
     noise: Amount  # the standard deviation, in units of the clip
-    divisor: Count
-    fleet: Count
+    divisor: Count  # of the noisy sum. It is fixed before a round, so it shows nobody's absence.
+    fleet: Count  # the most devices that the job has had
 
 
 class Best(Value):
+    """The best model so far, by the job's [stop] metric."""
+
     round: Count
     weights: Blob
     scores: MetricValues
     unbeaten: Count = 0  # rounds since
 
 
-class JobState(Value):
+class NewJob(Value):
+    """All that an operator decides about a job. The fleet fills in the rest."""
+
     id: Id
     name: str
+    kind: Duty = TRAIN
+    requires: Requirements = Requirements()
     rounds: Count
     seed: Count
     settings: RoundSettings
     brief: Blob
     weights: Blob
+    fleet_size: Count | None = None  # if known, round 1 opens as soon as that many are online
+
+
+class JobState(NewJob):
+    """A job after its last committed step. `weights` are its newest model."""
+
     initial: Blob  # the weights of round 0
     previous: Blob | None = None  # the last `JobState` of the job before this one, as JSON
-    fleet_size: Count | None = None  # where the submitter knows it, nothing needs to settle
     phase: Phase = "running"
     resumes: Phase = "running"  # the phase that was paused
     past_target: bool = False  # it was given more rounds after it had met its [stop] target
@@ -61,14 +80,18 @@ class JobState(Value):
     committed: Count = 0  # rounds that count toward `rounds`
     history: Blob = NO_HISTORY
     line: str = ""  # the history's last line, as text, so that every server appends the same bytes
-    measures: PreviousRound | None = None
-    optimiser: Blob | None = None
-    ledger: Blob | None = None
-    pool: Blob | None = None  # of late updates
+    previous_round: PreviousRound | None = None
+    # What the job's kind carries from round to round, such as an optimiser's moments.
+    sections: dict[Id, Blob] = Field(default_factory=dict)
     budget: Budget | None = None
     best: Best | None = None
     notice: str | None = None  # for the operator, such as why the job ended early
     scores: MetricValues = Field(default_factory=dict)  # of the final model
+
+    @classmethod
+    def decode(cls, data: Buffer) -> "JobState":
+        """From the archive, where a job stays in the format that it ended in."""
+        return cls.model_validate(migrations.job_from_format_1(from_json(bytes(data))))
 
     @property
     def history_name(self) -> str:
@@ -77,7 +100,17 @@ class JobState(Value):
     @property
     def skips(self) -> int:
         """Rounds since the model last changed. An update from one of them is as good as new."""
-        return self.measures.skips if self.measures else 0
+        return self.previous_round.skips if self.previous_round else 0
+
+    @property
+    def closing(self) -> bool:
+        """The next round is the job's last step. It asks every device, and takes no number."""
+        return self.phase == "scoring"
+
+    @property
+    def duty(self) -> str:
+        """Of the next round."""
+        return SCORE if self.closing else self.kind
 
     @property
     def active(self) -> bool:
@@ -87,7 +120,14 @@ class JobState(Value):
     def over(self) -> bool:
         return self.phase in ("finished", "stopped")
 
+    def blobs(self) -> list[Blob]:
+        """All that the job needs to go on, besides its history."""
+        others = (self.best.weights if self.best else None, self.previous)
+        return [self.brief, self.weights, *self.sections.values(), *filter(None, others)]
+
 
 class RoundOf(NamedTuple):
+    """One round of one job."""
+
     job: Id
     round: Count

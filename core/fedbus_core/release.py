@@ -21,6 +21,8 @@ class Edition(NamedTuple):
 
 
 class Release(Value):
+    """One of a job's models, and the devices that it is for."""
+
     edition: Edition
     job: Id
     round: Count

@@ -1,7 +1,7 @@
 """The limits that keep a faulty device from ruining the model.
 
-Each update is announced with a claim. The medians of a round's claims say what is typical, and an
-update is judged by how far past that it lies.
+Each update is announced with its norms and its number of examples. The medians of those in a round
+are the baseline, and an update is screened by how far past that it lies.
 """
 
 import math
@@ -27,23 +27,28 @@ FLOOR = 0.5
 Norm = Annotated[float, Field(ge=0, le=1e30)]
 Norms = tuple[Amount, Amount, Amount]
 Scales = tuple[float, ...]
+UNSCALED = (1.0, 1.0, 1.0)
 _PACKED = struct.Struct("<4f")
 
 
 class UpdateStats(NamedTuple):
+    """The size of an update, as its device announces it."""
+
     examples: float
     norms: Sequence[float]  # of the delta's trained tensors, statistics and counters
 
 
 class Baseline(Value):
+    """The size of a typical update."""
+
     examples: Annotated[float, Field(gt=0)]
     norms: Norms
     floor: Norms = (0, 0, 0)
 
     @classmethod
-    def of(cls, claims: Sequence[UpdateStats]) -> "Baseline":
-        examples = _median(claim.examples for claim in claims) or 1.0
-        a, b, c = (_typical_norm(claims, examples, kind) for kind in range(len(GROWTH)))
+    def of(cls, updates: Sequence[UpdateStats]) -> "Baseline":
+        examples = _median(update.examples for update in updates) or 1.0
+        a, b, c = (_typical_norm(updates, examples, kind) for kind in range(len(GROWTH)))
         return cls(examples=examples, norms=(a, b, c), floor=(FLOOR * a, FLOOR * b, FLOOR * c))
 
     def after(self, before: "Baseline | None") -> "Baseline":
@@ -62,24 +67,24 @@ class Baseline(Value):
         examples = max(self.examples, other.examples)
         return Baseline(examples=examples, norms=_larger(self.norms, other.norms))
 
-    def judge(self, claim: UpdateStats) -> Scales | str:
+    def screen(self, update: UpdateStats) -> Scales | str:
         """What to multiply each kind's part by, or the reason to refuse the update."""
-        if claim.examples > MOST_EXAMPLES * self.examples:
+        if update.examples > MOST_EXAMPLES * self.examples:
             return "too_many_examples"
         scales = []
-        for kind, norm in enumerate(claim.norms):
-            typical = self.norms[kind] * _growth(claim, self.examples, kind)
+        for kind, norm in enumerate(update.norms):
+            typical = self.norms[kind] * _growth(update, self.examples, kind)
             if norm > REFUSE_PAST * typical and (typical or not kind):
                 return "too_large"
             scales.append(SCALE_PAST * typical / norm if norm > SCALE_PAST * typical else 1.0)
         return tuple(scales)
 
 
-def pack_claims(claims: Iterable[UpdateStats]) -> bytes:
-    return b"".join(_PACKED.pack(claim.examples, *claim.norms) for claim in claims)
+def pack_stats(updates: Iterable[UpdateStats]) -> bytes:
+    return b"".join(_PACKED.pack(update.examples, *update.norms) for update in updates)
 
 
-def unpack_claims(data: bytes) -> list[UpdateStats]:
+def unpack_stats(data: bytes) -> list[UpdateStats]:
     whole = data[: len(data) - len(data) % _PACKED.size]
     return [UpdateStats(row[0], row[1:]) for row in _PACKED.iter_unpack(whole)]
 
@@ -89,18 +94,18 @@ def _larger(these: Norms, those: Norms) -> Norms:
     return a, b, c
 
 
-def _typical_norm(claims: Sequence[UpdateStats], examples: float, kind: int) -> float:
-    norms = [claim.norms[kind] / _growth(claim, examples, kind) for claim in claims]
+def _typical_norm(updates: Sequence[UpdateStats], examples: float, kind: int) -> float:
+    norms = [update.norms[kind] / _growth(update, examples, kind) for update in updates]
     if kind and 2 * norms.count(0) > len(norms):  # most devices leave these tensors alone
         return 0.0
     return _median(norms)
 
 
-def _growth(claim: UpdateStats, typical_examples: float, kind: int) -> float:
-    return math.pow(max(1.0, claim.examples / typical_examples), GROWTH[kind])
+def _growth(update: UpdateStats, typical_examples: float, kind: int) -> float:
+    return math.pow(max(1.0, update.examples / typical_examples), GROWTH[kind])
 
 
 def _median(values: Iterable[float]) -> float:
-    """Zeros say nothing of scale. By logarithms, so that one of two devices cannot set it."""
+    """Of the values above zero. The middle of two is their geometric mean, so neither sets it."""
     logs = [math.log(value) for value in values if 0 < value < math.inf]
     return math.exp(statistics.median(logs)) if logs else 0.0

@@ -17,6 +17,8 @@ BY_EXAMPLES = -1.0  # as a weight: the number of examples that the device trains
 
 @dataclass(frozen=True)
 class Task:
+    """What a trainer is told about its work in one round."""
+
     round: int
     device: str
     data: Path | None  # the agent's --data
@@ -27,6 +29,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Result:
+    """A trainer's new weights, the examples that it trained on, and metrics of its training."""
+
     weights: Mapping[str, Any]
     examples: int
     metrics: Mapping[str, float] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import RoundOf
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
+from fedbus_core.protocol import features
 from fedbus_core.protocol.device import Delivery, Invite, Receipt, Rollcall
 from fedbus_core.protocol.topics import Peer, Topics, check_id
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
@@ -19,12 +20,15 @@ from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.model_download import ModelCache
 from fedbus_edge_client.round.invitations import Invitations
 from fedbus_edge_client.round.local_update import LocalUpdate
+from fedbus_edge_client.round.pending_update import PendingUpdate
 from fedbus_edge_client.state import AgentState, SavedState
 
 HELLO_SECONDS = 60.0
 
 
 class Agent(Role):
+    """A device's role: it says hello, takes part in rounds, and installs releases."""
+
     def __init__(
         self,
         id: str,
@@ -34,74 +38,78 @@ class Agent(Role):
         data: Path | None = None,
         folder: Folder | None = None,
         tags: Sequence[str] = (),
-        allowance: DeviceLimits | None = None,
+        device_limits: DeviceLimits | None = None,
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("device", id), topics, random)
         if len(tags) > limits.TAGS:
             raise FedbusError(f"A device can have {limits.TAGS} tags, not {len(tags)}.")
         self._tags = tuple(check_id(tag, "a tag") for tag in tags) or None
-        self._stock = ModelCache(AgentState(folder) if folder else None, allowance)
-        self.rounds = Invitations(self, LocalUpdate(id, trainer, data), self._stock, self._hello)
-        self.installer = Installer(self, self._stock, self._hello)
-        self._recalling = folder is not None
+        self._state = state = AgentState(folder) if folder else None
+        self._cache, self._pending = ModelCache(state), PendingUpdate(self, state)
+        local_update = LocalUpdate(id, trainer, data)
+        self._rounds = Invitations(
+            self, local_update, self._cache, self._pending, device_limits, self._hello
+        )
+        self.installer = Installer(self, self._cache, state, device_limits, self._hello)
+        self._loading = folder is not None
         self._boot = self.nonce()
         self._hello_at = math.inf
         self.handle(Rollcall, self._on_rollcall)
-        self.handle(Invite, self.rounds.on_invite)
+        self.handle(Invite, self._rounds.on_invite)
         self.handle(Chunk, self._on_chunk)
         self.handle(Missing, self._on_missing)
-        self.handle(Pull, self.rounds.on_pull)
-        self.handle(Receipt, self.rounds.on_receipt)
+        self.handle(Pull, self._rounds.on_pull)
+        self.handle(Receipt, self._rounds.on_receipt)
         self.handle(Delivery, self.installer.on_delivery)
 
     def on_start(self) -> None:
-        if self._stock.memory:
-            self.work(self._stock.memory.recall, self._on_recalled, _cannot_recall)
+        if self._state:
+            self.work(self._state.load, self._on_loaded, _cannot_load)
 
-    def _on_recalled(self, recalled: SavedState) -> None:
-        self.installer.release, self._stock.brief = recalled.release, recalled.brief
-        if recalled.update:
-            self.rounds.recall(*recalled.update)
-        self._recalling = False
+    def _on_loaded(self, saved: SavedState) -> None:
+        self.installer.restore(saved.release)
+        self._cache.keep_brief(saved.brief)
+        if saved.update:
+            self._rounds.restore(*saved.update)
+        self._loading = False
         if self.connected:
             self.on_connect()
 
     def on_connect(self) -> None:
         super().on_connect()
-        if not self._recalling:
-            self.rounds.listening = None
+        if not self._loading:
+            self._rounds.on_connect()
             self.subscribe(self.topics.inbox(self.me, "server", "+"), self.topics.rollcall("+"))
             self._hello()
-            self.wake(self.now + 1)  # time for a server to take up what the cut has left open
+            self.wake(self.now + 1)  # to go on with a transfer, unless a server resumes it first
 
     def on_stop(self) -> None:
         self.say(online=False, clean=True, **self._details())
-        if self.rounds.keeper.save():
+        if self._pending.save():  # work runs in order, so this ends after that write
             self.work(lambda: None, lambda _: setattr(self, "stopped", True))
         else:
             self.stopped = True
 
     def tick(self) -> None:
-        self.rounds.keeper.tick()
+        self._pending.tick()
         if not self.connected:
             return
         if self.due(self._hello_at):
             self._hello()
-        if self.rounds.assignment:
-            self.rounds.assignment.tick()
-        if self.installer.supplies:
-            self.installer.supplies.fetcher.tick()
+        self._rounds.tick()
+        self.installer.tick()
 
     def _details(self) -> dict[str, object]:
         release = self.installer.release
         return {
             "boot": self._boot,
+            "features": features.OF_DEVICES or None,
             "released": release.edition if release else None,
             "model": RoundOf(release.job, release.round) if release else None,
-            "counted": self.rounds.counted,
+            "counted": self._rounds.counted,
             "tags": self._tags,
-            "error": self.rounds.error,
+            "error": self._rounds.error,
         }
 
     def _hello(self) -> None:
@@ -114,15 +122,13 @@ class Agent(Role):
         self.wake(self._hello_at)
 
     def _on_chunk(self, server: Peer, chunk: Chunk) -> None:
-        if self.installer.supplies:
-            self.installer.supplies.fetcher.on_chunk(server, chunk)
-        self.rounds.on_chunk(server, chunk)
+        self.installer.on_chunk(server, chunk)
+        self._rounds.on_chunk(server, chunk)
 
     def _on_missing(self, server: Peer, missing: Missing) -> None:
-        for part in (self.rounds.assignment, self.installer):
-            if part and part.supplies:
-                part.supplies.fetcher.on_missing(server, missing)
+        self.installer.on_missing(server, missing)
+        self._rounds.on_missing(server, missing)
 
 
-def _cannot_recall(error: Exception) -> None:
+def _cannot_load(error: Exception) -> None:
     raise FedbusError(f"Cannot use the state folder: {error}") from error

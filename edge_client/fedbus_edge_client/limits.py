@@ -15,7 +15,7 @@ DAYS_KEPT = 4
 
 @dataclass
 class DeviceLimits:
-    """Only work calls it. Bytes are booked before they move, so a crash loses none."""
+    """The owner's limits, for `Work` to ask. Bytes are booked first, so a crash loses no count."""
 
     condition: Callable[[], bool] | None = None
     daily_bytes: int | None = None

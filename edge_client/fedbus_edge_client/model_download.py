@@ -1,47 +1,75 @@
-"""The brief and the weights that a device needs, from memory or from a server."""
+"""The brief and the weights that a device needs, from its cache or from a server."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.brief import Brief
+from fedbus_core.errors import FedbusError
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import Peer
-from fedbus_core.protocol.transfer import Pull
+from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.transfer.download import Window
 from fedbus_core.transfer.fetcher import Fetcher
-from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.state import AgentState
 
 
-@dataclass(slots=True)
 class ModelCache:
-    """What a device has for any download: its disk, its allowance, and the last that it got."""
+    """The last brief and the last model that a device got, and how fast its link was."""
 
-    memory: AgentState | None
-    allowance: DeviceLimits | None
-    window: Window = field(default_factory=Window)
-    brief: tuple[Blob, Brief] | None = None
-    model: tuple[Blob, Buffer] | None = None
+    def __init__(self, state: AgentState | None) -> None:
+        self.window = Window()
+        self._state = state
+        self._brief: tuple[Blob, Brief] | None = None
+        self._model: tuple[Blob, Buffer] | None = None
+
+    def brief(self, blob: Blob) -> Brief | None:
+        return self._brief[1] if self._brief and self._brief[0] == blob else None
+
+    def model(self, blob: Blob) -> Buffer | None:
+        return self._model[1] if self._model and self._model[0] == blob else None
+
+    def keep_brief(self, brief: tuple[Blob, Brief] | None) -> None:
+        self._brief = brief
+
+    def keep_model(self, model: tuple[Blob, Buffer] | None) -> None:
+        self._model = model
+
+    def read_brief(
+        self,
+        role: Role,
+        data: Buffer,
+        done: Callable[[Brief], None],
+        failed: Callable[[Exception], None],
+    ) -> None:
+        def read() -> Brief:
+            brief = Brief.decode(data, on_device=True)
+            if self._state:
+                self._state.keep_brief(data)
+            return brief
+
+        role.work(read, done, failed, size=math.inf if self._state else 16 * len(data))
 
 
 class ModelDownload:
+    """Calls `changed` when a part has come or cannot be read, `missing` if the server lacks one."""
+
     def __init__(
         self,
         role: Role,
-        stock: ModelCache,
+        cache: ModelCache,
         blobs: tuple[Blob, Blob],
-        ready: Callable[[], None],
-        lacking: Callable[[], None],
+        changed: Callable[[], None],
+        missing: Callable[[], None],
     ) -> None:
-        self._role, self._stock = role, stock
-        self._ready, self._lacking = ready, lacking
+        """`blobs` are the brief, and the form of the model: its weights, or a sketch."""
+        self._role, self._cache = role, cache
+        self._changed, self._missing = changed, missing
         self._brief_blob, self.form = blobs
-        self.brief = stock.brief[1] if stock.brief and stock.brief[0] == blobs[0] else None
-        self.model = stock.model[1] if stock.model and stock.model[0] == blobs[1] else None
-        self.fetcher = Fetcher(role, self._send, stock.window)
-        self._opening = False
+        self.brief, self.model = cache.brief(self._brief_blob), cache.model(self.form)
+        self.unreadable = False  # the brief is of a job that this agent cannot do
+        self._fetcher = Fetcher(role, self._send, cache.window)
+        self._reading = False
         self._collected: list[Pull] | None = None
 
     @property
@@ -49,23 +77,43 @@ class ModelDownload:
         """Bytes."""
         return (self.brief is None) * self._brief_blob.size + (self.model is None) * self.form.size
 
+    @property
+    def model_begun(self) -> bool:
+        fetch = self._fetcher.fetches.get(self.form.digest)
+        return self.model is not None or bool(fetch and fetch.download.have)
+
     def begin(self, server: Peer) -> list[Pull]:
         """Start, or go on with this server. Returns the first pulls for the caller to send."""
         self._collected = []
-        if self.brief is None and not self._opening:
-            self.fetcher.want(self._brief_blob, [server], self._open, lacking=self._lacking)
+        if self.brief is None and not self._reading:
+            self._fetcher.want(self._brief_blob, [server], self._read, lacking=self._missing)
         if self.model is None:
-            self._stock.model = None
-            self.fetcher.want(self.form, [server], self._on_model, lacking=self._lacking)
+            self._cache.keep_model(None)  # so that two models are never in memory
+            self._fetcher.want(self.form, [server], self._on_model, lacking=self._missing)
         if not self._collected:
-            self.fetcher.resume()
+            self._fetcher.resume()
         pulls, self._collected = self._collected, None
         return pulls
 
+    def on_chunk(self, server: Peer, chunk: Chunk) -> bool:
+        """Whether it was wanted, and nothing of its blob has been lost so far."""
+        fetch = self._fetcher.fetches.get(chunk.name)
+        return bool(fetch and self._fetcher.on_chunk(server, chunk) and not fetch.download.setbacks)
+
+    def on_missing(self, server: Peer, missing: Missing) -> None:
+        self._fetcher.on_missing(server, missing)
+
+    def tick(self) -> None:
+        self._fetcher.tick()
+
+    def stop(self) -> None:
+        """Fetch nothing more, until `begin` is called again."""
+        self._fetcher.keep_only(())
+
     def close(self) -> None:
-        """Lets go of the model now. The collector comes too seldom for buffers this large."""
-        self.fetcher.keep_only(())
-        self.model, self._ready, self._lacking = None, lambda: None, lambda: None
+        """Let go of the model now. The garbage collector comes too seldom for its size."""
+        self.stop()
+        self.model, self._changed, self._missing = None, lambda: None, lambda: None
 
     def _send(self, server: Peer, pull: Pull) -> None:
         if self._collected is None:
@@ -73,25 +121,24 @@ class ModelDownload:
         else:
             self._collected.append(pull)
 
-    def _open(self, data: Buffer) -> None:
-        def open() -> Brief:
-            brief = Brief.decode(data)
-            if self._stock.memory:
-                self._stock.memory.keep_brief(data)
-            return brief
+    def _read(self, data: Buffer) -> None:
+        self._reading = True
+        self._cache.read_brief(self._role, data, self._on_brief, self._on_unreadable)
 
-        self._opening = True
-        size = math.inf if self._stock.memory else 16 * len(data)
-        self._role.work(open, self._on_brief, self._unreadable, size=size)
-
-    def _unreadable(self, error: Exception) -> None:
-        self._role.log.error("cannot read the job; this agent may be too old", cause=str(error))
-        self._lacking()
+    def _on_unreadable(self, error: Exception) -> None:
+        if not isinstance(error, FedbusError):
+            raise error
+        self._role.log.error("cannot read the job", cause=str(error))
+        self.unreadable = True
+        self.stop()
+        self._changed()
 
     def _on_brief(self, brief: Brief) -> None:
-        self.brief, self._stock.brief = brief, (self._brief_blob, brief)
-        self._ready()
+        self.brief = brief
+        self._cache.keep_brief((self._brief_blob, brief))
+        self._changed()
 
     def _on_model(self, data: Buffer) -> None:
-        self.model, self._stock.model = data, (self.form, data)
-        self._ready()
+        self.model = data
+        self._cache.keep_model((self.form, data))
+        self._changed()

@@ -8,12 +8,15 @@ from fedbus_core.machine.role import Role
 
 
 class RollbackDetector:
+    """Notes for how long the same older value has kept coming."""
+
     def __init__(self, role: Role, seconds: float) -> None:
         self._role, self._seconds = role, seconds
         self._older: object = None
         self._since = self._times = 0.0
 
-    def insists(self, older: object, own: object) -> bool:
+    def persists(self, older: object, own: object) -> bool:
+        """Call it each time. True once the value has come three times, over the set seconds."""
         if older != self._older or older == own:
             self._older, self._since, self._times = older, self._role.now, 0
         self._times += 1

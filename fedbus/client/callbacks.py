@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus_core.protocol.control import Summary
+from fedbus_core.protocol.reasons import Waiting
 
 
 class Watcher:
@@ -29,5 +30,5 @@ class Watcher:
     def end(self) -> None:
         """The job is over, and its client is about to close."""
 
-    def waiting(self, what: str | None) -> None:
+    def waiting(self, what: Waiting | None) -> None:
         """Called again and again, with what the job waits for at that moment."""

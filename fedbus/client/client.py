@@ -14,20 +14,21 @@ from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import SILENCE, State
-from fedbus_core.protocol.operator import Census, Verb
+from fedbus_core.protocol.operator import DeviceList, Verb
+from fedbus_core.protocol.reasons import WaitCode, Waiting
 from fedbus_core.settings.job import Job
 
 LOOK_SECONDS = 0.2  # between looks at what no message announces, such as silence
 WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
-CENSUS_SECONDS = 1.0  # before a page is asked for again
-CENSUS_TRIES = 10  # a dead server is struck off well before
-LEADER = "a leader. Start one with `fedbus coordinator`, or check --fleet"
+PAGE_SECONDS = 1.0  # before a page is asked for again
+PAGE_TRIES = 10  # the leader drops a dead server well before
+LEADER_CURE = "Start one with `fedbus coordinator`, or check --fleet"
 
 Answer = Callable[[str | None], None]
 
 
 class Client:
-    """Use it with `async with`.
+    """A connection to a fleet, for `async with`.
 
     It gives up after `patience` seconds without a broker (None: never), and after `timeout`
     seconds without a leader and servers. `on_look` is told again and again what it waits for, and
@@ -36,20 +37,20 @@ class Client:
 
     def __init__(
         self,
-        link: ConnectionOptions,
+        connection: ConnectionOptions,
         *,
         patience: float | None = 0,
         timeout: float = WAIT_SECONDS,
-        on_look: Callable[[str | None], None] = lambda _: None,
+        on_look: Callable[[Waiting | None], None] = lambda _: None,
     ) -> None:
-        self.link = link
+        self.connection = connection
         self.on_state: Callable[[State], None] = lambda _: None
         self._patience, self._timeout, self._on_look = patience, timeout, on_look
-        self._seat = link.seat()
-        self._operator = Operator(self._seat.id, link.topics)
+        self._seat = connection.seat()
+        self._operator = Operator(self._seat.id, connection.topics)
         self._operator.on_state = self._on_state
-        self._pages: dict[str, Census] = {}  # the last from each server
-        self._operator.on_census = self._on_census
+        self._pages: dict[str, DeviceList] = {}  # the last from each server
+        self._operator.on_device_list = self._on_device_list
         self._shell = self._seat.connection.shell([self._operator], patience=patience)
         self._news = asyncio.Event()
 
@@ -79,11 +80,13 @@ class Client:
         return self._operator.state or self._operator.stored
 
     @property
-    def waiting(self) -> str | None:
+    def waiting(self) -> Waiting | None:
         """What this client or the fleet waits for."""
         if not self._operator.connected:
-            return f"the broker at {self.link.endpoint}"
-        return LEADER if (state := self.state) is None else state.waiting
+            return Waiting(code=WaitCode.BROKER, what=f"the broker at {self.connection.endpoint}")
+        if (state := self.state) is None:
+            return Waiting(code=WaitCode.LEADER, what="a leader", cure=LEADER_CURE)
+        return state.reason
 
     async def until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
         """Whether the condition came true in time."""
@@ -155,7 +158,7 @@ class Client:
 
     async def fetch(self, blob: Blob, name: str | None = None) -> Buffer | None:
         """None if no server holds it."""
-        self.link.require("operator")
+        self.connection.require("operator")
         outcome: list[Buffer | None] = []
         servers: set[str] = set()
 
@@ -175,28 +178,28 @@ class Client:
         await self._attend(has_ended, self._is_ready)
         return outcome[0]
 
-    async def census(self, server: str, after: str) -> Census | None:
+    async def list_devices(self, server: str, after: str) -> DeviceList | None:
         """The server's page of devices after this id. None if the server has gone."""
-        self.link.require("operator")
+        self.connection.require("operator")
 
-        def page() -> Census | None:
+        def page() -> DeviceList | None:
             heard = self._pages.get(server)
             return heard if heard and heard.after == after else None
 
         self._pages.pop(server, None)
-        for _ in range(CENSUS_TRIES):
+        for _ in range(PAGE_TRIES):
             if server not in (await self.staffed()).servers:
                 return None
-            self._shell.call(self._operator, self._operator.ask_census, server, after)
-            if await self.until(page, CENSUS_SECONDS):
+            self._shell.call(self._operator, self._operator.ask_device_list, server, after)
+            if await self.until(page, PAGE_SECONDS):
                 return page()
         raise FedbusError(
             f"Server {server} does not list its devices. Check that the broker lets this user "
-            f"read {self.link.topics.census('+')}."
+            f"read {self.connection.topics.census('+')}."
         )
 
     async def _ask(self, action: Callable[[Answer], object]) -> None:
-        self.link.require("operator")
+        self.connection.require("operator")
         answers: list[str | None] = []
 
         def done(refusal: str | None) -> None:
@@ -214,9 +217,10 @@ class Client:
             if self._patience is not None:  # the shell gives up by itself, and knows the cause
                 await self.until(lambda: done() or self._operator.connected)
             if not await self.until(lambda: done() or able(), self._timeout):
+                what = self.waiting.text if self.waiting else "its servers"
                 raise FedbusError(
-                    f"Fleet {self.link.fleet_name!r} is still waiting, after {self._timeout:g} s, "
-                    f"for {self.waiting or 'its servers'}."
+                    f"Fleet {self.connection.fleet_name!r} is still waiting, after "
+                    f"{self._timeout:g} s, for {what}."
                 )
             await self.until(lambda: done() or not able())
 
@@ -225,9 +229,9 @@ class Client:
         return bool(state and state.settled and any(not s.trouble for s in state.servers.values()))
 
     def _is_stuck(self) -> bool:
-        return bool(self.state and self.state.step and self.state.waiting)
+        return bool(self.state and self.state.step and self.state.reason)
 
-    def _on_census(self, server: str, page: Census) -> None:
+    def _on_device_list(self, server: str, page: DeviceList) -> None:
         self._pages[server] = page
         self._news.set()
 

@@ -71,7 +71,7 @@ def merge(reports: Iterable[DeviceReport], job: str | None) -> list[DeviceRow]:
 
 async def _ask(client: Client, server: str) -> list[DeviceReport]:
     found: list[DeviceReport] = []
-    while page := await client.census(server, found[-1][1].id if found else ""):
+    while page := await client.list_devices(server, found[-1][1].id if found else ""):
         found += [(page.site, view) for view in page.devices]
         if not (page.more and page.devices):
             break

@@ -42,7 +42,7 @@ class HistoryFeed:
                 recovered = bool(self.history.lines) and self.history.lines[0].job == job.id
                 told = min(job.round, self.history.last_round) if recovered else 0
                 self.history = JobHistory(key, [])
-            after, kit = self.history.last_round, self._client.link.kit
+            after, kit = self.history.last_round, self._client.connection.kit
             if kit and kit.role == "viewer":  # it may not fetch, so it starts at the last line
                 after = max(after, job.round - 1)
             follower = Follower(self._client, job.id, after)

@@ -20,7 +20,7 @@ async def all_jobs(client: Client) -> AsyncIterator[JobState]:
             raise FedbusError(
                 f"No server that is online holds the jobs before {job.name!r}. See `fedbus status`."
             )
-        job = JobState.model_validate_json(bytes(data))
+        job = JobState.decode(data)
 
 
 async def find_job(client: Client, wanted: str | None) -> JobState:

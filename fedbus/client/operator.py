@@ -6,11 +6,11 @@ from random import Random
 from typing import Any
 
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.job_state import JobState
+from fedbus_core.job_state import NewJob
 from fedbus_core.machine.machine import Publish
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import SILENCE, State, Summary
-from fedbus_core.protocol.operator import Census, CensusQuery, Command, Query, Refusal, Verb
+from fedbus_core.protocol.operator import Command, DeviceList, DeviceListQuery, Query, Refusal, Verb
 from fedbus_core.protocol.topics import Peer, Topics
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.settings.job import Job
@@ -22,6 +22,8 @@ REPEAT_SECONDS = 0.5
 
 @dataclass(slots=True)
 class SentCommand:
+    """A command that repeats until it is answered, with the blobs that it names."""
+
     command: Command
     blobs: Mapping[str, Buffer]
     done: Callable[[str | None], None]  # with the reason, if it is refused
@@ -29,6 +31,8 @@ class SentCommand:
 
 
 class Operator(Role):
+    """The role behind every command that talks to a fleet. It gives one command at a time."""
+
     def __init__(self, id: str, topics: Topics, random: Random | None = None) -> None:
         super().__init__(Peer("operator", id), topics, random)
         self.state: State | None = None
@@ -36,14 +40,14 @@ class Operator(Role):
         self.stored: State | None = None  # the broker's retained copy, which may be from any time
         self.on_state: Callable[[], None] = lambda: None
         self.on_summary: Callable[[Summary], None] = lambda _: None
-        self.on_census: Callable[[str, Census], None] = lambda server, page: None
+        self.on_device_list: Callable[[str, DeviceList], None] = lambda server, page: None
         self.fetcher = Fetcher(self)
-        self._hears_census = False
-        self._uplink = Sender(self)
-        self._errand: SentCommand | None = None
+        self._hears_device_lists = False
+        self._sender = Sender(self)
+        self._sent: SentCommand | None = None
         self.handle(State, self._on_state)
         self.handle(Summary, lambda _, summary: self.on_summary(summary))
-        self.handle(Census, lambda server, page: self.on_census(server.id, page))
+        self.handle(DeviceList, lambda server, page: self.on_device_list(server.id, page))
         self.handle(Refusal, self._on_refusal)
         self.handle(Pull, self._on_pull)
         self.handle(Chunk, self._on_chunk)
@@ -57,12 +61,12 @@ class Operator(Role):
 
     def on_connect(self) -> None:
         super().on_connect()
-        topics, self._hears_census = self.topics, False
+        topics, self._hears_device_lists = self.topics, False
         self.subscribe(topics.inbox(self.me, "+", "+"), topics.round("+", "summary"), topics.state)
         self.publish(topics.command(self.me.id), Query())
         self.fetcher.resume()
-        if self._errand and self._errand.blobs:
-            self._uplink.on_connect()
+        if self._sent and self._sent.blobs:
+            self._sender.on_connect()
 
     def on_stop(self) -> None:
         self.stopped = True
@@ -74,11 +78,11 @@ class Operator(Role):
 
     def tick(self) -> None:
         self.fetcher.tick()
-        self._uplink.tick()
-        if (errand := self._errand) and self.due(errand.repeat_at):
-            self.publish(self.topics.command(self.me.id), errand.command)
-            errand.repeat_at = self.now + REPEAT_SECONDS
-            self.wake(errand.repeat_at)
+        self._sender.tick()
+        if (sent := self._sent) and self.due(sent.repeat_at):
+            self.publish(self.topics.command(self.me.id), sent.command)
+            sent.repeat_at = self.now + REPEAT_SECONDS
+            self.wake(sent.repeat_at)
 
     def submit(
         self,
@@ -89,23 +93,18 @@ class Operator(Role):
         fleet_size: int | None = None,
     ) -> str:
         """Returns the job's id."""
-        model, record = Blob.of(weights), self.state.committed if self.state else None
-        previous = record.job.model_dump_json().encode() if record and record.job else None
-        submission = JobState(
+        submission = NewJob(
             id=self.nonce(),
             name=job.name,
+            requires=job.requires(),
             rounds=job.rounds,
             seed=job.seed,
             settings=job.round,
             brief=Blob.of(brief),
-            weights=model,
-            initial=model,
-            previous=Blob.of(previous) if previous else None,
+            weights=Blob.of(weights),
             fleet_size=fleet_size,
         )
-        blobs = {submission.brief.digest: brief, model.digest: weights}
-        if previous and submission.previous:
-            blobs[submission.previous.digest] = previous
+        blobs = {submission.brief.digest: brief, submission.weights.digest: weights}
         self.command("submit", done, submission=submission, blobs=blobs)
         return submission.id
 
@@ -115,12 +114,12 @@ class Operator(Role):
         blob = Blob.of(data)
         self.command("revoke", done, revoked=blob, blobs={blob.digest: data})
 
-    def ask_census(self, server: str, after: str = "") -> None:
-        """The page goes to `on_census`. Ask again if it does not come."""
-        if not self._hears_census:
+    def ask_device_list(self, server: str, after: str = "") -> None:
+        """The page goes to `on_device_list`. Ask again if it does not come."""
+        if not self._hears_device_lists:
             self.subscribe(self.topics.census("+"))
-            self._hears_census = True
-        self.tell(Peer("server", server), CensusQuery(after=after))
+            self._hears_device_lists = True
+        self.tell(Peer("server", server), DeviceListQuery(after=after))
 
     def command(
         self,
@@ -135,13 +134,12 @@ class Operator(Role):
         command = Command(
             id=self.nonce(),
             verb=verb,
-            job=record.job.id if record and record.job else None,
             after=record.command if record else None,
             **content,
         )
-        self._errand = SentCommand(command, blobs or {}, done)
+        self._sent = SentCommand(command, blobs or {}, done)
         if blobs:
-            self._uplink.on_connect()
+            self._sender.on_connect()
         self.tick()
 
     def fetch(
@@ -156,28 +154,28 @@ class Operator(Role):
     def _on_state(self, _: Peer, state: State) -> None:
         last = self.state
         if last and (state.ballot, state.sequence) <= (last.ballot, last.sequence):
-            if self.now - self.state_at < SILENCE:  # or the fleet has begun anew
+            if self.now - self.state_at < SILENCE:  # after a silence it may be a new fleet's
                 return
         self.state, self.state_at = state, self.now
-        errand, record = self._errand, state.committed
-        if errand and record and state.settled and record.command == errand.command.id:
-            self._finish(errand, None)
+        sent, record = self._sent, state.committed
+        if sent and record and state.settled and record.command == sent.command.id:
+            self._finish(sent, None)
         self.on_state()
 
     def _on_refusal(self, _: Peer, refusal: Refusal) -> None:
-        if self._errand and self._errand.command.id == refusal.command:
-            self._finish(self._errand, refusal.reason)
+        if self._sent and self._sent.command.id == refusal.command:
+            self._finish(self._sent, refusal.reason)
 
-    def _finish(self, errand: SentCommand, refused: str | None) -> None:
-        self._errand = None
-        errand.done(refused)
+    def _finish(self, sent: SentCommand, refused: str | None) -> None:
+        self._sent = None
+        sent.done(refused)
 
     def _on_pull(self, server: Peer, pull: Pull) -> None:
-        data = self._errand.blobs.get(pull.name) if self._errand else None
+        data = self._sent.blobs.get(pull.name) if self._sent else None
         if data is None:
             self.tell(server, Missing(name=pull.name))
         elif server.role == "server":
-            self._uplink.send(self.inbox(server), pull, data)
+            self._sender.send(self.inbox(server), pull, data)
 
     def _on_chunk(self, server: Peer, chunk: Chunk) -> None:
         self.fetcher.on_chunk(server, chunk)

@@ -6,8 +6,9 @@ from typing import Any
 
 from fedbus.client.client import Client
 from fedbus.client.history import newest_metrics
-from fedbus_core.job_state import JobState
+from fedbus_core.job_state import SCORE, JobState
 from fedbus_core.protocol.control import HEARTBEAT, OpenRound, State, Summary
+from fedbus_core.protocol.reasons import Alert, Waiting
 
 LEADER_SECONDS = 2 * HEARTBEAT
 
@@ -23,7 +24,7 @@ async def read_status(client: Client) -> FleetStatus:
 
 def status_of(client: Client) -> FleetStatus:
     """As it stands now, with no wait."""
-    place = {"fleet": client.link.fleet_name, "broker": str(client.link.endpoint)}
+    place = {"fleet": client.connection.fleet_name, "broker": str(client.connection.endpoint)}
     if state := client.state:
         return place | describe(state)
     return place | {
@@ -39,8 +40,7 @@ def status_of(client: Client) -> FleetStatus:
         "progress": None,
         "released": None,
         "metrics": {},
-        "waiting": client.waiting,
-        "warnings": [],
+        **_reasons(client.waiting, ()),
         "last_known": client.last_known and describe(client.last_known),
     }
 
@@ -65,8 +65,7 @@ def describe(state: State) -> FleetStatus:
         "released": released
         and {"job": released.job, "round": released.round, "digest": released.weights.digest},
         "metrics": newest_metrics(job) if job else {},
-        "waiting": state.waiting,
-        "warnings": list(state.warnings),
+        **_reasons(state.reason, state.alerts),
     }
 
 
@@ -90,8 +89,17 @@ def describe_job(job: JobState) -> dict[str, Any]:
     return known | {"time": ended, "digest": job.weights.digest, "metrics": newest_metrics(job)}
 
 
+def _reasons(waiting: Waiting | None, alerts: Sequence[Alert]) -> dict[str, Any]:
+    return {
+        "waiting": waiting.text if waiting else None,
+        "waiting_code": waiting.code if waiting else None,
+        "warnings": [alert.text for alert in alerts],
+        "warning_codes": [alert.code for alert in alerts],
+    }
+
+
 def _stage(opening: OpenRound) -> str:
-    if opening.duty == "score":
+    if opening.duty == SCORE:
         return "scoring"
     if opening.trigger is None:
         return "admitting"

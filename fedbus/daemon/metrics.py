@@ -16,7 +16,7 @@ from fedbus_coordinator.leader import Leader
 from fedbus_coordinator.round.round import Round
 from fedbus_core.job_state import JobState, Phase
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import PACING, Summary
+from fedbus_core.protocol.control import Summary
 from fedbus_fl_server.server import Server
 
 # A name after "fedbus_", the help text, and the value or else a label with a value for each.
@@ -24,6 +24,8 @@ Reading = tuple[str, str, float | tuple[str, Mapping[str, float]]]
 
 
 class Readings(Collector):
+    """Gives Prometheus the metrics of one process's roles."""
+
     def __init__(self, roles: Sequence[Role], fleet: str) -> None:
         self._roles, self._fleet = roles, fleet
 
@@ -60,7 +62,7 @@ def _server(server: Server) -> Iterator[Reading]:
     yield "server_devices_online", "Devices online on its broker.", len(roster.online)
     yield "server_devices_known", "Those and the ones that have left.", len(roster.devices)
     yield "server_round", "The last round in its checkpoint.", job.round if job else 0
-    admitted = len(round.admission.admitted) if round else 0
+    admitted = round.participants.requests if round else 0
     yield "server_requests", "Requests that it has received in the open round.", admitted
 
 
@@ -74,7 +76,7 @@ def _fleet(coordinator: Coordinator, leader: Leader) -> Iterator[Reading]:
     phases = {name: name == (job.phase if job else "idle") for name in ("idle", *get_args(Phase))}
     yield "job_phase", "1 for the job's present phase.", ("phase", phases)
     waiting = leader.waiting
-    stuck = bool(job and job.active and waiting and waiting != PACING)
+    stuck = bool(job and job.active and waiting and not waiting.routine)
     yield "job_waiting", "1 while the job waits for something that `fedbus status` names.", stuck
     if round := leader.round:
         yield from _open_round(round, coordinator.now)
@@ -95,8 +97,7 @@ def _job(job: JobState) -> Iterator[Reading]:
     yield "job_rounds", "Rounds that the job is to commit.", job.rounds
     yield "job_rounds_committed", "Rounds committed.", job.committed
     yield "job_rounds_skipped", "Rounds skipped.", job.round - job.committed
-    skips = job.measures.skips if job.measures else 0
-    yield "job_rounds_skipped_in_a_row", "Rounds skipped since the last commit.", skips
+    yield "job_rounds_skipped_in_a_row", "Rounds skipped since the last commit.", job.skips
     yield "model_metric", "The model's newest scores.", ("name", newest_metrics(job))
     if not job.line:
         return

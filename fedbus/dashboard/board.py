@@ -14,6 +14,7 @@ from fedbus.client.history_feed import HistoryFeed, JobHistory
 from fedbus.client.status import FleetStatus, gauges, status_of
 from fedbus.dashboard.document import rows
 from fedbus_core.errors import FedbusError
+from fedbus_core.protocol.reasons import AlertCode
 
 DEVICES_SHOWN = 100
 ROUNDS_AT_ONCE = 2000  # in one answer, so that a long history holds up no other thread
@@ -23,6 +24,8 @@ LAST_LOOK_SECONDS = 5.0
 
 
 class Board:
+    """All that the page shows, kept current by a client and read by the web server's thread."""
+
     def __init__(self, *, of_run: bool = False) -> None:
         self._of_run = of_run
         self._client: Client | None = None
@@ -33,9 +36,9 @@ class Board:
         self._wanted = False  # someone has looked at the devices since the last census
 
     @asynccontextmanager
-    async def following(self, link: ConnectionOptions) -> AsyncIterator[None]:
+    async def following(self, connection: ConnectionOptions) -> AsyncIterator[None]:
         """Afterwards the board keeps the last that it saw."""
-        async with Client(link, patience=None, timeout=math.inf) as client:
+        async with Client(connection, patience=None, timeout=math.inf) as client:
             self._client, self._chronicle = client, (feed := HistoryFeed(client))
             history = asyncio.create_task(feed.follow())
             census = asyncio.create_task(self._keep_counting(client))
@@ -54,22 +57,24 @@ class Board:
     def live(self, key: str | None, held: int) -> dict[str, Any]:
         """For a page that holds that many lines of the history with that key."""
         client = self._client
-        volume = self._chronicle.history if self._chronicle else JobHistory(None, [])
-        start = held if key == volume.key and 0 <= held <= len(volume.lines) else 0
-        lines = volume.lines[start : start + ROUNDS_AT_ONCE]
+        history = self._chronicle.history if self._chronicle else JobHistory(None, [])
+        start = held if key == history.key and 0 <= held <= len(history.lines) else 0
+        lines = history.lines[start : start + ROUNDS_AT_ONCE]
         source = "live" if client is None or client.connected else "no broker"
         status = self._last or (status_of(client) if client else None)
         if status and self._of_run:  # nobody starts a standby for a run
-            warnings = [text for text in status["warnings"] if "One more failure" not in text]
-            status = status | {"warnings": warnings}
+            alerts = zip(status["warning_codes"], status["warnings"], strict=True)
+            kept = [alert for alert in alerts if alert[0] != AlertCode.NO_SPARE]
+            codes, texts = [code for code, _ in kept], [text for _, text in kept]
+            status = status | {"warning_codes": codes, "warnings": texts}
         return {
             "source": "ended" if self._last else source,
             "status": status,
-            "gauges": status and gauges(status, volume.lines),
-            "key": volume.key,
+            "gauges": status and gauges(status, history.lines),
+            "key": history.key,
             "start": start,
             "rounds": rows(lines),
-            "more": start + len(lines) < len(volume.lines),
+            "more": start + len(lines) < len(history.lines),
         }
 
     def devices(self, text: str) -> dict[str, Any]:

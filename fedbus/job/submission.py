@@ -27,8 +27,7 @@ class Submission:
         """Which tensors train, and what becomes of the others."""
         tensors = self.brief.manifest.tensors
         counts = {tensor.name: tensor.count for tensor in tensors}
-        if self.brief.plan:
-            counts |= {name: array.size for name, array in self.brief.plan.frozen_weights().items()}
+        counts |= {name: array.size for name, array in self.brief.frozen_weights().items()}
         groups = {
             "Trained": [tensor.name for tensor in tensors if tensor.kind == TensorKind.TRAINED],
             "Statistics": [
@@ -45,7 +44,7 @@ class Submission:
 def prepare(job: Job, folder: Path) -> Submission:
     """`folder` is where the job file lies."""
     path = folder / Path(job.model.file).expanduser()
-    if path.suffix.lower() != ".onnx":
+    if not job.model.is_onnx:
         weights = read_weights(path)
         if job.model.freeze:
             raise FedbusError(

@@ -6,14 +6,13 @@ from fedbus.job.submission import Submission
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
-from fedbus_core.tensors.weights import Weights
 
 
 def warm_start(submission: Submission, earlier: Brief, buffer: Buffer) -> Submission:
     """The submission with the earlier job's weights, also in tensors that either job freezes."""
     brief, source = submission.brief, repr(earlier.job.name)
     learned = earlier.manifest.unpack(buffer)
-    old, frozen = _frozen(earlier) | learned, _frozen(brief)
+    old, frozen = earlier.frozen_weights() | learned, brief.frozen_weights()
     new = frozen | brief.manifest.unpack(submission.weights)
     # A fixed tensor that neither job trains or freezes is a constant of the graph, and is kept.
     constants = frozen.keys() - submission.frozen - learned.keys()
@@ -49,7 +48,3 @@ def warm_start(submission: Submission, earlier: Brief, buffer: Buffer) -> Submis
         notes.append("That model was trained with another [data] mean and scale.")
     brief = brief.model_copy(update={"plan": plan})
     return replace(submission, brief=brief, weights=brief.manifest.pack(old), notes=notes)
-
-
-def _frozen(brief: Brief) -> Weights:
-    return brief.plan.frozen_weights() if brief.plan else {}

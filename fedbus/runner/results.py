@@ -69,7 +69,7 @@ def conclude(
                 file.write(report(status, lines))
         else:
             write_model(path, brief, buffer, metrics)
-    frozen = brief.plan.frozen_weights() if brief.plan else {}
+    frozen = brief.frozen_weights()
     weights = frozen | brief.manifest.unpack(bytearray(buffer))
     history = [line.model_dump(exclude_none=True) for line in lines]
     return RunResult(history, weights, metrics, paths)

@@ -74,7 +74,7 @@ def run(
     settings, folder = _read(job)
     data, test, out = (None if p is None else Path(p).expanduser() for p in (data, test, out))
     trainers = Trainers(trainer, evaluate)
-    is_onnx = settings.model.file.lower().endswith(".onnx")
+    is_onnx = settings.model.is_onnx
     _check_options(trainers, is_onnx, data, split, devices, servers)
     evaluator = Evaluator(test, trainers.custom()) if test else None
     model_file = folder / Path(settings.model.file).expanduser()

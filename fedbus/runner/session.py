@@ -17,39 +17,42 @@ from fedbus.runner.watchdog import Watchdog, explain
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.protocol.control import Summary
+from fedbus_core.protocol.reasons import Waiting
 from fedbus_core.values import MetricValues
 
 if TYPE_CHECKING:
-    from fedbus_fl_server.round.proposal import Evaluator
+    from fedbus_fl_server.kinds.kind import Evaluate
 
 
 @dataclass
 class Session:
-    link: ConnectionOptions
+    """Submits a run's job, follows its rounds, and fetches its model."""
+
+    connection: ConnectionOptions
     daemons: Daemons
     devices: Devices
     submission: Submission
     watcher: Watcher
-    judge: "Evaluator | None"  # one that cannot be sent to the servers
+    evaluate: "Evaluate | None"  # one that cannot be sent to the servers
 
     async def run(self) -> tuple[Buffer, list[Summary], FleetStatus]:
         """The final weights, the history, and the fleet's status with those weights' metrics."""
         brief, weights = self.submission.brief, self.submission.weights
         watchdog = Watchdog(brief.job.round, self.daemons, self.devices.trainers)
 
-        def on_look(waiting: str | None) -> None:
+        def on_look(waiting: Waiting | None) -> None:
             self.devices.check()
             watchdog.on_look(waiting, client.state)
             if watchdog.started and waiting:
-                self.watcher.waiting(waiting.partition(". ")[0])  # its cure is for a fleet
+                self.watcher.waiting(waiting.model_copy(update={"cure": ""}))  # that is for a fleet
             else:
                 self.watcher.waiting(None)
 
         def servers_are_up() -> bool:
             return bool(client.state and client.state.servers.keys() >= {*self.daemons.servers})
 
-        client = Client(self.link, patience=BROKER_SECONDS, timeout=math.inf, on_look=on_look)
-        async with client, self.devices, self.watcher.beside(self.link):
+        client = Client(self.connection, patience=BROKER_SECONDS, timeout=math.inf, on_look=on_look)
+        async with client, self.devices, self.watcher.beside(self.connection):
             await client.until(servers_are_up)  # so that they hear each hello, with no roll call
             await self.devices.connect(brief.job.round.tags)
             id = await client.submit(brief.job, brief.encode(), weights, len(self.devices.trainers))
@@ -58,7 +61,7 @@ class Session:
             follower, lines = Follower(client, id), []
             explained: set[str] = set()
             async for line in follower:
-                if self.judge:
+                if self.evaluate:
                     model = await self._fetch(client, Blob(digest=line.digest, size=len(weights)))
                     line = line.model_copy(
                         update={"metrics": line.metrics | await self._test(model)}
@@ -79,9 +82,9 @@ class Session:
             return model, lines, status_of(client) | {"metrics": metrics}
 
     async def _test(self, model: Buffer) -> MetricValues:
-        if self.judge is None:
+        if self.evaluate is None:
             return {}
-        return dict(await asyncio.to_thread(self.judge, self.submission.brief, model))
+        return dict(await asyncio.to_thread(self.evaluate, self.submission.brief, model))
 
     def _explain_faults(self, line: Summary, explained: set[str]) -> None:
         """Once for each kind. History has only the kind, since the text may quote data."""

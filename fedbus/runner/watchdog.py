@@ -1,4 +1,4 @@
-"""A fleet waits for better times. In a run nobody will come to help, so it ends with the cause."""
+"""Ends a run that cannot go on, with the cause. A fleet would wait for its operator instead."""
 
 import traceback
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from time import monotonic
 from fedbus.runner.daemons import COORDINATOR, Daemons
 from fedbus.runner.trainers import DeviceTrainer
 from fedbus_coordinator.round import thresholds
-from fedbus_coordinator.waiting import RECOVER
 from fedbus_core.errors import DeviceError, FedbusError
-from fedbus_core.protocol.control import PACING, State, Summary
+from fedbus_core.protocol.control import State, Summary
+from fedbus_core.protocol.reasons import AlertCode, Waiting
 from fedbus_core.settings.round import RoundSettings
 
 HOPELESS_SKIPS = 3  # in a row, where every device that tried has failed
@@ -49,31 +49,32 @@ def explain(error: BaseException) -> str:
 
 
 class Watchdog:
+    """Raises when a daemon has died, a wait does not end, or rounds keep being skipped."""
+
     def __init__(
         self, settings: RoundSettings, daemons: Daemons, trainers: Mapping[str, DeviceTrainer]
     ) -> None:
         self.started = False
         self._settings, self._daemons, self._trainers = settings, daemons, trainers
         self._skips = 0
-        self._waiting: str | None = None
+        self._waiting: Waiting | None = None
         self._waiting_since = self._looked = 0.0
 
-    def on_look(self, waiting: str | None, state: State | None) -> None:
+    def on_look(self, waiting: Waiting | None, state: State | None) -> None:
         now = monotonic()
-        if waiting != self._waiting or waiting in (None, PACING):
+        if waiting != self._waiting or waiting is None or waiting.routine:
             self._waiting, self._waiting_since = waiting, now
         if now - self._looked < 0.1:
             return
         self._looked, ended = now, self._daemons.ended()
-        stuck = RECOVER in (waiting or "") or ended.keys() >= set(self._daemons.servers)
+        stuck = (waiting and waiting.needs_recovery) or ended.keys() >= set(self._daemons.servers)
         if ended and (stuck or COORDINATOR in ended or not self.started):
             causes = "; ".join(f"{id} {cause}" for id, cause in list(ended.items())[:2])
             raise FedbusError(f"The run cannot go on: {causes}.")
-        if now - self._waiting_since > LONGEST_WAIT:
-            warnings = state.warnings if state else ()
-            trouble = "".join(f" {text}" for text in warnings if " is out: " in text)
-            what = (waiting or "").partition(". ")[0]
-            raise FedbusError(f"The run has waited {LONGEST_WAIT:g} s for {what}.{trouble}")
+        if waiting and now - self._waiting_since > LONGEST_WAIT:
+            alerts = state.alerts if state else ()
+            trouble = "".join(f" {a.text}" for a in alerts if a.code == AlertCode.SERVER_OUT)
+            raise FedbusError(f"The run has waited {LONGEST_WAIT:g} s for {waiting.what}.{trouble}")
 
     def on_line(self, line: Summary) -> None:
         self._waiting_since = monotonic()

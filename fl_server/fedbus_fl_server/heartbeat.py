@@ -1,25 +1,30 @@
-"""A server's reports to the leader: at once when it has to act, else a few times a second."""
+"""A server's reports to the leader."""
 
 from itertools import islice
 
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import HEARTBEAT, Report, ServerView, State
+from fedbus_core.protocol import features
+from fedbus_core.protocol.control import HEARTBEAT, MOST_NAMED, Report, ServerView, State
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.devices.roster import Roster
+from fedbus_fl_server.job import ActiveJob
+from fedbus_fl_server.round.participants import Stage
 from fedbus_fl_server.round.round import Round
 
 COUNT_SECONDS = 0.02  # between reports that only bring the counts up to date
 
 
 class Heartbeat:
+    """Reports at once what the leader waits to hear, counts soon after, and else each second."""
+
     def __init__(self, role: Role, site: str, roster: Roster, replica: Replica) -> None:
-        self.leaving = False
         self._role, self._site, self._roster, self._replica = role, site, roster, replica
+        self._leaving = False
         self._sequence = 0
         self._connected_at = self._sent_at = 0.0
         self._milestones: object = None
         self._counts: object = None
-        self._answered: object = None  # the last draw that all invited devices have answered
+        self._answered: object = None  # the last selection that all invited devices have answered
 
     def on_connect(self) -> None:
         self._connected_at, self._milestones = self._role.now, None
@@ -28,46 +33,47 @@ class Heartbeat:
         """A coordinator is new, or behind."""
         self._counts = None
 
-    def report(self, state: State | None, round: Round | None) -> None:
+    def leave(self) -> None:
+        """Ask to be taken off the voters."""
+        self._leaving = True
+
+    def report(self, state: State | None, job: ActiveJob | None) -> None:
         role = self._role
         if not role.connected or self._replica.vote is None:
             return
-        milestones, counts = self._read_milestones(round), self._read_counts(round)
+        round = job.round if job and job.round and job.round.opening else None
+        milestones, counts = self._read_milestones(job, round), self._read_counts(round)
         pause = HEARTBEAT if counts == self._counts else COUNT_SECONDS
         if milestones == self._milestones and not role.due(self._sent_at + pause):
             return
         self._milestones, self._counts, self._sent_at = milestones, counts, role.now
         role.wake(role.now + HEARTBEAT)
-        self._send(state, round)
+        self._send(state, job, round)
 
-    def _read_milestones(self, round: Round | None) -> object:
-        """What the leader is waiting to hear."""
-        vote = self._replica.vote
-        assert vote
-        own = (
-            vote.promised,
-            vote.accepted,
-            self._replica.stored,
-            self._replica.trouble,
-            self.leaving,
-        )
+    def _read_milestones(self, job: ActiveJob | None, round: Round | None) -> object:
+        """Changes whenever something happens that the leader is waiting to hear."""
+        replica = self._replica
+        assert replica.vote
+        votes = replica.vote.promised, replica.vote.accepted, replica.stored
+        own = votes, replica.trouble, replica.refused, job and job.unreadable, self._leaving
         if round is None or round.opening is None:
             return own, self._answered, False
-        opening, admission, intake = round.opening, round.admission, round.intake
-        if not admission.pending or opening.short:
-            self._answered = round.ballot, round.number, opening.draw, len(admission.passed)
-        all_claimed = len(admission.owing) == len(intake.open)
-        return own, self._answered, bool(intake.held) and (opening.claims_wanted, all_claimed)
+        opening, count = round.opening, round.participants.count
+        if not count(Stage.INVITED) or opening.shortfall:
+            self._answered = round.ballot, round.number, opening.selection, count(Stage.PASSED)
+        limits_awaited = bool(count(Stage.HELD)) and (
+            opening.stats_wanted,
+            not count(Stage.WORKING),
+        )
+        return own, self._answered, limits_awaited
 
     def _read_counts(self, round: Round | None) -> object:
         own = len(self._roster.online), self._roster.eligibility.everyone, set(self._replica.holds)
-        if round is None or round.opening is None:
+        if round is None:
             return own
-        admission = round.admission
-        invited = admission.uninvited, len(admission.pending), len(admission.admitted)
-        return own, invited, len(admission.owing), len(round.intake.open), bool(round.sealed)
+        return own, round.uninvited, round.participants.counts(), bool(round.sealed)
 
-    def _send(self, state: State | None, round: Round | None) -> None:
+    def _send(self, state: State | None, active: ActiveJob | None, round: Round | None) -> None:
         role, replica = self._role, self._replica
         assert replica.vote
         vote, own = replica.vote, replica.vote.committed
@@ -75,6 +81,9 @@ class Heartbeat:
         if own and state and state.committed and state.committed.id == own.id:
             if state.ballot == vote.promised and state.settled:
                 vote = vote.model_copy(update={"committed": None})
+        unreadable = dict([replica.refused] if replica.refused else [])
+        if active and active.unreadable:
+            unreadable[active.id] = active.unreadable
         self._sequence += 1
         view = ServerView(
             round=job.round if job else None,
@@ -83,19 +92,22 @@ class Heartbeat:
             devices=len(self._roster.online),
             eligible=self._roster.count_candidates(),
             trouble=replica.trouble,
-            copied=tuple(islice(self._roster.copied, 10)),
+            copied=tuple(islice(self._roster.copied, MOST_NAMED)),
+            lacking=self._roster.lacking(),
             dropped=role.dropped.total(),
         )
         report = Report(
             session=role.session,
             sequence=self._sequence,
+            features=features.OF_DAEMONS,
             vote=vote,
             holds=tuple(sorted(replica.holds)),
             intact=replica.intact,
+            unreadable=unreadable,
             view=view,
             age=role.now - self._connected_at,
             reloads=replica.reloads,
-            leaving=self.leaving,
-            progress=round.progress() if round else None,
+            leaving=self._leaving,
+            counts=round.counts() if round else None,
         )
         role.publish(role.topics.report(*role.me), report)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from random import Random
 
 from fedbus_core import limits
-from fedbus_core.blob import Blob
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import (
@@ -18,7 +17,7 @@ from fedbus_core.protocol.control import (
     State,
 )
 from fedbus_core.protocol.device import Announcement, Decline, Request, Status
-from fedbus_core.protocol.operator import CensusQuery
+from fedbus_core.protocol.operator import DeviceListQuery
 from fedbus_core.protocol.topics import Peer, Topics, check_id
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.transfer.sender import Sender
@@ -26,18 +25,15 @@ from fedbus_fl_server.aggregation.privacy import Entropy
 from fedbus_fl_server.checkpoints.archive import Archive
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.checkpoints.store import KEEP, Store
-from fedbus_fl_server.devices.eligibility import Eligibility
-from fedbus_fl_server.devices.listing import census
+from fedbus_fl_server.devices.listing import list_devices
 from fedbus_fl_server.devices.releases import Releases
 from fedbus_fl_server.devices.roster import Roster
 from fedbus_fl_server.heartbeat import Heartbeat
-from fedbus_fl_server.reception import Reception
-from fedbus_fl_server.round.exchange import Exchange
-from fedbus_fl_server.round.proposal import Evaluator, Primary
+from fedbus_fl_server.job import ActiveJob
+from fedbus_fl_server.kinds.kind import Evaluate, Host
+from fedbus_fl_server.kinds.table import read_brief
 from fedbus_fl_server.round.round import Round
-from fedbus_fl_server.station import Station
 from fedbus_fl_server.transfer.blob_server import BlobServer
-from fedbus_fl_server.transfer.sketches import Sketches
 
 ROUND_TICK = 0.1
 IDLE_TICK = 1.0
@@ -45,6 +41,8 @@ HAND_OVER_SECONDS = 3.0
 
 
 class Server(Role):
+    """Follows the leader's state: it stores each record, and takes part in each round."""
+
     def __init__(
         self,
         id: str,
@@ -54,7 +52,7 @@ class Server(Role):
         site: str = "default",
         keep: int = KEEP,
         largest_chunk: int = limits.CHUNK_BYTES,
-        judge: Evaluator | None = None,
+        evaluate: Evaluate | None = None,
         clock: Callable[[], float] = time.time,
         entropy: Entropy = os.urandom,
         random: Random | None = None,
@@ -62,21 +60,14 @@ class Server(Role):
         super().__init__(Peer("server", id), topics, random)
         self.site = check_id(site, "the name of a site")
         self.roster = Roster(self)
-        self.uplink = Sender(self, largest_chunk)
-        self.replica = Replica(self, Store(folder, keep), self._follow)
-        self.exchange: Exchange | None = None
-        self._sketches = Sketches(self, self._follow)
-        self._library = BlobServer(self, folder, self.replica, self._sketches, self.uplink)
+        self.replica = Replica(self, Store(folder, keep), read_brief, self._follow)
+        self.job: ActiveJob | None = None
+        self._folder, self._host = folder, Host(evaluate, clock, entropy)
+        self._sender = Sender(self, largest_chunk)
+        self._blob_server = BlobServer(self, folder, self.replica, self._sender)
         self._archive = Archive(self, folder, self._peers)
         self._releases = Releases(self, self.roster)
-        self._reporter = Heartbeat(self, site, self.roster, self.replica)
-        self._station = Station(
-            self, folder, self.roster, self.uplink, self._library, self._sketches, self._advance
-        )
-        self._reception = Reception(self._station, self.replica, self._releases)
-        self._primary = Primary(judge, clock, entropy)
-        self._restricted_by: object = None
-        self._revoked: Blob | None = None
+        self._heartbeat = Heartbeat(self, site, self.roster, self.replica)
         self._state: State | None = None
         self._state_at = 0.0
         self._leaderless = False
@@ -87,17 +78,17 @@ class Server(Role):
         self.handle(Offer, self._on_offer)
         self.handle(Proposal, self._on_proposal)
         self.handle(Status, self._on_status)
-        self.handle(Request, self._reception.on_request)
-        self.handle(Decline, self._reception.on_decline)
-        self.handle(Announcement, self._reception.on_announcement)
+        self.handle(Request, self._on_request)
+        self.handle(Decline, self._on_decline)
+        self.handle(Announcement, self._on_announcement)
         self.handle(Pull, self._on_pull)
         self.handle(Chunk, self._on_chunk)
         self.handle(Missing, self._on_missing)
-        self.handle(CensusQuery, self._on_census_query)
+        self.handle(DeviceListQuery, self._on_device_list_query)
 
     @property
     def round(self) -> Round | None:
-        return self._reception.round
+        return self.job.round if self.job else None
 
     def on_start(self) -> None:
         self.replica.load()
@@ -119,8 +110,8 @@ class Server(Role):
         self._state_at = self.now
         self.say(online=True)
         self.roster.on_connect()
-        self.uplink.on_connect()
-        self._reporter.on_connect()
+        self._sender.on_connect()
+        self._heartbeat.on_connect()
         self.replica.fetcher.resume()
         self.tick()
 
@@ -131,24 +122,24 @@ class Server(Role):
         if sender.role == "device":
             if sender.id in self.roster.revoked:
                 return
-            if not retained:
-                self._reception.count_bytes(len(payload))
-            elif isinstance(message, Status):
+            if retained and isinstance(message, Status):
                 self.roster.on_retained(sender.id, message)
+            elif not retained and (round := self.round):
+                round.count_upload(len(payload))
         if not retained:
             self.dispatch(sender, message)
             self._advance()
 
     def on_stop(self) -> None:
-        self._reporter.leaving, self._stop_by = True, self.now + HAND_OVER_SECONDS
+        self._stop_by = self.now + HAND_OVER_SECONDS
+        self._heartbeat.leave()
         self._advance()
 
     def tick(self) -> None:
         self.wake(self.now + (ROUND_TICK if self.round else IDLE_TICK))
         self.replica.tick()
         if self.connected:
-            lasting = self.roster, self.uplink, self._releases, self._archive
-            for part in (*lasting, self.round, self.exchange):
+            for part in (self.roster, self._sender, self._releases, self._archive, self.job):
                 if part:
                     part.tick()
             leaderless = self.now - self._state_at > SILENCE
@@ -159,80 +150,50 @@ class Server(Role):
         self._advance()
 
     def _follow(self) -> None:
-        """Bring the round into line with the leader's state and the checkpoint."""
+        """Bring all parts into line with the leader's state and this server's checkpoint."""
         state, replica = self._state, self.replica
-        if self.round and not self.round.is_for(replica.job):
-            self._drop_round()
-        if state is None:
-            self._advance()
-            return
-        ready = replica.ready_for(state)
-        if ready:
-            self._restrict_roster()
+        self._follow_job()
+        ready = state is not None and replica.ready_for(state)
+        if state and state.committed and ready:
+            self.roster.follow(state.committed, replica.blobs)
             self._archive.follow(replica.job)
-        if not (ready and self._join_round(state)) and self.round:
-            self.round.suspend()
-            self._close_exchange()
-        working = [id for id, s in state.servers.items() if s.site == self.site and not s.trouble]
-        # A step that waits may have lost its quorum, and then the record may be stale.
-        stuck = state.step and not state.step.round and state.waiting
-        settled = state.committed if ready and state.settled and not stuck else None
-        self._releases.follow(settled.released if settled else None, working)
+        if self.job and state and state.committed and state.step and ready and self._in(state):
+            self.job.join(state.ballot, state.committed, state.step)
+            self.wake(self.now + ROUND_TICK)
+        elif self.job:
+            self.job.suspend()
+        if state:
+            self._follow_releases(state, ready)
         self._advance()
 
-    def _restrict_roster(self) -> None:
-        job, record, blobs = self.replica.job, self.replica.committed, self.replica.blobs
-        if (key := job and (job.id, job.ledger)) != self._restricted_by:
-            self._restricted_by = key
-            self.roster.restrict(Eligibility(job, blobs))
-        if record and record.revoked and record.revoked != self._revoked:
-            self._revoked = record.revoked
-            self.roster.revoke(frozenset(str(blobs[record.revoked.digest], "latin-1").split()))
+    def _follow_job(self) -> None:
+        job = self.replica.job
+        if self.job and not (job and job.id == self.job.id):
+            self.job.drop_round()
+            self.job = None
+        if self.job and job:
+            self.job.follow(job)
+        elif job and self.replica.has(self.replica.committed):
+            parts = self._folder, self.roster, self.replica, self._sender, self._blob_server
+            self.job = ActiveJob(self, job, self._host, *parts, self._follow, self._advance)
 
-    def _join_round(self, state: State) -> bool:
-        """Whether this server takes part in an open round."""
-        base, step, brief = state.committed, state.step, self.replica.brief
-        member = step.servers.get(self.me.id) if step else None
-        if not (base and base.job and brief and step and step.round and member):
-            return False
-        model = self.replica.blobs[base.job.weights.digest]
-        if (member.session, member.reloads) != (self.session, self.replica.reloads):
-            return False
-        if not self._sketches.prepare(base.job, brief, model):
-            return False
-        round = last = self.round
-        if round and round.ballot != state.ballot:
-            self._close_exchange()
-            if not round.admission.stays_home(round.site_servers(step)):
-                self._drop_round()
-                round = None
-        if round is None:
-            round = Round(self._station, base.job, step.round.duty, brief, model)
-            round.opened = last.opened if last else self.now
-            self._reception.open(round)
-            self.wake(self.now + ROUND_TICK)
-        round.follow(state.ballot, step, step.round)
-        if self.exchange is None:
-            self.exchange = Exchange(self, round, base, step, self.replica, self._primary)
-        return True
+    def _in(self, state: State) -> bool:
+        """Whether the open round counts on this server as it is now."""
+        member = state.step.servers.get(self.me.id) if state.step and state.step.round else None
+        own = self.session, self.replica.reloads
+        return member is not None and (member.session, member.reloads) == own
 
-    def _close_exchange(self) -> None:
-        if self.exchange:
-            self.exchange.close()
-        self.exchange = None
-
-    def _drop_round(self) -> None:
-        if self.round:
-            self.round.close()
-        self._reception.round = None
-        self._close_exchange()
+    def _follow_releases(self, state: State, ready: bool) -> None:
+        working = [id for id, s in state.servers.items() if s.site == self.site and not s.trouble]
+        # Without a quorum, a newer record may exist that takes a release back.
+        stuck = state.reason and state.reason.needs_recovery
+        settled = state.committed if ready and state.settled and not stuck else None
+        self._releases.follow(settled.released if settled else None, working)
 
     def _advance(self) -> None:
-        if self.round:
-            self.round.advance()
-        if self.exchange:
-            self.exchange.advance()
-        self._reporter.report(self._state, self.round)
+        if self.job:
+            self.job.advance()
+        self._heartbeat.report(self._state, self.job)
         if self._stop_by is not None and not self.stopped:
             if self._handed_over() or self.due(self._stop_by):
                 super().on_stop()
@@ -247,46 +208,63 @@ class Server(Role):
     def _on_state(self, _: Peer, state: State) -> None:
         last, vote = self._state, self.replica.vote
         if vote and state.ballot < vote.promised:
-            self._reporter.hurry()
+            self._heartbeat.hurry()
         elif last is None or (state.ballot, state.sequence) > (last.ballot, last.sequence):
             self._state, self._state_at = state, self.now
             self.replica.follow(state)
             self._follow()
 
-    def _on_first_trigger(self, _: Peer, trigger: FirstTrigger) -> None:
-        if round := self._reception.round_of(trigger):
-            round.on_first_trigger(trigger)
+    def _on_first_trigger(self, leader: Peer, trigger: FirstTrigger) -> None:
+        if self.job:
+            self.job.on_first_trigger(leader, trigger)
 
     def _on_second_trigger(self, _: Peer, trigger: SecondTrigger) -> None:
         self.replica.commit(trigger.record)
         self._follow()
 
     def _on_offer(self, server: Peer, offer: Offer) -> None:
-        if self.exchange and self._reception.round_of(offer):
-            self.exchange.on_offer(server.id, offer)
+        if self.job:
+            self.job.on_offer(server, offer)
 
     def _on_proposal(self, server: Peer, proposal: Proposal) -> None:
         if server != self.me:
             self.replica.offer(proposal.ballot, proposal.record, {})
 
     def _on_status(self, sender: Peer, status: Status) -> None:
-        if sender.role == "device":
-            self._reception.on_status(sender.id, status)
-        else:
-            self._reporter.hurry()
+        if sender.role != "device":
+            self._heartbeat.hurry()
+        elif status.online:
+            fresh = self.roster.on_hello(sender.id, status)
+            self._releases.on_hello(sender.id, fresh)
+            if fresh and self.round:
+                self.round.on_reconnect(sender.id)
+        elif self.roster.on_goodbye(sender.id, status) and self.round:
+            self.round.on_goodbye(sender.id, bool(status.clean))
+
+    def _on_request(self, device: Peer, request: Request) -> None:
+        if self.roster.hear(device.id) and self.job:
+            self.job.on_request(device, request)
+
+    def _on_decline(self, device: Peer, decline: Decline) -> None:
+        if self.roster.hear(device.id) and self.job:
+            self.job.on_decline(device, decline)
+
+    def _on_announcement(self, device: Peer, announcement: Announcement) -> None:
+        if self.roster.hear(device.id) and self.job:
+            self.job.on_announcement(device, announcement)
 
     def _on_pull(self, sender: Peer, pull: Pull) -> None:
-        if sender.role == "device":
-            self._reception.on_pull(sender, pull)
-        elif sender.role == "operator":
-            self._library.serve_operator(sender, pull)
+        if sender.role == "operator":
+            self._blob_server.serve_operator(sender, pull)
+        elif sender.role == "server":
+            self._blob_server.serve(sender, pull, self.job.offered if self.job else {})
+        elif self.job:
+            self.job.on_pull(sender, pull)
         else:
-            self._library.serve(sender, pull, self.exchange.blobs if self.exchange else {})
+            self._blob_server.serve_device(sender, pull, {})
 
     def _on_chunk(self, sender: Peer, chunk: Chunk) -> None:
-        if sender.role == "device":
-            self._reception.on_chunk(sender, chunk)
-        elif not (self.exchange and self.exchange.on_chunk(sender, chunk)):
+        if not (self.job and self.job.on_chunk(sender, chunk)):
             self.replica.fetcher.on_chunk(sender, chunk)
             self._archive.fetcher.on_chunk(sender, chunk)
 
@@ -294,8 +272,8 @@ class Server(Role):
         self.replica.fetcher.on_missing(sender, missing)
         self._archive.fetcher.on_missing(sender, missing)
 
-    def _on_census_query(self, _: Peer, query: CensusQuery) -> None:
-        page = census(self.roster, self.site, query.after, self.uplink.chunk, self.now)
+    def _on_device_list_query(self, _: Peer, query: DeviceListQuery) -> None:
+        page = list_devices(self.roster, self.site, query.after, self._sender.chunk, self.now)
         self.publish(self.topics.census(self.me.id), page)
 
     def _peers(self) -> list[Peer]:

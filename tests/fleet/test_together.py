@@ -62,7 +62,10 @@ def test_every_feature_in_one_job_whose_primary_is_killed(tmp_path):
 
     assert len(history) == ROUNDS and len({line["primary"] for line in history}) > 1
     assert any(line["late"] for line in history)
-    (stored,) = {(server.state / f"blob-{job.ledger.digest}").read_bytes() for server in servers}
+    (stored,) = {
+        (server.state / f"blob-{job.sections['participations'].digest}").read_bytes()
+        for server in servers
+    }
     by_key = {int(entry["key"]): int(entry["count"]) for entry in entries(stored)}
     counts = np.array([by_key[sampling.key(id)] for id in IDS])
     assert counts.sum() == sum(line["updates"] for line in history)

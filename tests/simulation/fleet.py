@@ -14,7 +14,9 @@ from fedbus_core.protocol.topics import Topics
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Manifest
 from fedbus_edge_client.agent import Agent
+from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_fl_server.round.participants import Stage
 from fedbus_fl_server.server import Server
 from tests.simulation.world import Process, World
 
@@ -38,7 +40,7 @@ class Fleet:
         self.tags = options.pop("tags", {})
         self.hosted = options.pop("hosted", False)
         self.seconds = lambda device, round: 0.0  # that training takes
-        self.allowance = lambda device, disk: None
+        self.device_limits = lambda device, disk: None
         self.trainings = Counter()  # by device, life and round
         self.watched = []  # (time, topic, fields) of every trigger and summary
         self.servers = [self.add_server(f"s{n}", **options) for n in range(servers)]
@@ -73,11 +75,11 @@ class Fleet:
 
         def build(disk, random):
             trainer, tags = CustomTrainer(train, self.evaluate), self.tags.get(id, ())
-            options = {"folder": disk, "tags": tags, "allowance": self.allowance(id, disk)}
+            options = {"folder": disk, "tags": tags, "device_limits": self.device_limits(id, disk)}
             return [Agent(id, TOPICS, trainer, random=random, **options)]
 
         def work_seconds(work):
-            trains = getattr(getattr(work.run, "func", None), "__name__", "") == "perform"
+            trains = getattr(getattr(work.run, "func", None), "__func__", None) is LocalUpdate.run
             training = trains and work.run.args[0].duty == "train"
             return quick(work) + (self.seconds(id, work.run.args[0].round) if training else 0)
 
@@ -136,7 +138,14 @@ class Fleet:
     @staticmethod
     def admitted(server, round):
         own = server.machine.round if server.alive else None
-        return own.admission.admitted if own and own.number == round else set()
+        return set(own.participants.admitted()) if own and own.number == round else set()
+
+    @staticmethod
+    def counted(server):
+        """In its open round."""
+        return {
+            participant.id for participant in server.machine.round.participants.at(Stage.COUNTED)
+        }
 
     def servers_agree(self):
         working = [s.machine for s in self.servers if s.alive and s.machine.me.id in self.members]

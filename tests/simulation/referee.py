@@ -113,8 +113,8 @@ class Referee:
 
     def _check_ledger(self, lines):
         job = self.fleet.job
-        if job.ledger:
-            counts = entries(self.fleet.blob(job.ledger))["count"]
+        if blob := job.sections.get("participations"):
+            counts = entries(self.fleet.blob(blob))["count"]
             require(counts.sum() == sum(line["updates"] for line in lines), "the ledger is wrong")
             require(not job.budget or counts.max() <= job.budget.participations, "overspent")
 

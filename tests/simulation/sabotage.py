@@ -4,7 +4,7 @@ from fedbus_coordinator.consensus import quorum
 from fedbus_coordinator.coordinator import Coordinator
 from fedbus_core.consensus.vote import Ballot
 from fedbus_fl_server.aggregation.round_stats import RoundStats
-from fedbus_fl_server.round.participants import Admission
+from fedbus_fl_server.round.round import Round
 
 
 def fencing(patch):
@@ -26,7 +26,7 @@ def majority(patch):
 
 def once_only(patch):
     """A server keeps its sum even when its devices have moved to another."""
-    patch(Admission, "stays_home", lambda self, servers: True)
+    patch(Round, "stays_home", lambda self, servers: True)
     patch(RoundStats, "counts_twice", lambda self: False)
 
 

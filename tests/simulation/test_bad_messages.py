@@ -46,7 +46,7 @@ def test_garbage_oversized_and_other_versions_are_counted_and_dropped():
         b"\xdd\xff\xff\xff\xff",
         b'{"v":1,"type":"state"}',
         b'{"v":1,"type":[]}',
-        b'{"v":2,"type":"state"}',
+        b'{"v":9,"type":"state"}',
         bytes(limits.MESSAGE_BYTES + 1),
     ]
     fleet = Fleet(servers=2, coordinators=2)

@@ -236,7 +236,7 @@ def test_a_checkpoint_of_a_later_format_is_refused_and_left_alone():
     fleet["s0"].kill()
     disk = fleet["s0"].disk
     name = newest_checkpoint(disk)
-    disk.files[name] = disk.files[name].replace(b"fedbus 1 ", b"fedbus 2 ", 1)
+    disk.files[name] = disk.files[name].replace(b"fedbus 2 ", b"fedbus 3 ", 1)
     before = dict(disk.files)
     with pytest.raises(FedbusError, match="newer Fedbus"):
         fleet.start().world.run(1)

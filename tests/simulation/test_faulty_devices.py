@@ -8,7 +8,8 @@ import pytest
 
 from fedbus import Result
 from fedbus_core.blob import Blob
-from fedbus_edge_client.round.local_update import LocalUpdate, Outcome
+from fedbus_edge_client.kinds.kind import Update
+from fedbus_edge_client.round.local_update import LocalUpdate
 from tests.simulation.fleet import Fleet, add_one, number
 
 CENTRES = np.random.default_rng(0).normal(size=(4, 16)) * 0.6
@@ -102,16 +103,16 @@ def test_a_faulty_device_that_reports_first_does_not_set_the_limits():
     [([9e9] * 4, "wrong_norm"), ([np.nan] * 4, "not_finite"), ([1] * 5, "wrong_shape")],
 )
 def test_the_server_checks_an_update_against_its_announcement(monkeypatch, content, reason):
-    perform = LocalUpdate.perform
+    run = LocalUpdate.run
 
     def lie(self, *arguments):
-        outcome = perform(self, *arguments)
-        if self._device != "d0" or not outcome.update:
+        outcome = run(self, *arguments)
+        if self._device != "d0" or not outcome.data:
             return outcome
         data = np.array(content, np.float32).tobytes()
-        return Outcome(outcome.announcement.model_copy(update={"update": Blob.of(data)}), data)
+        return Update(outcome.announcement.model_copy(update={"update": Blob.of(data)}), data)
 
-    monkeypatch.setattr(LocalUpdate, "perform", lie)
+    monkeypatch.setattr(LocalUpdate, "run", lie)
     fleet = Fleet()
     assert [line["refused"] for line in fleet.run(2)] == [{reason: 1}] * 2
     assert fleet.weights()["w"].tolist() == [2] * 4

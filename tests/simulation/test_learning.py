@@ -165,14 +165,14 @@ def test_noise_has_the_stated_spread_whoever_reports_and_however_many_servers():
     assert w.std() == pytest.approx(noise * 0.5 / 5, rel=0.02)
     assert w.mean() == pytest.approx(4 * 0.5 / 200 / 5, rel=0.1)
     assert (line["updates"], line["examples"], line["metrics"], fleet.job.scores) == (4, 0, {}, {})
-    assert fleet.job.measures.typical is None
+    assert fleet.job.previous_round.baseline is None
 
 
 def test_a_device_whose_budget_is_spent_is_not_invited_and_history_shows_epsilon():
     accounting = pytest.importorskip("dp_accounting")
     fleet = Fleet(servers=2, devices=12)
     history = fleet.run(50, job=private(participations=3), devices=4, over_select=1.0)
-    ledger = entries(fleet["s0"].disk.files[f"blob-{fleet.job.ledger.digest}"])
+    ledger = entries(fleet["s0"].disk.files[f"blob-{fleet.job.sections['participations'].digest}"])
     counts = [sum(device == f"d{n}" for device, _, _ in fleet.trainings) for n in range(12)]
     assert sorted(ledger["count"]) == sorted(counts) and max(counts) == 3
     assert len(history) < 12 and "privacy budget" in fleet.job.notice

@@ -53,7 +53,7 @@ def test_a_revoked_device_stops_counting_in_the_open_round():
     fleet.start().submit(2)
     fleet.reach(1)
     fleet.world.run(5)
-    assert any("d0" in server.machine.round.intake.outcomes for server in fleet.servers)
+    assert any("d0" in fleet.counted(server) for server in fleet.servers)
     answers = fleet.ask(lambda operator, done: operator.revoke(["d0"], done))
     assert [line["updates"] for line in fleet.finish()] == [3, 3]
     assert answers == [None]
@@ -79,10 +79,10 @@ def test_a_copied_id_is_reported_by_name_and_a_reboot_is_not():
 def test_a_device_trains_only_while_its_condition_holds():
     fleet = Fleet()
 
-    def allowance(device, disk):
+    def device_limits(device, disk):
         return DeviceLimits(lambda: device != "d0" or bool(fleet.triggers("second", 1)))
 
-    fleet.allowance = allowance
+    fleet.device_limits = device_limits
     history = fleet.run(2)
     assert [(line["updates"], line["closed_by"]) for line in history] == [
         (3, "count"),
@@ -94,11 +94,11 @@ def test_a_device_trains_only_while_its_condition_holds():
 def test_a_device_keeps_to_its_daily_bytes_through_a_reboot():
     fleet, sent = Fleet(), []
 
-    def allowance(device, disk):
+    def device_limits(device, disk):
         limit = 500_000 if device == "d0" else None
         return DeviceLimits(daily_bytes=limit, folder=disk, clock=lambda: fleet.world.now + day[0])
 
-    fleet.allowance, day = allowance, [0]
+    fleet.device_limits, day = device_limits, [0]
     fleet.world.observers.append(lambda p, _, payload: p.name == "d0" and sent.append(len(payload)))
     fleet.start().submit(6, {"w": np.zeros(25_000, np.float32)}, min_seconds=2)
     fleet.wait(lambda: fleet.triggers("second", 3))
@@ -119,11 +119,11 @@ def test_the_census_lists_every_device_in_pages():
     fleet.world.run(1)
     fleet["d3"].kill()
     operator, pages = fleet.operator.machine, []
-    operator.on_census = lambda server, page: pages.append(page)
+    operator.on_device_list = lambda server, page: pages.append(page)
     while not pages or pages[-1].more:
         count, after = len(pages), pages[-1].devices[-1].id if pages else ""
         fleet.world.run(0.1)
-        fleet.operator.call(operator, operator.ask_census, "s0", after)
+        fleet.operator.call(operator, operator.ask_device_list, "s0", after)
         fleet.wait(lambda count=count: len(pages) > count)
     devices = {device.id: device for page in pages for device in page.devices}
     assert len(pages) > 2 and len(devices) == 70
@@ -169,5 +169,5 @@ def test_resume_goes_on_with_a_fleet_that_has_shrunk():
 
 def test_devices_that_declined_are_asked_again():
     fleet = Fleet()
-    fleet.allowance = lambda device, disk: DeviceLimits(lambda: fleet.world.now > 1000)
+    fleet.device_limits = lambda device, disk: DeviceLimits(lambda: fleet.world.now > 1000)
     assert fleet.run(1)[-1]["time"] < 1035

@@ -68,8 +68,8 @@ def test_slow_devices_fill_their_links_and_hold_up_no_fast_one():
     fleet.seconds = lambda device, round: 50 if number(device) >= 6 else 0  # mid-way through theirs
     fleet.start().submit(1, model(5 * MB), seconds=600)
     fleet.reach(1)
-    began, intake = fleet.world.now, fleet["s0"].machine.round.intake
-    fleet.wait(lambda: {"d6", "d7"} <= intake.outcomes.keys())
+    began = fleet.world.now
+    fleet.wait(lambda: {"d6", "d7"} <= fleet.counted(fleet["s0"]))
     assert fleet.world.now - began < 53
     [line] = fleet.finish()
     assert line["updates"] == 8
@@ -129,6 +129,7 @@ def test_abandoned_uploads_leave_nothing_behind():
     fleet["d0"].rate = 100_000
 
     def footprint():
+        server.machine.replica.store.prune()  # which may be half a second behind
         files = {n: data for n, data in server.disk.files.items() if not n.startswith("history")}
         return len(files), len(server.machine.replica.blobs), len(server.machine.roster.devices)
 

@@ -1,12 +1,14 @@
 """A coordinator daemon's vote. It stores records, and no models."""
 
 from collections.abc import Callable
+from functools import partial
 
+from fedbus_core.consensus.record import VoterId
 from fedbus_core.consensus.vote import Vote
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
-from fedbus_core.machine.stored import Damaged, frame, unframe
+from fedbus_core.machine.stored import Damaged
 from fedbus_core.protocol.control import State
 
 FILE = "vote"
@@ -14,6 +16,8 @@ RETRY_SECONDS = 5.0
 
 
 class Witness:
+    """A voter that breaks the tie among an even number of servers."""
+
     def __init__(self, role: Role, folder: Folder, changed: Callable[[], None]) -> None:
         self.vote: Vote | None = None  # as it is on disk
         self._role, self._folder, self._changed = role, folder, changed
@@ -21,16 +25,13 @@ class Witness:
         self._writing = False
         self._retry_at = 0.0
 
-    def _new_voter(self) -> Vote:
-        return Vote(voter=f"coordinator:{self._role.me.id}:{self._role.nonce()}")
-
     def load(self) -> None:
         fresh = self._new_voter()
 
         def read() -> Vote:
             try:
                 if FILE in self._folder.names():
-                    return Vote.model_validate_json(unframe(FILE, self._folder.read(FILE)))
+                    return Vote.from_file(FILE, self._folder.read(FILE))
             except Damaged:
                 self._role.log.error("the stored vote is damaged; going on as a new voter")
             except OSError as error:
@@ -43,27 +44,25 @@ class Witness:
         self._state = state
         self._advance()
 
+    def _new_voter(self) -> Vote:
+        return Vote(voter=VoterId.of(self._role.me, self._role.nonce()))
+
     def _advance(self) -> None:
-        state, vote = self._state, self.vote
-        if not state or not vote or self._writing or self._role.now < self._retry_at:
+        state, old = self._state, self.vote
+        if not state or not old or self._writing or self._role.now < self._retry_at:
             return
-        if state.ballot < vote.promised:
+        if state.ballot < old.promised:
             return
-        record, step = state.committed, state.step
-        if record and not record.related(vote.committed):
-            vote = self._new_voter()  # what it forgets here, it must not vouch for there
-        new = vote.promise(state.ballot)
-        must_write = state.ballot > vote.promised
-        if record and record.supersedes(vote.committed):
-            new = new.learn(record)
-            must_write |= not record.routine_after(vote.committed)
-        if step and step.witness and step.proposal and new.can_accept(state.ballot, step.proposal):
-            new, must_write = new.accept(step.proposal), True
-        if must_write:
+        committed, step = state.committed, state.step
+        # To join another fleet it forgets its promises, so it must not vote under its old name.
+        new = old if committed is None or committed.related(old.committed) else self._new_voter()
+        proposal = step.proposal if step and step.witness else None
+        while further := new.next(state.ballot, committed, proposal):
+            new = further
+        if _must_write(old, new):
             self._writing = True
-            parts = frame(new.model_dump_json().encode())
-            write = self._folder.write
-            self._role.work(lambda: write(FILE, *parts), lambda _: self._written(new), self._failed)
+            write = partial(self._folder.write, FILE, *new.to_file())
+            self._role.work(write, lambda _: self._written(new), self._failed)
 
     def _written(self, vote: Vote) -> None:
         self.vote, self._writing = vote, False
@@ -75,3 +74,11 @@ class Witness:
             raise error
         self._writing, self._retry_at = False, self._role.now + RETRY_SECONDS
         self._role.log.error("cannot store a vote; free the state folder's disk", error=str(error))
+
+
+def _must_write(old: Vote, new: Vote) -> bool:
+    """A round's commit alone can wait, since the next proposal puts it on disk."""
+    record = new.committed
+    if new is not old and record and record.routine_after(old.committed):
+        return new != old.learn(record)
+    return new is not old

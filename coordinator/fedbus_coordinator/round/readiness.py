@@ -5,22 +5,26 @@ from collections.abc import Collection
 from fedbus_coordinator import waiting
 from fedbus_coordinator.round import thresholds
 from fedbus_core.job_state import JobState
+from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import Report, ServerView
+from fedbus_core.protocol.reasons import Waiting
 
 SETTLE_SECONDS = 2.0  # round 1 opens when the number of devices has stood for this long
 ROLLCALL_SECONDS = 3.0  # for a server that has just connected to learn of the devices
 RETURN_SECONDS = 20.0  # for devices to come back after an outage
-LONGEST_BACK_OFF = 10.0
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0  # after a skipped round
 
 
 def by_site(servers: Collection[Report]) -> dict[str, ServerView]:
-    """Every server hears all devices on its broker, so the best informed speaks for it."""
+    """Each server hears all devices on its broker, so the one that counts most speaks for it."""
     views = sorted((server.view for server in servers), key=lambda v: (v.devices, -v.eligible))
     return {view.site: view for view in views}
 
 
 class Readiness:
+    """Counts the devices of all sites, and says what the next round waits for."""
+
     def __init__(self, role: Role) -> None:
         self.online = 0
         self.connected = 0  # of those, the ones that the job may invite
@@ -34,10 +38,12 @@ class Readiness:
         if connected != self.connected:
             self.connected, self._changed = connected, self._role.now
 
-    def waiting_for(self, job: JobState, servers: Collection[Report], ended: float) -> str | None:
+    def waiting_for(
+        self, job: JobState, servers: Collection[Report], ended: float
+    ) -> Waiting | None:
         """What the next round waits for, if anything. `ended` is when the last one did."""
-        settings, previous, connected = job.settings, job.measures, self.connected
-        if job.phase == "running":
+        settings, previous, connected = job.settings, job.previous_round, self.connected
+        if not job.closing:
             wanted = thresholds.updates_wanted(settings, previous, connected)
             needed = thresholds.min_updates(settings, previous, wanted)
             if previous is None:
@@ -46,16 +52,16 @@ class Readiness:
                 return waiting.few_devices(job, self.online, connected, needed)
         sites, young = by_site(servers), [s.view for s in servers if s.age < ROLLCALL_SECONDS]
         if any(view.devices < sites[view.site].devices for view in young):
-            return "a new server to hear from the devices"
+            return waiting.ROLLCALL
         if previous is None:
             if job.fleet_size or self._role.due(self._changed + SETTLE_SECONDS):
                 return None
-            return f"the number of devices to settle: {connected} online"
+            return waiting.devices_to_settle(connected)
         age = max(server.age for server in servers)
         after_outage = age < RETURN_SECONDS and ended < self._role.now - age
         if after_outage and self.online < previous.connected:
-            return f"devices to come back: {self.online} of {previous.connected} online"
-        back_off = min(0.1 * 2 ** min(previous.skips, 10), LONGEST_BACK_OFF)
-        if previous.skips and not self._role.due(ended + back_off):
-            return "a moment, after a skipped round"
+            return waiting.devices_to_return(self.online, previous.connected)
+        pause = backoff(previous.skips, FIRST_PAUSE, LONGEST_PAUSE)
+        if previous.skips and not self._role.due(ended + pause):
+            return waiting.AFTER_A_SKIP
         return None

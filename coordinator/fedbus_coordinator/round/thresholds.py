@@ -17,14 +17,14 @@ SERVER_LINK = 50_000_000  # bytes a second, for the traffic of all devices toget
 def updates_wanted(settings: RoundSettings, previous: PreviousRound | None, connected: int) -> int:
     if settings.devices != "auto":
         return settings.devices
-    # A share of the devices that were admitted, not connected, would shrink to nothing.
+    # Of the devices connected. A share of those admitted would shrink from round to round.
     fleet = (previous.connected if previous else 0) or connected
     share = max(FEWEST_WANTED, math.ceil(round(settings.fraction * fleet, 6)))
     return max(1, min(fleet, share, limits.DEVICES_IN_ROUND))
 
 
 def min_updates(settings: RoundSettings, previous: PreviousRound | None, wanted: int) -> int:
-    """Follows the most ever wanted, so that an outage leaves no handful to rewrite the model."""
+    """Half of the most ever wanted, so that in an outage a few devices cannot rewrite the model."""
     if settings.min_updates != "auto":
         return settings.min_updates
     return math.ceil(max(wanted, previous.most_wanted if previous else 0) / 2)

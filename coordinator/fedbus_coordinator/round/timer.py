@@ -5,6 +5,8 @@ JITTER_SECONDS = 0.05
 
 
 class Timer:
+    """The time since a round's first request, and when it runs out."""
+
     def __init__(self, seconds: float, now: float) -> None:
         self.seconds = seconds
         self.started = False
@@ -20,7 +22,7 @@ class Timer:
         return self._since + min(self.seconds, self._cut)
 
     def cut_short(self, now: float) -> None:
-        """Half of the updates are in, and late ones lose nothing, so wait for no straggler."""
+        """Half of the updates are in, and late ones can join a later round: end this one soon."""
         self._cut = min(self._cut, STRAGGLER * self.elapsed(now) + JITTER_SECONDS)
 
     def elapsed(self, now: float) -> float:

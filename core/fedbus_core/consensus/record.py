@@ -1,23 +1,59 @@
 """The commit record: what the fleet agrees on. With the blobs that it names, it is a checkpoint."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from pydantic import Field
+from pydantic_core import CoreSchema, core_schema
 
+from fedbus_core import limits
 from fedbus_core.blob import Blob
 from fedbus_core.job_state import JobState
+from fedbus_core.protocol.topics import Peer
 from fedbus_core.release import Edition, Release
 from fedbus_core.values import Count, Id, Value
 
 
+class VoterId(str):
+    """A daemon with one state folder, as "role:id:disk". An emptied folder makes a new voter."""
+
+    @classmethod
+    def of(cls, daemon: Peer, disk: str) -> Self:
+        return cls(f"{daemon.role}:{daemon.id}:{disk}")
+
+    @property
+    def is_server(self) -> bool:
+        return self.startswith("server:")
+
+    @property
+    def id(self) -> str:
+        return self.split(":")[1]
+
+    @property
+    def name(self) -> str:
+        """As a person would say it: "server a"."""
+        role = self.partition(":")[0]
+        return self.id if self.id.startswith(role) else f"{role} {self.id}"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:
+        pattern = f"^(server|coordinator):{limits.ID_PATTERN}:{limits.ID_PATTERN}$"
+        text = core_schema.str_schema(pattern=pattern)
+        return core_schema.no_info_after_validator_function(cls, text)
+
+
+Voters = tuple[VoterId, ...]
+
+
 class Record(Value):
+    """One step of the fleet's history. Each names its parent, and who votes on its child."""
+
     id: Id
     parent: Id | None = None
     # Records of one fleet share a lineage, drawn at the first submit. Recovery may join several.
     lineages: Annotated[tuple[Id, ...], Field(min_length=1)]
     era: tuple[Count, Id] = (0, "0")  # recovery begins a new one, which outranks all before it
     serial: Count = 0
-    voters: tuple[str, ...]
+    voters: Voters
     command: Id | None = None  # the last operator's command that was carried out
     job: JobState | None = None
     released: Release | None = None
@@ -31,12 +67,17 @@ class Record(Value):
         return Edition(self.lineages[0], self.era[0], self.serial + 1, id)
 
     def related(self, other: "Record | None") -> bool:
+        """Whether both are of one fleet."""
         return other is None or not set(self.lineages).isdisjoint(other.lineages)
 
     def supersedes(self, other: "Record | None") -> bool:
         return other is None or (self.position > other.position and self.related(other))
 
-    def child(self, id: str, voters: tuple[str, ...], **changes: object) -> "Record":
+    def follows(self, other: "Record | None") -> bool:
+        """Whether this is the very next record."""
+        return self.parent == (other.id if other else None)
+
+    def child(self, id: str, voters: Voters, **changes: object) -> "Record":
         place = {"id": id, "parent": self.id, "serial": self.serial + 1, "voters": voters}
         return self.model_copy(update=place | changes)
 
@@ -47,10 +88,9 @@ class Record(Value):
 
     def blobs(self) -> list[Blob]:
         """All that a server must hold for this record, besides the history."""
-        job = self.job
-        best = job.best.weights if job and job.best else None
-        sections = (job.optimiser, job.ledger, job.pool, best, job.previous) if job else ()
-        return [*self.models(), *(blob for blob in (*sections, self.revoked) if blob)]
+        job, release = self.job, self.released
+        released = (release.brief, release.weights) if release else ()
+        return [*(job.blobs() if job else ()), *released, *filter(None, [self.revoked])]
 
     def models(self) -> list[Blob]:
         """Of those, what a device may fetch."""

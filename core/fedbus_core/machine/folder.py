@@ -1,4 +1,4 @@
-"""The disk, as the roles see it. Only work calls it; failures are `OSError`."""
+"""The disk, as the roles see it. It blocks, so call it from `Work`. Failures are `OSError`."""
 
 from typing import Protocol
 
@@ -6,6 +6,8 @@ from fedbus_core.blob import Buffer
 
 
 class Folder(Protocol):
+    """A flat folder of files."""
+
     def names(self) -> list[str]: ...
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes: ...

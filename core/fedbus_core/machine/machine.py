@@ -13,6 +13,8 @@ from typing import Any
 
 @dataclass(slots=True)
 class Publish:
+    """Send a message to the broker."""
+
     topic: str
     payload: bytes
     retain: bool = False
@@ -20,19 +22,21 @@ class Publish:
 
 @dataclass(slots=True)
 class Subscribe:
-    """Takes effect before any later publish, and lasts until the connection ends."""
+    """A subscription. It takes effect before any later publish, and ends with the connection."""
 
     filter: str
 
 
 @dataclass(slots=True)
 class Unsubscribe:
+    """End a subscription."""
+
     filter: str
 
 
 @dataclass(slots=True)
 class Work:
-    """`run` is called off the event loop, after the machine's earlier work has run.
+    """Computing or disk access. `run` is called off the event loop, after all earlier work.
 
     Its result goes to `done`, or the `Exception` that it raised to `failed`. Either call is an
     event, and they come in the order of the work. Work runs whether connected or not.
@@ -48,6 +52,8 @@ Effect = Publish | Subscribe | Unsubscribe | Work
 
 
 class Machine(ABC):
+    """A state machine that takes events and leaves effects."""
+
     def __init__(self) -> None:
         self.now = 0.0  # seconds on a monotonic clock
         self.effects: list[Effect] = []

@@ -27,6 +27,8 @@ def _crash(error: Exception) -> NoReturn:
 
 
 class Role(Machine):
+    """A machine that speaks the protocol: an agent, a server, a coordinator or an operator."""
+
     def __init__(self, me: Peer, topics: Topics, random: Random | None = None) -> None:
         super().__init__()
         check_id(me.id, f"the id of a {me.role}")
@@ -63,12 +65,15 @@ class Role(Machine):
             if sender is None or sender.role not in message.senders:
                 raise Dropped("wrong_sender")
         except Dropped as reason:
-            self.dropped[str(reason)] += 1
-            count = self.dropped[str(reason)]
-            if count.bit_count() == 1:  # ever more rarely, so that a flood cannot fill the log
-                self.log.warning("dropped", reason=str(reason), topic=topic[:200], count=count)
+            self.on_dropped(topic, str(reason))
             return None
         return sender, message
+
+    def on_dropped(self, topic: str, reason: str) -> None:
+        self.dropped[reason] += 1
+        count = self.dropped[reason]
+        if count.bit_count() == 1:  # ever more rarely, so that a flood cannot fill the log
+            self.log.warning("dropped", reason=reason, topic=topic[:200], count=count)
 
     def publish(self, topic: str, message: Message | bytes, *, retain: bool = False) -> None:
         payload = message if isinstance(message, bytes) else message.encode()
@@ -94,7 +99,7 @@ class Role(Machine):
         *,
         size: float = math.inf,
     ) -> None:
-        """`size` is the bytes that it touches, for work that never waits."""
+        """For work that never blocks, give `size`, the bytes it touches: small work runs inline."""
         self.effects.append(Work(run, done, failed, size <= LIGHT_BYTES))
 
     def wake(self, when: float) -> None:

@@ -3,7 +3,7 @@
 from fedbus_core.blob import Buffer, digest
 from fedbus_core.errors import FedbusError
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(Exception):
@@ -15,11 +15,18 @@ def frame(content: Buffer) -> tuple[bytes, Buffer]:
     return f"fedbus {FORMAT} {digest(content)}\n".encode(), content
 
 
+def format_of(data: bytes) -> int:
+    """Of a file that `unframe` takes."""
+    return int(data.split(b" ", 2)[1])
+
+
 def unframe(name: str, data: bytes) -> bytes:
     head, _, content = data.partition(b"\n")
     match head.split(b" "):
-        case [b"fedbus", version, checksum] if checksum == digest(content).encode():
-            if version.isdigit() and int(version) > FORMAT:
+        case [b"fedbus", version, checksum] if (
+            version.isdigit() and checksum == digest(content).encode()
+        ):
+            if int(version) > FORMAT:
                 raise FedbusError(
                     f"The state file {name} has format {int(version)}, and this release reads up "
                     f"to {FORMAT}. Install the newer Fedbus that wrote it."

@@ -58,6 +58,8 @@ class Template(Value):
 
 
 class Plan(Value):
+    """The three graphs of a model: for a step of training, for scoring, and for use."""
+
     example: ExampleSpec
     training: Template
     scoring: Template

@@ -2,32 +2,37 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from fedbus_core import limits
 from fedbus_core.blob import Blob
-from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.consensus.vote import Ballot, Vote
-from fedbus_core.job_state import Phase
-from fedbus_core.protocol.device import Duty, RoundMessage
-from fedbus_core.protocol.wire import Message
+from fedbus_core.job_state import Duty, Phase
+from fedbus_core.protocol.device import RoundMessage
+from fedbus_core.protocol.features import Features
+from fedbus_core.protocol.reasons import Alert, Waiting
+from fedbus_core.protocol.wire import RECORDS_VERSION, Message
 from fedbus_core.screening import Baseline
 from fedbus_core.values import Amount, Count, Id, MetricValues, Value
 
 HEARTBEAT = 1.0  # seconds between a server's reports, and between a leader's states
 SILENCE = 5.0  # seconds without one, after which its sender is taken for dead
-PACING = "round.min_seconds to pass"  # the one wait that means nothing is wrong
 EVERYONE = 2**52  # the cut-off above every rank
 MOST_RANKS = 1024  # in one report
-MOST_CLAIMS = 512
+MOST_UPDATE_STATS = 512
+MOST_NAMED = 10  # devices in one warning
 
-Outcome = Literal["committed", "skipped"]
+RoundOutcome = Literal["committed", "skipped"]
 ClosedBy = Literal["count", "timer"]
+SomeDevices = Annotated[tuple[Id, ...], Field(max_length=MOST_NAMED)]
 
 
 class Thresholds(Value):
-    devices: Count  # the first: requests
-    seconds: Amount  # the second
+    """A round's first threshold, in requests, and its second, in seconds."""
+
+    devices: Count
+    seconds: Amount
 
 
 class FirstTrigger(RoundMessage):
@@ -53,7 +58,7 @@ class SecondTrigger(RoundMessage):
     readable = True
 
     ballot: Ballot
-    outcome: Outcome
+    outcome: RoundOutcome
     digest: str
     record: Id
 
@@ -65,7 +70,7 @@ class Summary(RoundMessage):
     senders = ("coordinator",)
     readable = True
 
-    outcome: Outcome
+    outcome: RoundOutcome
     closed_by: ClosedBy
     requests: Count
     updates: Count
@@ -96,14 +101,14 @@ class OpenRound(Value):
     wanted: Count
     min_updates: Count
     connected: Count
-    # The sample. Servers invite up to `cutoff`, and offer their next `short` ranks.
-    draw: Count = 0  # counts the changes to those two
+    # Servers invite devices up to the rank `cutoff`, and report their next `shortfall` ranks.
+    selection: Count = 0  # counts the changes to those two
     cutoff: Count = 0
-    short: Count = 0
-    # The limits. An update past them waits until they are `final`.
-    typical: Baseline | None = None
+    shortfall: Count = 0
+    # An update past the limits that follow from `baseline` waits until those are `final`.
+    baseline: Baseline | None = None
     final: bool = False
-    claims_wanted: bool = False
+    stats_wanted: bool = False  # the leader needs this round's `UpdateStats` to make them final
     trigger: FirstTrigger | None = None
     # For those who watch.
     requests: Count = 0
@@ -112,7 +117,7 @@ class OpenRound(Value):
 
 
 class Member(Value):
-    """A server as a step counts on it. If any of this changes, it may have lost its place."""
+    """A server as a step counts on it. After a new session or a reload it may lack the round."""
 
     session: Id
     site: Id
@@ -124,26 +129,35 @@ class Step(Value):
 
     servers: Annotated[dict[Id, Member], Field(max_length=limits.SERVERS)]
     primary: Id
-    voters: tuple[str, ...]
+    voters: Voters
     round: OpenRound | None = None
     proposal: Record | None = None
     operator: Id | None = None  # holds the proposal's blobs, until the primary has them
+    archived: str | None = None  # with a new job: the blob that its `previous` names
     witness: bool = False  # enough servers hold the proposal, so coordinators may vote for it
 
 
 class ServerView(Value):
+    """What status shows of a server."""
+
     round: Count | None = None
     digest: str | None = None
     site: Id = "default"
     devices: Count = 0  # on its broker
     eligible: Count = 0  # of those, the ones that the job may invite
     trouble: str | None = None
-    copied: Annotated[tuple[Id, ...], Field(max_length=10)] = ()  # ids that two devices use
+    copied: SomeDevices = ()  # ids that two devices use
+    lacking: SomeDevices = ()  # devices without a feature that the job requires
     dropped: Count = 0  # messages that were not of this protocol
 
 
 class State(Message):
-    """All that the leader has decided. It repeats, so that no other message must arrive."""
+    """All that the leader has decided. It repeats, so that no other message must arrive.
+
+    People's programs watch it, so it keeps version 1. A daemon with records of another version
+    would store a record in part, and must find this message malformed instead: ours need `records`,
+    and those of version 1 need a field `session`, which must therefore never come back.
+    """
 
     type = "state"
     senders = ("coordinator",)
@@ -153,56 +167,70 @@ class State(Message):
     phase: Phase | Literal["idle"]
     round: Count
     digest: str | None = None
-    waiting: str | None = None
-    warnings: tuple[str, ...] = ()
+    reason: Waiting | None = None
+    alerts: tuple[Alert, ...] = ()
     leader: Id
     devices_online: Count
     servers: dict[Id, ServerView]
     coordinators: tuple[Id, ...]
+    records: Annotated[int, Field(ge=RECORDS_VERSION, le=RECORDS_VERSION)]
     ballot: Ballot
     sequence: Count
-    session: Id
+    leader_session: Id
     host: Id | None = None  # the server whose process and connection the leader shares
     settled: bool  # a quorum has confirmed that `committed` is the newest record
     step: Step | None = None
     committed: Record | None = None
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def waiting(self) -> str | None:
+        return self.reason.text if self.reason else None
 
-class Progress(Value):
-    """A server's counts in the open round."""
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(alert.text for alert in self.alerts)
+
+
+class RoundCounts(Value):
+    """A server's devices in the open round, by how far they have come."""
 
     ballot: Ballot
     round: Count
-    draw: Count
+    selection: Count  # the last that this server has acted on
     uninvited: Count
     pending: Count  # invited, and not yet heard
     requests: Count
     working: Count  # admitted, with no announcement yet
     owing: Count  # admitted, with no outcome yet
-    claimed: Count
+    announced: Count
     held: Count  # announced past the limits
     updates: Count
     sealed: bool
     ranks: bytes = b""
-    claims: bytes = b""
+    update_stats: bytes = b""
 
 
 class Report(Message):
     """A server's or a coordinator's heartbeat."""
 
     type = "report"
+    v = RECORDS_VERSION
     senders = ("server", "coordinator")
 
     session: Id
     sequence: Count
+    features: Features = ()
     vote: Vote | None = None  # `committed` is left out where it is the leader's
     holds: tuple[Id, ...] = ()  # the records whose blobs are here
     intact: Record | None = None  # after damage: the newest record that recovery could start from
+    unreadable: dict[Id, str] = Field(default_factory=dict)  # jobs, each with the cause
     view: ServerView = ServerView()
     age: Amount = 0  # seconds on this connection
     reloads: Count = 0  # of its state folder
     leaving: bool = False
-    progress: Progress | None = None
+    counts: RoundCounts | None = None
 
     @property
     def member(self) -> Member:
@@ -213,17 +241,19 @@ class Offer(RoundMessage):
     """A sealed aggregate, for the primary to pull."""
 
     type = "offer"
+    v = RECORDS_VERSION
     senders = ("server",)
 
     ballot: Ballot
-    tally: Blob
-    sum: Blob | None = None
+    head: Blob  # the round's counts, and the small part of the aggregate
+    body: Blob | None = None  # its large part
 
 
 class Proposal(Message):
     """The primary's result, for every server to store."""
 
     type = "proposal"
+    v = RECORDS_VERSION
     senders = ("server",)
 
     ballot: Ballot

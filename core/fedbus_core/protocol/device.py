@@ -1,20 +1,20 @@
 """Messages between a device and a server."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from fedbus_core import limits
 from fedbus_core.blob import Blob, Digest
 from fedbus_core.consensus.vote import Ballot
-from fedbus_core.job_state import RoundOf
+from fedbus_core.job_state import Duty, RoundOf
+from fedbus_core.protocol.features import Features
 from fedbus_core.protocol.transfer import ChunkSize, Pull
 from fedbus_core.protocol.wire import Message
 from fedbus_core.release import Edition, Release
 from fedbus_core.screening import Norm, UpdateStats
 from fedbus_core.values import Count, Id, MetricName, Value
 
-Duty = Literal["train", "score"]
 Reason = Annotated[str, Field(pattern="^[A-Za-z0-9_:.]{1,64}$")]
 LARGEST_METRIC = 1e30
 Score = tuple[Annotated[float, Field(ge=-LARGEST_METRIC, le=LARGEST_METRIC)], Norm]
@@ -33,6 +33,7 @@ class Status(Message):
     version: Annotated[str, Field(max_length=32)] | None = None
     # From devices only.
     boot: Id | None = None  # drawn at each start, so that two devices with one id show
+    features: Features | None = None
     released: Edition | None = None  # the release that it holds
     model: RoundOf | None = None  # and where that release's model is from
     counted: RoundOf | None = None  # its last update that a server took
@@ -51,11 +52,15 @@ class Rollcall(Message):
 
 
 class RoundMessage(Message):
+    """A message that belongs to one round of one job."""
+
     job: Id
     round: Count
 
 
 class Difference(Value):
+    """A sketch, as its difference from an earlier one."""
+
     base: Digest
     packed: Blob
 
@@ -69,6 +74,8 @@ class Sketch(Value):
 
 
 class Invite(RoundMessage):
+    """Asks a device to take part in a round."""
+
     type = "invite"
     senders = ("server",)
 
@@ -85,6 +92,8 @@ class Invite(RoundMessage):
 
 
 class Request(RoundMessage):
+    """A device takes part, and asks for what it lacks."""
+
     type = "request"
     senders = ("device",)
 
@@ -93,7 +102,7 @@ class Request(RoundMessage):
 
 
 class Decline(RoundMessage):
-    """The device may still send a request later in the round."""
+    """A device does not take part. It may still send a request later in the round."""
 
     type = "decline"
     senders = ("device",)
@@ -123,13 +132,19 @@ class Announcement(RoundMessage):
         """The round that it was trained in."""
         return max(0, self.round - self.staleness)
 
+    def without_data(self) -> "Announcement":
+        return self if self.data is None else self.model_copy(update={"data": None})
+
     @property
-    def claim(self) -> UpdateStats:
+    def stats(self) -> UpdateStats:
         return UpdateStats(self.examples, self.norms)
 
 
 class Receipt(RoundMessage):
-    """Not a commit: the device keeps its update until the round is over."""
+    """What a server made of an announcement.
+
+    It is not a commit, so the device keeps its update until the round is over.
+    """
 
     type = "receipt"
     senders = ("server",)

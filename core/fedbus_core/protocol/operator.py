@@ -3,8 +3,8 @@
 from typing import Literal
 
 from fedbus_core.blob import Blob
-from fedbus_core.job_state import JobState, RoundOf
-from fedbus_core.protocol.wire import Message
+from fedbus_core.job_state import NewJob, RoundOf
+from fedbus_core.protocol.wire import RECORDS_VERSION, Message
 from fedbus_core.values import Amount, Count, Id, MetricValues, Value
 
 Verb = Literal["submit", "pause", "resume", "stop", "extend", "release", "revoke", "recover"]
@@ -18,7 +18,7 @@ class Query(Message):
     readable = True
 
 
-class CensusQuery(Message):
+class DeviceListQuery(Message):
     """Asks a server for its devices whose ids sort after this one."""
 
     type = "census_query"
@@ -29,6 +29,8 @@ class CensusQuery(Message):
 
 
 class DeviceView(Value):
+    """What one server knows of a device."""
+
     id: Id
     online: bool
     heard: Amount | None = None  # seconds ago; none if it is known only from a retained message
@@ -39,7 +41,9 @@ class DeviceView(Value):
     error: str | None = None
 
 
-class Census(Message):
+class DeviceList(Message):
+    """A page of a server's devices."""
+
     type = "census"
     senders = ("server",)
     readable = True
@@ -59,24 +63,25 @@ class Choice(Value):
 
 
 class Command(Message):
-    """Repeats until the committed record names it, or it is refused."""
+    """An operator's order. It repeats until the committed record names it, or it is refused."""
 
     type = "command"
+    v = RECORDS_VERSION
     senders = ("operator",)
     readable = True
 
     id: Id
-    verb: Verb
-    # What the operator saw, so that a late copy of a command does nothing.
-    job: Id | None = None
-    after: Id | None = None
-    submission: JobState | None = None
+    verb: Id  # a `Verb`, or one of a later release, which the leader refuses
+    after: Id | None = None  # the last command that the operator saw, so a late copy does nothing
+    submission: NewJob | None = None
     choice: Choice | None = None
     rounds: Count = 0  # to add
     revoked: Blob | None = None  # the whole list
 
 
 class Refusal(Message):
+    """Why the leader will not carry out a command."""
+
     type = "refusal"
     senders = ("coordinator",)
     readable = True

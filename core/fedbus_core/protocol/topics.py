@@ -23,6 +23,8 @@ _SENDERS: dict[str, RoleName] = {
 
 
 class Peer(NamedTuple):
+    """Whoever sends or receives a message."""
+
     role: RoleName
     id: str
 

@@ -26,6 +26,8 @@ class Pull(Message):
 
 
 class Chunk(Message):
+    """A piece of a blob, in answer to a pull."""
+
     type = "chunk"
     senders = ("device", "server", "operator")
 

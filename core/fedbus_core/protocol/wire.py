@@ -10,7 +10,8 @@ from fedbus_core import limits
 from fedbus_core.protocol.topics import RoleName
 from fedbus_core.values import Value
 
-VERSION = 1
+VERSION = 1  # of all that devices and watchers read
+RECORDS_VERSION = 2  # of the messages that carry a record or lead to one. It is the stored format.
 MOST_ITEMS = 4096  # in one msgpack array or map
 
 
@@ -19,14 +20,15 @@ class Dropped(Exception):
 
 
 class Message(Value):
-    """On the wire, the fields follow `v`, the protocol version, and `type`."""
+    """On the wire, the fields follow `v`, the message's version, and `type`."""
 
     type: ClassVar[str]
+    v: ClassVar[int] = VERSION
     senders: ClassVar[tuple[RoleName, ...]]
     readable: ClassVar[bool] = False
 
     def encode(self) -> bytes:
-        fields = {"v": VERSION, "type": self.type, **self.model_dump(exclude_none=True)}
+        fields = {"v": self.v, "type": self.type, **self.model_dump(exclude_none=True)}
         return to_json(fields) if self.readable else pack(fields)
 
 
@@ -43,10 +45,11 @@ def decode(payload: bytes, types: Mapping[str, type[Message]]) -> Message:
             fields = from_json(payload)
         else:
             fields = msgpack.unpackb(payload, max_array_len=MOST_ITEMS, max_map_len=MOST_ITEMS)
-        if fields["v"] != VERSION:
+        kind = types.get(fields["type"])
+        if fields["v"] not in ((kind.v,) if kind else (VERSION, RECORDS_VERSION)):
             raise Dropped("other_version")
-        if fields["type"] not in types:
+        if kind is None:
             raise Dropped("unexpected")
-        return types[fields["type"]].model_validate(fields)
+        return kind.model_validate(fields)
     except (ValueError, TypeError, LookupError) as error:
         raise Dropped("malformed") from error

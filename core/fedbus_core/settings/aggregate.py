@@ -10,6 +10,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class AggregateSettings(Section):
+    """How servers combine the updates and apply them."""
+
     method: Literal["mean", "median"] = "mean"
     """`"median"` withstands hostile devices: all weigh the same, updates are clipped, and the
     model moves by the geometric median of nine groups' means."""

@@ -8,6 +8,8 @@ from fedbus_core.values import Section
 
 
 class CompressionSettings(Section):
+    """How models and updates are made smaller on their way."""
+
     upload: Literal["none", "float16", "int8", "topk"] = "none"
     """How a device sends its update. `"topk"` sends the largest changes as int8, and carries the
     rest over to the device's next update."""

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from fedbus_core.protocol.features import Requirements
 from fedbus_core.settings.aggregate import AggregateSettings
 from fedbus_core.settings.compression import CompressionSettings
 from fedbus_core.settings.data import DataSettings
@@ -16,6 +17,8 @@ from fedbus_core.values import Section
 
 
 class Job(Section):
+    """The job file: its top-level keys, and its tables."""
+
     name: str = Field(default="job", min_length=1, max_length=100)
     """Shown in status and logs."""
     rounds: int = Field(ge=1, lt=2**31)
@@ -30,6 +33,10 @@ class Job(Section):
     aggregate: AggregateSettings = AggregateSettings()
     stop: StopSettings | None = None
     privacy: PrivacySettings | None = None
+
+    def requires(self) -> Requirements:
+        """What peers must support, since one that ignored it would do something else."""
+        return Requirements()
 
     @model_validator(mode="after")
     def _sound_together(self) -> Self:

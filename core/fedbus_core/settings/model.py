@@ -10,6 +10,8 @@ Loss = Literal["cross_entropy", "binary_cross_entropy", "mse", "mae"]
 
 
 class ModelSettings(Section):
+    """The model that a job starts from, and what it learns."""
+
     file: str
     """An ONNX file, or initial weights (.npz, .safetensors) for your own trainer."""
     loss: Loss = "cross_entropy"
@@ -23,6 +25,10 @@ class ModelSettings(Section):
     as `{ fault = 20 }`, where a class that is left out counts 1."""
     freeze: tuple[str, ...] = ()
     """Tensors of an ONNX file that stay as they are, as patterns such as `"features.*"`."""
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.file.lower().endswith(".onnx")
 
     @model_validator(mode="before")
     @classmethod

@@ -6,6 +6,8 @@ from fedbus_core.values import Positive, Section
 
 
 class PrivacySettings(Section):
+    """Differential privacy for each device."""
+
     epsilon: float = Field(gt=0, le=1000)
     """Each device's budget for the whole job."""
     delta: float = Field(default=1e-5, ge=1e-15, lt=1)

@@ -12,6 +12,8 @@ Devices = Annotated[int, Field(ge=1, le=limits.DEVICES_IN_ROUND)]
 
 
 class RoundSettings(Section):
+    """Who takes part in a round, and when it ends."""
+
     devices: Auto | Devices = "auto"
     """Updates wanted in a round. `"auto"` is `fraction` of the devices connected in the previous
     round, and at least 100 or all of them."""

@@ -8,6 +8,8 @@ from fedbus_core.values import Section
 
 
 class StopSettings(Section):
+    """When a job ends early, and which of its models it keeps."""
+
     metric: str = Field(default="loss", min_length=1)
     """The metric to watch. The job ends with the model that was best by it."""
     goal: Literal["min", "max"] | None = None

@@ -8,6 +8,8 @@ from fedbus_core.values import Section
 
 
 class TrainSettings(Section):
+    """How a device trains in each round."""
+
     epochs: int = Field(default=1, ge=1)
     """Passes over a device's data in each round."""
     batch_size: int = Field(default=10, ge=1)

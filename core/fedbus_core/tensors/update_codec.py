@@ -26,7 +26,7 @@ class Malformed(Exception):
 
 
 def deflate(*parts: Any) -> bytes:
-    # Quantised numbers have runs and a skewed spread, but no phrases to search for.
+    # Quantised numbers repeat no long sequences, so zlib's search for them would be wasted.
     packer = zlib.compressobj(strategy=zlib.Z_RLE)
     return b"".join(packer.compress(part) for part in parts) + packer.flush()
 
@@ -48,6 +48,8 @@ def in_blocks(values: NDArray[np.float32], block: int) -> NDArray[np.float32]:
 
 
 class UpdateCodec:
+    """Turns a delta into the bytes that a device uploads, and back."""
+
     def __init__(self, manifest: Manifest, settings: CompressionSettings) -> None:
         self.name = settings.upload
         self._manifest = manifest

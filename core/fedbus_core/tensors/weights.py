@@ -29,12 +29,16 @@ STATISTIC_ENDINGS = ("running_mean", "running_var", "moving_mean", "moving_varia
 
 
 class TensorKind(IntEnum):
+    """How the devices' changes to a tensor are combined."""
+
     TRAINED = 0
     STATISTIC = 1  # averaged, never optimised: BatchNorm's running mean and variance
     COUNTER = 2  # integers and booleans: averaged and rounded
 
 
 class Tensor(Value):
+    """One entry of a manifest."""
+
     name: str
     shape: tuple[Count, ...]
     dtype: Dtype

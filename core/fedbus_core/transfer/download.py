@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from fedbus_core import limits
 from fedbus_core.blob import Blob, Buffer
+from fedbus_core.machine.backoff import backoff
 from fedbus_core.protocol.transfer import Chunk, Pull
 
 SMALLEST_WINDOW = 32 * limits.KIB
@@ -32,7 +33,7 @@ class Window:
         queued = delay - self.least_delay
         if queued > 2 * QUEUE_SECONDS:
             self.size = max(SMALLEST_WINDOW, self.size - count // 2)
-        elif queued < QUEUE_SECONDS and self.size < 4 * total:  # a small blob proves little
+        elif queued < QUEUE_SECONDS and self.size < 4 * total:  # a small blob never fills it
             self.size = min(LARGEST_WINDOW, self.size + count)
 
     def lost(self) -> None:
@@ -40,6 +41,8 @@ class Window:
 
 
 class Download:
+    """One blob on its way in: what has come, and what to pull next."""
+
     def __init__(self, name: str, blob: Blob, window: Window) -> None:
         self.name = name
         self.blob = blob
@@ -50,8 +53,12 @@ class Download:
         self._data: bytes | memoryview = b""
         self._kept = 0  # bytes in it
         self._asked: deque[tuple[int, float]] = deque()  # the end of each open pull, and its time
-        self._repairing = -1
-        self._patience = FIRST_PATIENCE
+        self._repairing = -1  # the byte that the last restart asked from
+        self._silences = 0  # in a row
+
+    @property
+    def _patience(self) -> float:
+        return backoff(self._silences, FIRST_PATIENCE, LONGEST_PATIENCE)
 
     @property
     def complete(self) -> bool:
@@ -70,7 +77,7 @@ class Download:
 
     def retry(self, now: float) -> Pull:
         """After a silence."""
-        self._patience = min(2 * self._patience, LONGEST_PATIENCE)
+        self._silences += 1
         return self._repair(now)
 
     def receive(self, chunk: Chunk, now: float) -> Pull | None:
@@ -83,7 +90,7 @@ class Download:
         if end <= self.have:
             return None
         self._append(chunk.data[self.have - chunk.offset :])
-        self._patience = FIRST_PATIENCE
+        self._silences = 0
         self.window.arrived(len(chunk.data), now - self._asked[0][1], self.blob.size)
         asked = max(self._asked[-1][0], self.have)
         while self._asked and self._asked[0][0] <= self.have:
@@ -119,6 +126,6 @@ class Download:
 
 def _allocate(size: int) -> memoryview:
     """Takes memory only as it is filled, and in huge pages where it can."""
-    import numpy as np  # which a command that fetches little does without
+    import numpy as np  # here, so that a command that fetches little starts without it
 
     return np.empty(size, np.uint8).data

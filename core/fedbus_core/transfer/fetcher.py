@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from fedbus_core.blob import Blob, Buffer, digest
+from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
@@ -15,6 +16,8 @@ LONGEST_PAUSE = 1.0
 
 @dataclass(slots=True)
 class Fetch:
+    """A download, and the peers that take turns as its source."""
+
     download: Download
     sources: Sequence[Peer]
     done: Callable[[Buffer], None]
@@ -29,6 +32,8 @@ class Fetch:
 
 
 class Fetcher:
+    """Downloads blobs, turns to the next peer when one fails, and checks each digest."""
+
     def __init__(
         self,
         role: Role,
@@ -101,7 +106,7 @@ class Fetcher:
         elif fetch.lacking:
             fetch.lacking()
         else:
-            pause = min(FIRST_PAUSE * 2 ** min(laps, 10), LONGEST_PAUSE)
+            pause = backoff(laps, FIRST_PAUSE, LONGEST_PAUSE)
             fetch.paused = True
             fetch.download.retry_at = self._role.now + pause
             self._role.wake(fetch.download.retry_at)

@@ -45,7 +45,7 @@ class PendingSend:
 
 
 class Sender:
-    """For a role that serves many peers, whose credits together could swamp its own link.
+    """Answers the pulls of many peers, which together could ask for more than the link carries.
 
     It sends itself an echo through the broker behind its chunks, and keeps no more than a window
     ahead of the echoes. Padded echoes find the broker's packet limit, which brokers enforce by
@@ -76,14 +76,14 @@ class Sender:
         self._probe()
 
     def send(self, topic: str, pull: Pull, data: Buffer, base: int = 0) -> None:
-        parcel, queued = PendingSend.of(pull, data, base), self._queue.get((topic, pull.name))
-        if queued and queued.end == parcel.start:
+        pending, queued = PendingSend.of(pull, data, base), self._queue.get((topic, pull.name))
+        if queued and queued.end == pending.start:
             if queued.base != base:  # read from disk, in a piece of its own
                 self._flush(topic, queued)
             else:
-                parcel.start = queued.start
-        if parcel.start < parcel.end:
-            self._queue[topic, pull.name] = parcel
+                pending.start = queued.start
+        if pending.start < pending.end:
+            self._queue[topic, pull.name] = pending
             self._pump()
 
     def tick(self) -> None:
@@ -91,18 +91,18 @@ class Sender:
             self._window.lost()
             self._echo()
 
-    def _flush(self, topic: str, parcel: PendingSend) -> None:
-        for payload in parcel.payloads(self.chunk):
+    def _flush(self, topic: str, pending: PendingSend) -> None:
+        for payload in pending.payloads(self.chunk):
             self._role.publish(topic, payload)
 
     def _pump(self) -> None:
         while self._queue and self._sent - self._echoed < self._window.size:
             key = next(iter(self._queue))
-            parcel = self._queue.pop(key)
-            payload = parcel.cut(self.chunk)
+            pending = self._queue.pop(key)
+            payload = pending.cut(self.chunk)
             self._role.publish(key[0], payload)
-            if parcel.start < parcel.end:
-                self._queue[key] = parcel  # to the back, so that all peers take turns
+            if pending.start < pending.end:
+                self._queue[key] = pending  # to the back, so that all peers take turns
             self._sent += len(payload)
             marked = self._echoes[-1][0] if self._echoes else self._echoed
             if self._sent - marked >= self._window.size // 2:

@@ -12,6 +12,8 @@ from fedbus_core.tensors.weights import Delta
 
 
 class Compression:
+    """Expands a downloaded sketch, and compresses an update."""
+
     def __init__(self) -> None:
         self._sketch: tuple[str, bytes] | None = None  # the last one, with its digest
         self._unsent: tuple[str, Delta] | None = None  # what top-k has left out, with the job
@@ -54,5 +56,5 @@ class Compression:
         return update, sent
 
     def forget_unsent(self) -> None:
-        """The rest of a refused update would spoil the next ones."""
+        """After a refusal: what top-k left out of that update would spoil the next ones."""
         self._unsent = None

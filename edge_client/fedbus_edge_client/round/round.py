@@ -1,13 +1,16 @@
 """A device's part in one round: request, download, train, announce, upload."""
 
+from enum import Enum, auto
+
 from fedbus_core import limits
+from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Invite, Receipt, Request, RoundMessage
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Pull
 from fedbus_core.transfer.sender import PendingSend
+from fedbus_edge_client.kinds.kind import Update
 from fedbus_edge_client.model_download import ModelDownload
-from fedbus_edge_client.round.local_update import Outcome
 
 FIRST_REPEAT = 2.0
 LONGEST_REPEAT = 16.0
@@ -15,78 +18,116 @@ SMALL_MODEL = 128 * limits.KIB  # cheaper to send to each than to subscribe and 
 FAST_WINDOW = 2 * limits.MIB  # a link that fills this can keep up with any other
 
 
+class DeviceStage(Enum):
+    """How far a device has come with its server in a round."""
+
+    INVITED = auto()
+    ASKING = auto()  # its owner's limits, whether it may take part
+    ALLOWED = auto()
+    REQUESTED = auto()  # it downloads, computes, announces and uploads
+    ANSWERED = auto()  # the server wants nothing more, unless it invites again
+
+
 class DeviceRound:
-    def __init__(self, role: Role, invite: Invite, server: Peer, supplies: ModelDownload) -> None:
-        self.invite, self.server, self.supplies = invite, server, supplies
-        self.outcome: Outcome | None = None
-        self.allowed: bool | None = None  # by the device's allowance; False while that is asked
-        self.began = role.now
-        self.requested = False
-        self.answered = False  # the server wants nothing more, unless it invites again
+    """One round with one server at a time. After a failover the same update goes to another."""
+
+    def __init__(self, role: Role, invite: Invite, server: Peer, download: ModelDownload) -> None:
+        self.invite, self.server, self.download = invite, server, download
+        self.stage = DeviceStage.INVITED
+        self.update: Update | None = None
         self._role = role
-        self._repeat_at, self._pause = 0.0, FIRST_REPEAT
+        self._began = role.now
+        self._repeat_at, self._repeats = 0.0, 0
+
+    @property
+    def has_requested(self) -> bool:
+        return self.stage in (DeviceStage.REQUESTED, DeviceStage.ANSWERED)
 
     def is_for(self, invite: Invite) -> bool:
         own = self.invite
-        same = self.concerns(invite) and invite.duty == own.duty
-        return same and invite.weights == own.weights
+        return self._concerns(invite) and (invite.duty, invite.weights) == (own.duty, own.weights)
 
-    def concerns(self, message: RoundMessage) -> bool:
-        return (message.job, message.round) == (self.invite.job, self.invite.round)
+    def renew(self, invite: Invite, server: Peer) -> None:
+        """The same round is offered again, perhaps by another server."""
+        self.invite, self.server = invite, server
 
-    def topic(self, kind: str) -> str:
-        return self._role.topics.round(self.invite.round, kind, self.server.id, self._role.me.id)
+    def replace_download(self, download: ModelDownload) -> None:
+        self.download.close()
+        self.download = download
 
-    def can_share(self) -> bool:
+    def reuse(self, update: Update) -> None:
+        """Answer with an update that was made before this round began here."""
+        self.update = update
+
+    def ask_limits(self) -> None:
+        self.stage = DeviceStage.ASKING
+
+    def on_limits(self, allowed: bool) -> None:
+        self.stage = DeviceStage.ALLOWED if allowed else DeviceStage.INVITED
+
+    def can_share(self, window: int) -> bool:
         """Whether to take the model from the server's broadcast."""
-        fetch = self.supplies.fetcher.fetches.get(self.supplies.form.digest)
-        if self.outcome or self.supplies.model is not None or (fetch and fetch.download.have):
+        size = self.download.form.size
+        if self.update or self.download.model_begun:
             return False
-        if not self.invite.everyone and self.supplies.form.size <= SMALL_MODEL:
-            return False
-        return self.supplies.fetcher.window.size >= min(self.supplies.form.size, FAST_WINDOW)
+        return (self.invite.everyone or size > SMALL_MODEL) and window >= min(size, FAST_WINDOW)
 
     def request(self, shared: bool) -> None:
-        pulls = [] if self.outcome else self.supplies.begin(self.server)
-        if not self.requested:
-            self.began = self._role.now
-        invite, self.requested, self.answered = self.invite, True, False
+        pulls = [] if self.update else self.download.begin(self.server)
+        if not self.has_requested:
+            self._began = self._role.now
+        invite, self.stage = self.invite, DeviceStage.REQUESTED
         request = Request(job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared)
-        self._role.publish(self.topic("request"), request)
-        self.announce()
+        self._role.publish(self._topic("request"), request)
+        self._announce(first=True)
 
-    def announce(self, *, with_data: bool = True) -> None:
-        if self.outcome is None:
-            return
-        announcement, update = self.outcome.announcement, self.outcome.update
-        if with_data and 0 < len(update) <= self.invite.credit:
-            announcement = announcement.model_copy(update={"data": bytes(update)})
-        self._role.publish(self.topic("update"), announcement)
-        self._pause = FIRST_REPEAT if with_data else min(2 * self._pause, LONGEST_REPEAT)
-        self._repeat_at = self._role.now + self._pause
-        self._role.wake(self._repeat_at)
+    def finish(self, update: Update, *, wanted: bool) -> Update:
+        """Announce what the device has made. If it is too late, its time still tells the server."""
+        seconds = {"seconds": min(round(self._role.now - self._began, 3), 1e7)}
+        self.update = Update(update.announcement.model_copy(update=seconds), update.data)
+        self.stage = DeviceStage.REQUESTED
+        self._announce(first=wanted)
+        return self.update
 
     def on_pull(self, pull: Pull) -> None:
-        blob = self.outcome.announcement.update if self.outcome else None
-        if self.outcome and blob and blob.digest == pull.name:
-            for payload in PendingSend.of(pull, self.outcome.update).payloads(self.invite.chunk):
-                self._role.publish(self.topic("update"), payload)
+        blob = self.update.announcement.update if self.update else None
+        if self.update and blob and blob.digest == pull.name:
+            for payload in PendingSend.of(pull, self.update.data).payloads(self.invite.chunk):
+                self._role.publish(self._topic("update"), payload)
             self._repeat_at = self._role.now + LONGEST_REPEAT
 
     def on_receipt(self, receipt: Receipt) -> bool:
-        """Whether it is news."""
-        if self.answered or not self.concerns(receipt) or receipt.ballot < self.invite.ballot:
+        """Whether it is this round's, and new."""
+        new = self.stage == DeviceStage.REQUESTED and self._concerns(receipt)
+        if not new or receipt.ballot < self.invite.ballot:
             return False
         self.give_up()
         return True
 
     def give_up(self) -> None:
-        self.answered = True
-        self.supplies.fetcher.keep_only(())
+        self.stage = DeviceStage.ANSWERED
+        self.download.stop()
 
     def tick(self) -> None:
-        if self.answered or not self.requested:
+        if self.stage == DeviceStage.REQUESTED:
+            self.download.tick()
+            if self.update and self._role.due(self._repeat_at):
+                self._announce(first=False)
+
+    def _concerns(self, message: RoundMessage) -> bool:
+        return (message.job, message.round) == (self.invite.job, self.invite.round)
+
+    def _topic(self, kind: str) -> str:
+        return self._role.topics.round(self.invite.round, kind, self.server.id, self._role.me.id)
+
+    def _announce(self, *, first: bool) -> None:
+        """Only the first announcement to a server may hold the update itself."""
+        if self.update is None:
             return
-        self.supplies.fetcher.tick()
-        if self.outcome and self._role.due(self._repeat_at):
-            self.announce(with_data=False)
+        announcement, data = self.update.announcement, self.update.data
+        if first and 0 < len(data) <= self.invite.credit:
+            announcement = announcement.model_copy(update={"data": bytes(data)})
+        self._role.publish(self._topic("update"), announcement)
+        self._repeats = 0 if first else self._repeats + 1
+        self._repeat_at = self._role.now + backoff(self._repeats, FIRST_REPEAT, LONGEST_REPEAT)
+        self._role.wake(self._repeat_at)

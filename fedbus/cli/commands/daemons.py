@@ -144,7 +144,7 @@ def server(
             site=site,
             keep=keep,
             largest_chunk=chunk,
-            judge=evaluator,
+            evaluate=evaluator,
         )
         hosted = [Coordinator(me.id, connection.topics, host=me.id)] if coordinator else []
         with _monitoring([role, *hosted], connection.fleet_name, metrics_host, metrics_port):
@@ -196,7 +196,7 @@ def agent(
             data=data,
             folder=me.folder,
             tags=tags,
-            allowance=limits,
+            device_limits=limits,
         )
         me.serve([role])
 

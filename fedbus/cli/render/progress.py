@@ -11,7 +11,8 @@ from fedbus.client.callbacks import Watcher
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus.client.status import status_of
-from fedbus_core.protocol.control import PACING, Summary
+from fedbus_core.protocol.control import Summary
+from fedbus_core.protocol.reasons import WaitCode, Waiting
 
 if TYPE_CHECKING:
     from fedbus.dashboard.board import Board
@@ -21,13 +22,15 @@ LINES_ON_A_TERMINAL = 10  # of ordinary rounds; the live view shows the others
 
 
 class Progress(Watcher):
+    """Prints a job's rounds, its faulty devices, and any wait that lasts."""
+
     def __init__(self, output: Output, board: "Board | None" = None) -> None:
         self._output, self._board = output, board
         self._lines: list[Summary] | None = None  # for the live view, where there is one
         self._showing = ExitStack()
         self._rounds = self._committed = 0
         self._named: set[tuple[str, str]] = set()
-        self._wait: str | None = None
+        self._wait: Waiting | None = None
         self._wait_since = 0.0
         self._wait_told: str | None = None
 
@@ -47,8 +50,8 @@ class Progress(Watcher):
         fleet = f"{count(devices, 'device')}, {count(servers, 'server')} and a coordinator"
         self.note(f"{tensors}\n{fleet}, on {broker}.\n")
 
-    def beside(self, link: ConnectionOptions) -> AbstractAsyncContextManager[None]:
-        return self._board.following(link) if self._board else super().beside(link)
+    def beside(self, connection: ConnectionOptions) -> AbstractAsyncContextManager[None]:
+        return self._board.following(connection) if self._board else super().beside(connection)
 
     def begin(self, client: Client, rounds: int) -> None:
         self._rounds = rounds
@@ -77,15 +80,15 @@ class Progress(Watcher):
         """The user already knows of this wait."""
         self._wait_told = what
 
-    def waiting(self, what: str | None) -> None:
+    def waiting(self, what: Waiting | None) -> None:
         if what is None or self._wait is None:
             self._wait_since = monotonic()
         self._wait = what
-        paced = what == PACING
-        lasts = monotonic() - self._wait_since >= LASTING_SECONDS and not paced
-        if what is not None and lasts and what != self._wait_told:
-            self._wait_told, self._wait_since = what, monotonic()
-            self._output.say(f"Waiting for {what}.")
+        if what is None or what.code == WaitCode.PACING or what.text == self._wait_told:
+            return
+        if monotonic() - self._wait_since >= LASTING_SECONDS:
+            self._wait_told, self._wait_since = what.text, monotonic()
+            self._output.say(f"Waiting for {what.text}.")
 
 
 def describe(line: Summary, digits: int) -> str:

@@ -10,6 +10,7 @@ from fedbus.client.connection import ConnectionOptions
 from fedbus.client.history_feed import HistoryFeed
 from fedbus.client.status import read_status, status_of
 from fedbus_core.protocol.control import Summary
+from fedbus_core.protocol.reasons import Waiting
 
 
 async def draw(connection: ConnectionOptions) -> None:
@@ -32,7 +33,7 @@ async def narrate(connection: ConnectionOptions, output: Output) -> None:
     told: set[str] = set()  # lines already printed that are still true
     begun = False
 
-    def on_look(waiting: str | None) -> None:
+    def on_look(waiting: Waiting | None) -> None:
         progress.waiting(waiting)
         if begun and client.state and feed.is_current():
             news = _news(client)

@@ -26,7 +26,7 @@ function showFleet({ source, status, gauges }, rounds) {
 }
 
 // A pause that the job asks for is no cause for alarm.
-const lasting = (waiting) => waiting && !/min_seconds|a moment/.test(waiting);
+const lasting = (status) => status.waiting && !["pacing", "backoff"].includes(status.waiting_code);
 
 function notices(source, status, firstRound) {
   const notice = (tone, lead, rest = "") => element("p", `notice ${tone}`, element("b", "", ...withCode(lead)), " ", ...withCode(rest));
@@ -36,7 +36,7 @@ function notices(source, status, firstRound) {
   if (!status) return [];
   const tone = !status.leader ? "bad" : status.phase === "idle" ? "info" : "warn";
   return [
-    lasting(status.waiting) && sentences(tone, `Waiting for ${status.waiting}.`),
+    lasting(status) && sentences(tone, `Waiting for ${status.waiting}.`),
     ...status.warnings.map((text) => sentences(status.phase === "finished" ? "info" : "warn", text)),
     firstRound > 1 && notice("info", `The charts begin at round ${whole(firstRound)}.`, "Earlier rounds need an operator's kit."),
   ];
@@ -44,7 +44,7 @@ function notices(source, status, firstRound) {
 
 function showJob(status, fresh, round) {
   const job = status?.job, now = fresh && status.progress;
-  const phase = !job ? "" : !fresh ? "last known" : status.phase === "running" && lasting(status.waiting) ? "waiting" : status.phase;
+  const phase = !job ? "" : !fresh ? "last known" : status.phase === "running" && lasting(status) ? "waiting" : status.phase;
   fill(find("#name"), job?.name ?? "No job yet");
   Object.assign(find("#phase"), { textContent: phase, className: `pill ${PHASES[phase] ?? ""}` });
   if (!job) return fill(find("#meters"), element("p", "quiet", "Its rounds, curves and traffic appear here as soon as one is submitted."));

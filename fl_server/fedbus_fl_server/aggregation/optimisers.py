@@ -1,11 +1,15 @@
 """Server optimisers, as in Adaptive Federated Optimization (Reddi et al. 2021)."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.blob import Buffer
 from fedbus_core.settings.aggregate import AggregateSettings
+from fedbus_core.tensors.weights import Manifest, TensorKind
 
+SECTION = "optimiser"
 Numbers = NDArray[np.float64]
 # For each optimiser: the moments that it stores, and its default learning rate and momentum.
 TABLE = {
@@ -19,9 +23,11 @@ TABLE = {
 class Optimiser:
     """One round's step. Its state is a float32 row for each moment, in the order of a delta."""
 
-    def __init__(self, settings: AggregateSettings, count: int, state: Buffer | None) -> None:
+    def __init__(
+        self, settings: AggregateSettings, manifest: Manifest, state: Buffer | None
+    ) -> None:
         moments, rate, momentum = TABLE[settings.optimizer]
-        self._settings = settings
+        self._settings, self._manifest, count = settings, manifest, manifest.count
         self._rate = settings.learning_rate or rate
         self._momentum = momentum if settings.momentum is None else settings.momentum
         if state is None:
@@ -33,7 +39,26 @@ class Optimiser:
     def state(self) -> Buffer | None:
         return self._moments.ravel().data.cast("B") if self._moments.size else None
 
-    def step(self, part: slice, delta: Numbers) -> Numbers:
+    def apply(self, weights: Buffer, update: Callable[[slice], Numbers]) -> Buffer | None:
+        """The weights moved by the fleet's update. None if a number leaves its dtype's range."""
+        result = np.empty(self._manifest.size, np.uint8).data
+        with np.errstate(all="ignore"):
+            for run in self._manifest.runs:
+                old, new = run.view(weights), run.view(result)
+                for here, part in run.blocks():
+                    step = update(part)
+                    if run.kind == TensorKind.COUNTER:  # float64 holds no integer past 2**53
+                        new[here] = old[here].astype(np.int64) + np.rint(step).astype(np.int64)
+                        continue
+                    if run.kind == TensorKind.TRAINED:
+                        step = self._step(part, step)
+                    step += old[here]
+                    new[here] = step
+                    if not np.isfinite(new[here]).all():
+                        return None
+        return result
+
+    def _step(self, part: slice, delta: Numbers) -> Numbers:
         name, beta1, beta2 = self._settings.optimizer, self._momentum, self._settings.beta2
         if name == "avg":
             return delta if self._rate == 1 else self._rate * delta

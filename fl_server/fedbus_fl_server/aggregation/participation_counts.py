@@ -1,13 +1,29 @@
 """For each device, its last committed update and how many it has had. It is in the checkpoint."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.blob import Buffer
 from fedbus_core.sampling import Keys
 
+SECTION = "participations"
 ENTRY = np.dtype([("key", "<u8"), ("round", "<u4"), ("count", "<u4")])
 Entries = NDArray[np.void]
+
+
+class Counted(NamedTuple):
+    """An update that a server has added."""
+
+    key: int  # of its device
+    trained: int  # the round
+    late: bool
+
+
+def pack_entries(updates: Iterable[Counted]) -> bytes:
+    return np.array([(update.key, update.trained, 1) for update in updates], ENTRY).tobytes()
 
 
 def entries(data: Buffer) -> Entries:
@@ -15,8 +31,10 @@ def entries(data: Buffer) -> Entries:
 
 
 class ParticipationCounts:
-    def __init__(self, data: Buffer = b"") -> None:
-        self._entries = entries(data)  # sorted by key
+    """A table of those, by the key of the device."""
+
+    def __init__(self, data: Buffer | None) -> None:
+        self._entries = entries(data or b"")  # sorted by key
         self._keys = np.ascontiguousarray(self._entries["key"])
 
     def __len__(self) -> int:

@@ -13,12 +13,46 @@ from numpy.typing import NDArray
 
 from fedbus_core.job_state import Budget
 from fedbus_core.protocol.control import OpenRound
+from fedbus_core.settings.aggregate import AggregateSettings
 from fedbus_core.settings.privacy import PrivacySettings
+from fedbus_fl_server.aggregation.aggregate import Contribution
+from fedbus_fl_server.aggregation.fedavg import Combined, FedAvg, Groups
 
 Entropy = Callable[[int], bytes]
 
 
-def plan_budget(settings: PrivacySettings, rounds: int, first: OpenRound) -> Budget:
+class PrivateMean(FedAvg):
+    """The noisy mean of clipped updates. All weigh the same, since examples are private too."""
+
+    def __init__(self, settings: PrivacySettings, budget: Budget | None, entropy: Entropy) -> None:
+        """Only `combine` needs the `budget`, which round 1 has no sooner."""
+        # Norms are summed in float32, so the clip leaves room for their rounding.
+        super().__init__(AggregateSettings(clip=settings.clip * (1 - 1e-4)))
+        self._settings, self._budget, self._entropy = settings, budget, entropy
+
+    def place(self, contribution: Contribution) -> tuple[int, int]:
+        return 0, 1
+
+    def combine(self, groups: Groups) -> Combined:
+        assert self._budget
+        spread, divisor = self._budget.noise * self._settings.clip, self._budget.divisor
+
+        def update(part: slice) -> NDArray[np.float64]:
+            noise = gaussian(part.stop - part.start, self._entropy)
+            return (groups.sums[0, part] + spread * noise) / divisor
+
+        return Combined(update)
+
+
+def budget_for(
+    opening: OpenRound, before: Budget | None, settings: PrivacySettings, rounds: int
+) -> Budget:
+    """The divisor grows with the fleet. It follows the opening, so it shows nobody's absence."""
+    budget = before or _plan_budget(settings, rounds, opening)
+    return budget.model_copy(update={"divisor": max(budget.divisor, opening.wanted)})
+
+
+def _plan_budget(settings: PrivacySettings, rounds: int, first: OpenRound) -> Budget:
     """Fixed for the job at its first commit, from the size of the fleet and of a round."""
     share = min(1.0, first.wanted / max(first.connected, 1))
     participations = settings.participations or math.ceil(round(rounds * share, 6))

@@ -1,34 +1,47 @@
-"""`[round] fair_share`: late updates wait in a pool, which each round draws on.
+"""`[round] fair_share`: late updates wait in a buffer, which each round draws on.
 
 A device that reports once in 1 + s rounds would otherwise have that much less say in the model. Its
-update enters the pool once, at 1 + s times its weight, and the pool drains at the rate that gives
-it its ordinary weight in each round, as if it had taken part.
+update enters the buffer once, at 1 + s times its weight, and the buffer drains at the rate that
+gives it its ordinary weight in each round, as if it had taken part.
 """
 
 import numpy as np
 
 from fedbus_core.blob import Buffer
+from fedbus_core.settings.aggregate import AggregateSettings
+from fedbus_fl_server.aggregation.aggregate import Contribution
+from fedbus_fl_server.aggregation.fedavg import Combined, FedAvg, Groups
 from fedbus_fl_server.aggregation.optimisers import Numbers
 
-# The rows of a sum, and the entries of a tally's weights.
-FRESH, LATE, RATE = 0, 1, 2
+SECTION = "stale_updates"
+FRESH, LATE = 0, 1
 
 
-class StaleUpdateBuffer:
-    """One round's draw. Its state is float64: the pool's weight, its rate, then its sum."""
+class StaleUpdateBuffer(FedAvg):
+    """The mean with that buffer. Its state is float64: the weight, the rate, then the sum."""
 
-    def __init__(self, state: Buffer | None, sums: Numbers, weights: list[float]) -> None:
-        self._pool = np.concatenate([weights[LATE : RATE + 1], sums[LATE]])
-        if state is not None:
-            self._pool += np.frombuffer(state, "<f8")
-        weight, rate = self._pool[:2]
-        self._share = rate / weight if weight > 0 else 0.0
-        self._fresh, self._divisor = sums[FRESH], weights[FRESH] + rate
+    groups = 2
 
-    def update(self, part: slice) -> Numbers:
-        update: Numbers = (self._fresh[part] + self._share * self._pool[2:][part]) / self._divisor
-        return update
+    def __init__(self, settings: AggregateSettings, state: Buffer | None) -> None:
+        super().__init__(settings)
+        self._state = state
 
-    def state(self) -> Buffer:
-        left: Numbers = self._pool * (1 - self._share)
-        return left.data.cast("B")
+    def place(self, contribution: Contribution) -> tuple[int, int]:
+        staleness = contribution.staleness
+        return LATE if staleness else FRESH, contribution.announcement.examples * (1 + staleness)
+
+    def combine(self, groups: Groups) -> Combined:
+        counts = groups.weights[LATE], float(groups.examples[LATE])
+        buffer = np.concatenate([counts, groups.sums[LATE]])
+        if self._state is not None:
+            buffer += np.frombuffer(self._state, "<f8")
+        weight, rate = buffer[:2]
+        drawn = rate / weight if weight > 0 else 0.0
+        fresh, late, divisor = groups.sums[FRESH], buffer[2:], groups.weights[FRESH] + rate
+        left: Numbers = buffer * (1 - drawn)
+        return Combined(
+            lambda part: (fresh[part] + drawn * late[part]) / divisor, left.data.cast("B")
+        )
+
+    def _discount(self, staleness: int) -> float:
+        return 1.0

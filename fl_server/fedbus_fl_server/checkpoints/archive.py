@@ -23,6 +23,8 @@ def past_file(digest: str) -> str:
 
 
 class Archive:
+    """Walks that chain, and pulls from other servers what this one lacks."""
+
     def __init__(self, role: Role, folder: Folder, peers: Callable[[], list[Peer]]) -> None:
         self.fetcher = Fetcher(role)
         self._role, self._folder, self._peers = role, folder, peers
@@ -85,7 +87,7 @@ class Archive:
             if Blob.of(content) != link:
                 self._folder.delete(past_file(link.digest))
                 return [*missing, link]
-            job = JobState.model_validate_json(content)
+            job = JobState.decode(content)
             for blob in (job.brief, job.weights):
                 keep(blob, blob_file(blob.digest))
             if keep(job.history, job.history_name) and job.history_name in names:

@@ -1,4 +1,4 @@
-"""A job's history on disk: an append-only file of JSON lines, which each record vouches for."""
+"""A job's history on disk: an append-only file of JSON lines, whose digest is in each record."""
 
 from xxhash import xxh3_128
 
@@ -11,6 +11,8 @@ PIECE = 4 * limits.MIB
 
 
 class HistoryFile:
+    """Keeps the file equal to what a record says, with a running digest so a line costs little."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._name = ""
@@ -55,7 +57,7 @@ class HistoryFile:
             self._folder.write_at(name, start, line, sync=False)
 
     def sync(self) -> None:
-        """Until this, only the checkpoints hold the last lines safe from a power cut."""
+        """Make the last lines safe from a power cut. Until then the checkpoints hold them."""
         if self._size > self._synced:
             self._folder.write_at(self._name, self._size, b"", sync=True)
             self._synced = self._size

@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from fedbus_core.blob import Blob, Buffer
-from fedbus_core.brief import Brief
-from fedbus_core.consensus.record import Record
+from fedbus_core.blob import Blob, Buffer, digest
+from fedbus_core.brief import UnreadableJob
+from fedbus_core.consensus.record import Record, VoterId
 from fedbus_core.consensus.vote import NO_BALLOT, Ballot, Vote
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState
@@ -27,28 +27,35 @@ STUCK_SECONDS = 120.0
 
 
 class Replica:
-    def __init__(self, role: Role, store: Store, changed: Callable[[], None]) -> None:
+    """The server as a voter. `check_job` raises `UnreadableJob` for a job that it must refuse."""
+
+    def __init__(
+        self,
+        role: Role,
+        store: Store,
+        check_job: Callable[[JobState, Mapping[str, Buffer]], object],
+        changed: Callable[[], None],
+    ) -> None:
         self.vote: Vote | None = None
         self.holds: set[str] = set()  # ids of the vote's records whose blobs are all here
         self.blobs: dict[str, Buffer] = {}  # of those records, and of the one on its way
-        self.brief: Brief | None = None  # the committed job's
-        self.intact: Record | None = None
+        self.refused: tuple[str, str] | None = None  # a submitted job's id, and the cause
+        self.intact: Record | None = None  # after damage: the newest record that is still whole
         self.trouble: str | None = None
-        self.reloads = 0
+        self.reloads = 0  # times that it has read its folder anew, after trouble
         self.stored = 0  # counts the records that have been put on disk
         self.fetcher = Fetcher(role)
         self.store = store
-        self._role, self._changed = role, changed
+        self._role, self._check_job, self._changed = role, check_job, changed
         self._state: State | None = None
         self._offered: tuple[Ballot, Record | None] = NO_BALLOT, None
-        self._brief_blob: Blob | None = None
         self._fetching: tuple[Record, dict[str, Blob]] | None = None
         self._busy_since: float | None = None
         self._retry_at: float | None = None
         self._prune_at = math.inf
 
     def load(self) -> None:
-        voter, store = f"server:{self._role.me.id}:{self._role.nonce()}", self.store
+        voter, store = VoterId.of(self._role.me, self._role.nonce()), self.store
 
         def load() -> tuple[Vote, dict[str, Gathered], Record | None]:
             vote = store.load(voter)
@@ -75,9 +82,9 @@ class Replica:
     def job(self) -> JobState | None:
         return self.committed.job if self.committed else None
 
-    def ever_committed(self, digest: str) -> bool:
+    def ever_committed(self, name: str) -> bool:
         current = self.committed.blobs() if self.committed else ()
-        return digest in self.store.committed or any(blob.digest == digest for blob in current)
+        return name in self.store.committed or any(blob.digest == name for blob in current)
 
     def ready_for(self, state: State) -> bool:
         return self.has(state.committed) and bool(self.vote and self.vote.promised == state.ballot)
@@ -87,7 +94,7 @@ class Replica:
         own = self.committed
         if record is None or own is None or own.id != record.id or own.id not in self.holds:
             return False
-        return not self.trouble and (own.job is None or own.job.brief == self._brief_blob)
+        return not self.trouble
 
     def follow(self, state: State) -> None:
         self._state = state
@@ -95,6 +102,9 @@ class Replica:
         # The primary gets a submitted model from the operator, and the others from the primary.
         if step and step.proposal and (not step.operator or step.primary == self._role.me.id):
             self._offered = state.ballot, step.proposal
+            if step.archived:
+                archived = step.archived.encode()
+                self.blobs[digest(archived)] = archived
         self._advance()
 
     def offer(self, ballot: Ballot, record: Record, blobs: Mapping[str, Buffer]) -> None:
@@ -105,7 +115,7 @@ class Replica:
             self._advance()
 
     def commit(self, record_id: str) -> None:
-        """A shortcut past the disk, when the proposal that was stored here is committed."""
+        """Take a round's commit without a write. The next proposal puts it on disk."""
         vote = self.vote
         record = vote.proposal if vote else None
         if not vote or not record or record.id != record_id or self._busy_since is not None:
@@ -144,21 +154,18 @@ class Replica:
         vote = self.vote
         if not vote or self._busy_since is not None or self.trouble:
             return
-        own = vote.committed
-        if own and own.job and own.id in self.holds and own.job.brief != self._brief_blob:
-            self._open_brief(own.job.brief)
-            return
         if not state or state.ballot < vote.promised:
             return
-        committed, (ballot, proposal) = state.committed, self._offered
-        if state.ballot > vote.promised:
-            self._store(vote.promise(state.ballot), None)
-        elif committed and committed.supersedes(own):
-            self._store(vote.learn(committed), committed)
-        elif own and own.id not in self.holds:
+        own, (ballot, proposal) = vote.committed, self._offered
+        whole = own is None or own.id in self.holds
+        refused = proposal and proposal.job and self.refused and proposal.job.id == self.refused[0]
+        if ballot != state.ballot or not whole or (refused and state.step and state.step.operator):
+            proposal = None
+        if new := vote.next(state.ballot, state.committed, proposal):
+            named = new.proposal if new.committed is own else new.committed
+            self._store(new, named if new.promised == vote.promised else None)
+        elif not whole:
             self._store(vote, own)
-        elif proposal and vote.can_accept(ballot, proposal) and proposal.related(own):
-            self._store(vote.accept(proposal), proposal)
         else:
             self._fetching = None
             self.fetcher.keep_only(())
@@ -168,11 +175,14 @@ class Replica:
         if record and self._fetching and self._fetching[0].id == record.id and self._fetch():
             return
         have, store = dict(self.blobs), self.store
+        submitted = self._submitted(record)
 
         def write() -> Gathered:
             history = record is vote.committed
             gathered = store.gather(record, have, history=history) if record else Gathered()
             if not gathered.missing:
+                if submitted:
+                    self._check_job(submitted, gathered.found)
                 store.save(vote)
             return gathered
 
@@ -193,8 +203,21 @@ class Replica:
                 self._role.wake(self._prune_at)
             self._step_done()
 
+        def failed(error: Exception) -> None:
+            if submitted and isinstance(error, UnreadableJob):
+                self.refused = submitted.id, error.cause
+                self._step_done()
+            else:
+                self._failed(error)
+
         self._busy_since = self._role.now
-        self._role.work(write, written, self._failed)
+        self._role.work(write, written, failed)
+
+    def _submitted(self, record: Record | None) -> JobState | None:
+        """The record's job, if it is new and no voter has it yet. Only then can it be refused."""
+        step, job = self._state.step if self._state else None, record.job if record else None
+        from_operator = step and step.operator and step.proposal == record
+        return job if from_operator and job and not (self.job and self.job.id == job.id) else None
 
     def _fetch(self) -> bool:
         """Whether anything is still on its way."""
@@ -219,14 +242,6 @@ class Replica:
         self.blobs[blob.digest] = data
         self._advance()
 
-    def _open_brief(self, blob: Blob) -> None:
-        def opened(brief: Brief) -> None:
-            self.brief, self._brief_blob = brief, blob
-            self._step_done()
-
-        self._busy_since = self._role.now
-        self._role.work(partial(Brief.decode, self.blobs[blob.digest]), opened)
-
     def _adopt(self, vote: Vote) -> None:
         self.vote = vote
         self.holds &= {record.id for record in (vote.committed, vote.proposal) if record}
@@ -244,7 +259,7 @@ class Replica:
         if self._fetching:
             used |= {blob.digest for blob in self._fetching[0].blobs()}
             used |= {blob.digest for blob in self._fetching[1].values()}
-        self.blobs = {digest: data for digest, data in self.blobs.items() if digest in used}
+        self.blobs = {name: data for name, data in self.blobs.items() if name in used}
 
     def _step_done(self) -> None:
         self._busy_since = None

@@ -1,9 +1,10 @@
-"""A server's state folder. Only work calls it.
+"""A server's state folder. Call it from `Work` only, since it blocks.
 
     checkpoint-<n>      the vote: the highest ballot, the committed record and a proposal
     blob-<digest>       what records name: weights and briefs
     history-<job>.jsonl
     past-<digest>       earlier jobs, which the archive keeps
+    damaged-<name>      a checkpoint that could not be read
 
 A checkpoint file is written after all that it names, so a crash never leaves it half true.
 """
@@ -15,14 +16,14 @@ from dataclasses import dataclass, field
 import structlog
 
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.record import Record, VoterId
 from fedbus_core.consensus.vote import Vote
 from fedbus_core.machine.folder import Folder
-from fedbus_core.machine.stored import Damaged, frame, unframe
+from fedbus_core.machine.stored import Damaged
 from fedbus_fl_server.checkpoints.history import HistoryFile
-from fedbus_fl_server.round.uploads import SPOOL
 
 KEEP = 10  # committed models
+SPOOL = "spool-"  # begins the names of files that a restart throws away
 
 log = structlog.get_logger()
 
@@ -33,11 +34,15 @@ def blob_file(digest: str) -> str:
 
 @dataclass(slots=True)
 class Gathered:
+    """The blobs of a record that are on disk, and those that a peer must give."""
+
     found: dict[str, Buffer] = field(default_factory=dict)  # by digest
     missing: dict[str, Blob] = field(default_factory=dict)  # by the name to pull
 
 
 class Store:
+    """Reads, writes and prunes the checkpoints and their blobs."""
+
     def __init__(self, folder: Folder, keep: int = KEEP) -> None:
         self.history = HistoryFile(folder)
         # Digests that stored commits name. It is replaced whole, so the machine may read it.
@@ -45,10 +50,10 @@ class Store:
         self._folder, self._keep = folder, keep
         self._checkpoints: dict[int, Vote] = {}  # oldest first
         self._blobs: set[str] = set()  # digests with a file
-        self._sound: set[str] = set()  # of those, written or checked in this life
+        self._sound: set[str] = set()  # of those, written or checked since the start
         self._number = 0
 
-    def load(self, new_voter: str) -> Vote:
+    def load(self, new_voter: VoterId) -> Vote:
         self._checkpoints, self._sound, self.history = {}, set(), HistoryFile(self._folder)
         names = self._folder.names()
         for name in names:
@@ -60,23 +65,28 @@ class Store:
         for number in numbers:
             name = f"checkpoint-{number}"
             try:
-                content = unframe(name, self._folder.read(name))
-                self._checkpoints[number] = Vote.model_validate_json(content)
+                self._checkpoints[number] = Vote.from_file(name, self._folder.read(name))
             except Damaged:
                 log.error("a checkpoint is damaged", file=name)
                 if number < self._number:
-                    self._folder.delete(name)
+                    self._set_aside(name)
         self._replay_history()
         if self._number in self._checkpoints:
             self._note_committed()
             return self._checkpoints[self._number]
-        # It cannot tell what it has promised, so it must not be counted as the voter it was.
+        # The newest checkpoint is lost, and with it what this server has promised. So it goes on
+        # as a new voter.
         damaged = self._number
         older = next(reversed(self._checkpoints.values()), Vote(voter=new_voter))
         vote = Vote(voter=new_voter, promised=older.promised, committed=older.committed)
         self.save(vote)
-        self._folder.delete(f"checkpoint-{damaged}")
+        if damaged:
+            self._set_aside(f"checkpoint-{damaged}")
         return vote
+
+    def _set_aside(self, name: str) -> None:
+        self._folder.write(f"damaged-{name}", self._folder.read(name))
+        self._folder.delete(name)
 
     def _replay_history(self) -> None:
         """Put back lines that a power cut took. No checkpoint is pruned until they are safe."""
@@ -118,8 +128,7 @@ class Store:
 
     def save(self, vote: Vote) -> None:
         self._number += 1
-        content = vote.model_dump_json(exclude_none=True).encode()
-        self._folder.write(f"checkpoint-{self._number}", *frame(content))
+        self._folder.write(f"checkpoint-{self._number}", *vote.to_file())
         self._checkpoints[self._number] = vote
         if vote.committed:
             self.committed |= {blob.digest for blob in vote.committed.blobs()}

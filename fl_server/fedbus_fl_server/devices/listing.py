@@ -2,18 +2,19 @@
 
 import heapq
 
-from fedbus_core.protocol.operator import Census, DeviceView
+from fedbus_core.protocol.operator import DeviceList, DeviceView
 from fedbus_fl_server.devices.roster import Roster
 
 ENTRY_BYTES = 256  # as a rule; a page that comes out too large is halved
 
 
-def census(roster: Roster, site: str, after: str, largest: int, now: float) -> bytes:
+def list_devices(roster: Roster, site: str, after: str, largest: int, now: float) -> bytes:
     count = min(4000, largest // ENTRY_BYTES)
     ids = heapq.nsmallest(count + 1, (id for id in roster.devices if id > after))
     views = []
     for id in ids[:count]:
         device = roster.devices[id]
+        lacks = roster.eligibility.lacks(device)
         view = DeviceView(
             id=id,
             online=id in roster.online,
@@ -22,11 +23,11 @@ def census(roster: Roster, site: str, after: str, largest: int, now: float) -> b
             tags=device.tags,
             counted=device.counted,
             released=device.model,
-            error=device.error,
+            error=f"lacks:{lacks}" if lacks else device.error,
         )
         views.append(view)
     while True:
-        page = Census(site=site, after=after, devices=tuple(views), more=len(ids) > len(views))
+        page = DeviceList(site=site, after=after, devices=tuple(views), more=len(ids) > len(views))
         if len(payload := page.encode()) <= largest:
             return payload
         views = views[: len(views) // 2]

@@ -16,11 +16,14 @@ OFFERS_PER_TICK = 500
 
 
 class Releases:
+    """Each device is offered a release by its home server, at a bounded rate."""
+
     def __init__(self, role: Role, roster: Roster) -> None:
         self._role, self._roster = role, roster
         self._release: Release | None = None
         self._servers: list[str] = []
         self._queue: deque[str] = deque()
+        self._offered: dict[str, float] = {}  # when, for devices that lack the release
 
     def follow(self, release: Release | None, servers: list[str]) -> None:
         """`servers` are the working ones on this broker."""
@@ -30,18 +33,17 @@ class Releases:
             return
         self._release, self._servers = release, servers
         self._queue.clear()
+        self._offered.clear()
         if release:
             ids, keys = self._roster.arrays()
             home = np.flatnonzero(sampling.at_home(keys, self._role.me.id, servers))
             self._queue.extend(ids[at] for at in home)
-            for id in self._queue:
-                self._roster.devices[id].offered = -np.inf
             self.tick()
 
     def on_hello(self, id: str, fresh: bool) -> None:
         if device := self._lacking(id):
             keys = np.array([device.key], np.uint64)
-            due = fresh or self._role.now - device.offered > REPEAT_SECONDS
+            due = fresh or self._role.now - self._offered.get(id, -np.inf) > REPEAT_SECONDS
             if due and sampling.at_home(keys, self._role.me.id, self._servers)[0]:
                 self._offer(id)
 
@@ -52,8 +54,8 @@ class Releases:
             self._role.wake(self._role.now + 0.1)
 
     def _offer(self, id: str) -> None:
-        if self._release and (device := self._lacking(id)):
-            device.offered = self._role.now
+        if self._release and self._lacking(id):
+            self._offered[id] = self._role.now
             self._role.tell(Peer("device", id), Delivery(release=self._release))
 
     def _lacking(self, id: str) -> Device | None:

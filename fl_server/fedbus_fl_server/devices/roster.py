@@ -1,15 +1,22 @@
 """The devices on this server's broker: a small record for each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 
 from fedbus_core import sampling
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.consensus.record import Record
 from fedbus_core.job_state import RoundOf
 from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import MOST_NAMED
 from fedbus_core.protocol.device import Rollcall, Status
 from fedbus_core.release import Edition
 from fedbus_core.transfer.download import Window
+from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
 from fedbus_fl_server.devices.eligibility import Eligibility
 
 MOST_DEVICES = 250_000
@@ -20,46 +27,49 @@ HELLOS_PER_SECOND = 4000  # a rollcall's answers are spread to this rate
 Arrays = tuple[list[str], sampling.Keys]  # ids, and their keys
 
 
+@lru_cache(maxsize=64)
+def _shared(features: tuple[str, ...]) -> tuple[str, ...]:
+    """One tuple for all the devices that state the same features."""
+    return features
+
+
 @dataclass(slots=True)
 class Device:
+    """What a device last said of itself, and how its link does. Only the roster changes it."""
+
     key: int
     heard: float
     session: str = ""
     boots: tuple[str | None, ...] = ()  # its last few
     version: str | None = None
     tags: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
     model: RoundOf | None = None
     counted: RoundOf | None = None
     error: str | None = None
     released: Edition | None = None
-    sketch: str | None = None  # the last that it was given
-    waiting: int | None = None  # the round of an update that it holds, and that has not counted
-    offered: float = -np.inf  # when it was last offered a release
     window: Window = field(default_factory=Window)
-    left: float | None = None
-    admitted: tuple[int, float] | None = None  # round and time, until it reports
 
     def describe(self, status: Status) -> None:
         self.version, self.tags, self.error = status.version, status.tags or (), status.error
+        self.features = _shared(status.features or ())
         self.released, self.model = status.released, status.model
         self.counted = status.counted or self.counted
 
-    def report(self, round: int, now: float) -> float:
-        """Seconds since its request in this round. Zero for any report but the first."""
-        if self.admitted is None or self.admitted[0] != round:
-            return 0.0
-        since, self.admitted = self.admitted[1], None
-        return now - since
-
 
 class Roster:
+    """Who is online, by hellos, last wills and roll calls."""
+
     def __init__(self, role: Role) -> None:
         self.devices: dict[str, Device] = {}  # with those that have left
         self.online: dict[str, Device] = {}
         self._role = role
         self.copied: dict[str, float] = {}  # ids that two devices use, and when that last showed
         self.revoked: frozenset[str] = frozenset()
-        self.eligibility = Eligibility()
+        self.eligibility = Eligibility(None, {})
+        self._eligibility_of: object = None
+        self._revoked_by: Blob | None = None
+        self._lacking: tuple[str, ...] = ()
         self._arrays: Arrays | None = None
         self._candidates: Arrays | None = None
         self._called = -1  # devices online at the last rollcall
@@ -72,16 +82,23 @@ class Roster:
         self._called, self._call_at = -1, self._role.now
 
     def on_retained(self, id: str, status: Status) -> None:
-        """A stored hello proves nothing, but says who may be missing, and how many to expect."""
+        """A retained hello may be old, so the device counts as known, and not yet as online."""
         if id not in self.devices and id not in self.revoked and len(self.devices) < MOST_DEVICES:
-            self.devices[id] = Device(sampling.key(id), self._role.now, left=self._role.now)
+            self.devices[id] = Device(sampling.key(id), self._role.now)
             self.devices[id].describe(status)
 
-    def revoke(self, ids: frozenset[str]) -> None:
-        self.revoked = ids
-        for id in ids & self.devices.keys():
-            self.leave(id)
-            del self.devices[id]
+    def follow(self, record: Record, blobs: Mapping[str, Buffer]) -> None:
+        """Take from the committed record who is revoked, and whom its job may invite."""
+        job = record.job
+        if (key := job and (job.id, job.sections.get(PARTICIPATIONS))) != self._eligibility_of:
+            self._eligibility_of, self._candidates = key, None
+            self.eligibility = Eligibility(job, blobs)
+        if record.revoked and record.revoked != self._revoked_by:
+            self._revoked_by = record.revoked
+            self.revoked = frozenset(str(blobs[record.revoked.digest], "latin-1").split())
+            for id in self.revoked & self.devices.keys():
+                self.leave(id)
+                del self.devices[id]
 
     def hear(self, id: str) -> Device | None:
         device = self.online.get(id)
@@ -89,7 +106,7 @@ class Roster:
             if id not in self.devices and len(self.devices) >= MOST_DEVICES:
                 return None
             device = self.devices.setdefault(id, Device(sampling.key(id), self._role.now))
-            self.online[id], device.left = device, None
+            self.online[id] = device
             self._arrays = self._candidates = None
         device.heard = self._role.now
         return device
@@ -100,12 +117,12 @@ class Roster:
         if (device := self.hear(id)) is None:
             return False
         same = known and device.session == status.session
-        if device.tags != (status.tags or ()):
+        if (device.tags, device.features) != (status.tags or (), status.features or ()):
             self._candidates = None
         device.session = status.session
         device.describe(status)
         if status.boot not in device.boots[-1:]:
-            if status.boot in device.boots:  # a life that had ended is back
+            if status.boot in device.boots:  # a boot id cannot come back, so two devices take turns
                 self.copied[id] = self._role.now
             device.boots = (*device.boots[-2:], status.boot)
         return not same
@@ -118,18 +135,29 @@ class Roster:
         return True
 
     def leave(self, id: str) -> None:
-        if device := self.online.pop(id, None):
-            device.left = self._role.now
+        if self.online.pop(id, None):
             self._arrays = self._candidates = None
 
-    def restrict(self, eligibility: Eligibility) -> None:
-        self.eligibility, self._candidates = eligibility, None
+    def note_error(self, id: str, error: str) -> None:
+        if device := self.devices.get(id):
+            device.error = error
+
+    def note_counted(self, id: str, round: RoundOf) -> None:
+        if device := self.devices.get(id):
+            device.counted, device.error = round, None
+
+    def lacking(self) -> tuple[str, ...]:
+        """Some of the online devices that are left out for want of a feature."""
+        if not self.eligibility.required:
+            return ()
+        self.candidates()
+        return self._lacking
 
     def is_candidate(self, id: str) -> bool:
         device = self.online.get(id)
         if device is None or self.eligibility.everyone:
             return device is not None
-        return bool(self.eligibility.of(np.array([device.key], np.uint64), [device.tags])[0])
+        return bool(self.eligibility.of(np.array([device.key], np.uint64), [device])[0])
 
     def count_candidates(self) -> int:
         return len(self.online if self.eligibility.everyone else self.candidates()[0])
@@ -140,8 +168,11 @@ class Roster:
         if self.eligibility.everyone:
             return ids, keys
         if self._candidates is None:
-            eligible = self.eligibility.of(keys, [device.tags for device in self.online.values()])
+            eligible = self.eligibility.of(keys, self.online.values())
             self._candidates = [ids[at] for at in np.flatnonzero(eligible)], keys[eligible]
+            left_out = (ids[at] for at in np.flatnonzero(~eligible))
+            lacking = (id for id in left_out if self.eligibility.lacks(self.online[id]))
+            self._lacking = tuple(islice(lacking, MOST_NAMED if self.eligibility.required else 0))
         return self._candidates
 
     def arrays(self) -> Arrays:

@@ -1,29 +1,51 @@
-"""What a server says to its devices in a round. Most get the same bytes, which are made once."""
+"""What a server says to its devices in a round: invitations and receipts."""
+
+from typing import Any
 
 from fedbus_core import limits
 from fedbus_core.consensus.vote import NO_BALLOT, Ballot
 from fedbus_core.job_state import JobState
+from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import EVERYONE, OpenRound
 from fedbus_core.protocol.device import Invite, Receipt
 from fedbus_core.protocol.topics import Peer
-from fedbus_fl_server.devices.roster import Device
-from fedbus_fl_server.round.updates import Intake
-from fedbus_fl_server.station import Station
+from fedbus_core.transfer.sender import Sender
+from fedbus_fl_server.devices.activity import Activity
+from fedbus_fl_server.devices.roster import Device, Roster
+from fedbus_fl_server.kinds.kind import ServerKind
+from fedbus_fl_server.transfer.sketches import Sketches
 
 ADVANCE_CREDIT = 16 * limits.MIB  # for updates that travel inside their announcements
 
 
 class Invitations:
-    def __init__(self, station: Station, job: JobState, intake: Intake) -> None:
-        self.credited: set[str] = set()
-        self._station, self._job, self._intake = station, job, intake
+    """Most devices get the same bytes, which are encoded once."""
+
+    def __init__(
+        self,
+        role: Role,
+        job: JobState,
+        kind: ServerKind[Any],
+        roster: Roster,
+        activity: Activity,
+        sender: Sender,
+        sketches: Sketches,
+    ) -> None:
+        self._role, self._job, self._kind = role, job, kind
+        self._roster, self._activity, self._sender = roster, activity, sender
+        self._sketches = sketches
         self._number = job.round + 1
         self._ballot = NO_BALLOT
+        self._credited: set[str] = set()
         self._payloads: dict[object, bytes] = {}
 
     def begin_attempt(self, ballot: Ballot) -> None:
         self._ballot = ballot
         self._payloads.clear()
+
+    def credited(self, id: str) -> bool:
+        """Whether the device may send its update inside its announcement."""
+        return id in self._credited
 
     def oldest(self, device: Device) -> int:
         """The first round whose update may still count for this device."""
@@ -31,15 +53,24 @@ class Invitations:
         oldest = self._number - self._job.skips - staleness
         if not staleness:
             return oldest
-        return max(oldest, self._station.roster.eligibility.ledger.last_round(device.key) + 1)
+        return max(oldest, self._roster.eligibility.counts.last_round(device.key) + 1)
 
-    def invite(self, id: str, device: Device, opening: OpenRound) -> None:
-        job, size, chunk = self._job, self._intake.codec.largest, self._station.uplink.chunk
-        room = min(chunk, device.window.size, ADVANCE_CREDIT - size * len(self.credited))
-        if self._intake.has_limits and size <= room:
-            self.credited.add(id)
-        credit, oldest = size if id in self.credited else 0, self.oldest(device)
-        key = credit, chunk, oldest, device.sketch
+    def note_download(self, id: str) -> None:
+        """The device has this round's model, so the next sketch can be a difference from it."""
+        if self._kind.download:
+            self._activity.note_sketch(id, self._sketches.digest)
+
+    def invite(self, id: str, opening: OpenRound) -> None:
+        if (device := self._roster.devices.get(id)) is None:
+            return
+        job, size, chunk = self._job, self._kind.update_size, self._sender.chunk
+        room = min(chunk, device.window.size, ADVANCE_CREDIT - size * len(self._credited))
+        # Without a baseline the update would be held, and its data dropped.
+        if size <= room and (opening.baseline or not self._kind.screened):
+            self._credited.add(id)
+        credit, oldest = size if id in self._credited else 0, self.oldest(device)
+        held = self._activity.sketch(id) if self._kind.download else None
+        key = credit, chunk, oldest, held
         if key not in self._payloads:
             self._payloads[key] = Invite(
                 job=job.id,
@@ -48,8 +79,8 @@ class Invitations:
                 duty=opening.duty,
                 brief=job.brief,
                 weights=job.weights,
-                sketch=self._station.sketches.offer(device.sketch),
-                upload=size if opening.duty == "train" else 0,
+                sketch=self._sketches.offer(held),
+                upload=size,
                 chunk=chunk,
                 credit=credit,
                 everyone=opening.cutoff == EVERYONE,
@@ -65,5 +96,4 @@ class Invitations:
         self._send(id, refused)
 
     def _send(self, id: str, key: object) -> None:
-        role = self._station.role
-        role.publish(role.inbox(Peer("device", id)), self._payloads[key])
+        self._role.publish(self._role.inbox(Peer("device", id)), self._payloads[key])

@@ -1,74 +1,89 @@
 """The primary pulls the other servers' aggregates, a few at a time, and adds them up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+
+import msgpack
 
 from fedbus_core import limits
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import Offer, Step
+from fedbus_core.protocol.control import Offer
 from fedbus_core.protocol.topics import Peer
+from fedbus_core.protocol.transfer import Chunk
 from fedbus_core.transfer.download import Window
 from fedbus_core.transfer.fetcher import Fetcher
-from fedbus_fl_server.aggregation.arithmetic import Sum
-from fedbus_fl_server.aggregation.optimisers import Numbers
+from fedbus_fl_server.aggregation.aggregate import Aggregate, Encoded
 from fedbus_fl_server.aggregation.round_stats import RoundStats
 
 MERGE_BUDGET = 32 * limits.MIB  # of aggregates on their way at once
 
 
+def offered_parts(stats: RoundStats, aggregate: Aggregate) -> list[tuple[Blob, Buffer]]:
+    """An offer's head, and its body if there is one. Call it from `Work`."""
+    head, body = aggregate.encode()
+    parts = msgpack.packb((vars(stats), head)), body
+    return [(Blob.of(part), part) for part in parts if part is not None]
+
+
 class Merging:
-    """The primary's own sum stays apart, since a new attempt may go on from it."""
+    """The total of the other servers. The primary's own stays apart, for a new attempt's use."""
 
     def __init__(
         self,
         role: Role,
-        step: Step,
-        sum: Sum,
+        servers: Collection[str],
+        total: Aggregate,
         window: Window,
         changed: Callable[[], None],
     ) -> None:
-        self.sum = sum
-        self.tallies: dict[str, RoundStats] = {}
+        self.total = total
         self._role, self._window, self._changed = role, window, changed
-        self._size = sum.size
-        self._expected = set(step.servers) - {role.me.id}
+        self._expected = set(servers) - {role.me.id}
         self._offered: set[str] = set()
         self._queue: list[tuple[str, Offer]] = []
-        # One for each server, since two may offer the same bytes.
-        self.fetchers: dict[str, Fetcher] = {}
+        self._fetchers: dict[str, Fetcher] = {}  # one each, since two may offer the same bytes
+        self._stats: dict[str, RoundStats] = {}
 
     @property
     def complete(self) -> bool:
-        return len(self.tallies) == len(self._expected)
+        return len(self._stats) == len(self._expected)
+
+    def stats_with(self, own: RoundStats) -> RoundStats:
+        stats = RoundStats()
+        for part in (own, *(self._stats[server] for server in sorted(self._stats))):
+            stats.merge(part)
+        return stats
 
     def on_offer(self, server: str, offer: Offer) -> None:
-        fits = offer.sum is None or offer.sum.size == self._size
+        fits = offer.body is None or offer.body.size == self.total.size
         if fits and server in self._expected and server not in self._offered:
             self._offered.add(server)
             self._queue.append((server, offer))
             self._fetch_next()
 
-    def with_own(self, own: Sum) -> Numbers | None:
-        """The sum of all servers. Run as work."""
-        if self.sum.total is None:
-            return own.total
-        if own.total is not None:
-            self.sum.total += own.total
-        return self.sum.total
+    def on_chunk(self, sender: Peer, chunk: Chunk) -> bool:
+        fetcher = self._fetchers.get(sender.id)
+        return fetcher is not None and fetcher.on_chunk(sender, chunk)
+
+    def tick(self) -> None:
+        for fetcher in list(self._fetchers.values()):
+            fetcher.tick()
 
     def close(self) -> None:
         self._queue.clear()
-        for fetcher in self.fetchers.values():
+        self._changed = lambda: None  # or a cycle would keep the round's model in memory
+        for fetcher in self._fetchers.values():
             fetcher.keep_only(())
-        self._role.work(self.sum.clear, size=0)
+        self._role.work(self.total.clear, size=0)
 
     def _fetch_next(self) -> None:
-        while self._queue and len(self.fetchers) < max(1, MERGE_BUDGET // max(self._size, 1)):
+        at_once = max(1, MERGE_BUDGET // max(self.total.size, 1))
+        while self._queue and len(self._fetchers) < at_once:
             server, offer = self._queue.pop(0)
-            fetcher = self.fetchers[server] = Fetcher(self._role, window=self._window)
+            fetcher = self._fetchers[server] = Fetcher(self._role, window=self._window)
             parts: dict[Blob, Buffer] = {}
-            for blob in filter(None, (offer.tally, offer.sum)):
+            for blob in filter(None, (offer.head, offer.body)):
                 done = partial(self._on_part, server, offer, parts, blob)
                 fetcher.want(blob, [Peer("server", server)], done)
 
@@ -76,19 +91,18 @@ class Merging:
         self, server: str, offer: Offer, parts: dict[Blob, Buffer], blob: Blob, data: Buffer
     ) -> None:
         parts[blob] = data
-        if offer.tally not in parts or (offer.sum and offer.sum not in parts):
+        if offer.head not in parts or (offer.body and offer.body not in parts):
             return
 
         def merge() -> RoundStats:
-            tally = RoundStats.decode(parts.pop(offer.tally))
-            if offer.sum:
-                self.sum.merge(parts.pop(offer.sum))
-            return tally
+            stats, head = msgpack.unpackb(parts.pop(offer.head), strict_map_key=False)
+            self.total.merge(Encoded(head, parts.pop(offer.body) if offer.body else None))
+            return RoundStats.of(stats)
 
-        self._role.work(merge, partial(self._merged, server), size=self._size)
+        self._role.work(merge, partial(self._merged, server), size=self.total.size)
 
-    def _merged(self, server: str, tally: RoundStats) -> None:
-        self.tallies[server] = tally
-        self.fetchers.pop(server, None)
+    def _merged(self, server: str, stats: RoundStats) -> None:
+        self._stats[server] = stats
+        self._fetchers.pop(server, None)
         self._fetch_next()
         self._changed()

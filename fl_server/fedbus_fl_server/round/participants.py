@@ -1,140 +1,167 @@
-"""Which of this server's devices take part in a round, and how far each has come."""
+"""How far each of this server's devices has come in a round. Nothing else holds that.
 
-import bisect
-import math
-import struct
-from collections.abc import Iterator, Sequence
+    INVITED -> WORKING -> HELD -> UPLOADING -> ADDING -> COUNTED
 
-import numpy as np
+A device that declines or stays silent has PASSED, and may still request. An update skips HELD if it
+is within the limits, and UPLOADING if it came inside its announcement. From WORKING on, a device
+can be REFUSED. Before ADDING it can be GONE, and goes on where it was if it returns.
+"""
 
-from fedbus_core import sampling
-from fedbus_core.job_state import JobState
-from fedbus_core.protocol.control import MOST_RANKS
-from fedbus_fl_server.devices.roster import Roster
+from dataclasses import dataclass
+from enum import IntEnum
 
-REPEAT_SECONDS = 2.0
-ASK_AGAIN_SECONDS = 30.0
-GRACE_SECONDS = 5.0  # for an invited device to answer, and for one that dropped off to return
+from fedbus_core.protocol.device import Announcement
+from fedbus_core.screening import UNSCALED, Scales
 
 
-class Admission:
-    def __init__(self, roster: Roster, server: str, job: JobState) -> None:
-        self.pending: dict[str, tuple[float, float]] = {}  # invited: first and last time
-        self.passed: set[str] = set()  # invited, and declined or silent
-        self.admitted: set[str] = set()
-        self.owing: set[str] = set()  # admitted, with no outcome yet
-        self.away: set[str] = set()  # owing, and off the broker
-        self.closed = False
-        self._roster, self._server, self._seed, self._round = (
-            roster,
-            server,
-            job.seed,
-            job.round + 1,
-        )
-        self._staleness = job.settings.max_staleness
-        self._servers: Sequence[str] = ()
-        self._queue: list[tuple[int, str]] = []  # the uninvited, by minus their rank
-        self._ask_at = math.inf
-        self._queued: set[str] = set()
+class Stage(IntEnum):
+    """A device's place in a round. The order counts: from WORKING on, it is admitted."""
+
+    INVITED = 0
+    PASSED = 1
+    WORKING = 2  # it downloads the model, and scores or trains it
+    HELD = 3  # its update is past the limits, and waits until those are final
+    UPLOADING = 4
+    ADDING = 5  # its update is with the worker thread
+    GONE = 6  # it dropped off the broker, and the round no longer waits for it
+    COUNTED = 7
+    REFUSED = 8
+
+
+OWING = Stage.WORKING, Stage.HELD, Stage.UPLOADING, Stage.ADDING  # the round waits for these
+
+
+@dataclass(slots=True)
+class Participant:
+    """One device in one round. Only `Participants` changes it."""
+
+    id: str
+    invited: float  # when it was first invited
+    reminded: float  # and when last
+    stage: Stage = Stage.INVITED
+    pulled: float = -1e9  # when it last asked for a part of the model
+    announcement: Announcement | None = None  # of an update that has no outcome yet
+    scales: Scales = UNSCALED
+    refusal: str | None = None
 
     @property
-    def uninvited(self) -> int:
-        return len(self._queue)
+    def admitted(self) -> bool:
+        return self.stage >= Stage.WORKING
 
-    def stays_home(self, servers: Sequence[str]) -> bool:
-        """Whether all that this server has admitted may still count, and here alone."""
-        if not self._roster.revoked.isdisjoint(self.admitted):
-            return False
-        keys = np.fromiter(map(sampling.key, self.admitted), np.uint64)
-        return bool(sampling.at_home(keys, self._server, servers).all())
+    @property
+    def owing(self) -> bool:
+        return self.stage in OWING
 
-    def reopen(self, servers: Sequence[str], now: float) -> None:
-        """Begin an attempt with these servers on this broker. Those admitted stay so."""
-        self._servers, self.closed, self._ask_at = servers, False, now + ASK_AGAIN_SECONDS
-        self.pending.clear()
-        self.passed.clear()
-        ids, keys = self._roster.candidates()
-        home = np.flatnonzero(sampling.at_home(keys, self._server, servers))
-        ranks = -sampling.ranks(keys[home], self._seed, self._round).astype(np.int64)
-        if self._staleness:  # work that is already done goes first
-            waiting = (self._roster.online[ids[at]].waiting for at in home.tolist())
-            oldest = self._round - self._staleness
-            ranks[[round is not None and round >= oldest for round in waiting]] = 0
-        order = np.argsort(ranks)
-        places = zip(ranks[order].tolist(), home[order].tolist(), strict=True)
-        self._queue = [(rank, ids[at]) for rank, at in places if ids[at] not in self.admitted]
-        self._queued = {id for _, id in self._queue}
+    @property
+    def decided(self) -> bool:
+        return self.stage >= Stage.COUNTED
 
-    def arrive(self, id: str) -> None:
-        """A device came online during the round."""
-        known = id in self._queued or id in self.pending or id in self.admitted
-        if known or not self._servers or not self._roster.is_candidate(id):
-            return
-        keys = np.array([sampling.key(id)], np.uint64)
-        if sampling.at_home(keys, self._server, self._servers)[0]:
-            bisect.insort(self._queue, (-int(sampling.ranks(keys, self._seed, self._round)[0]), id))
-            self._queued.add(id)
-            self.passed.discard(id)
 
-    def invite(self, cutoff: int, now: float) -> Iterator[str]:
-        while self._queue and -self._queue[-1][0] <= cutoff and not self.closed:
-            _, id = self._queue.pop()
-            self._queued.remove(id)
-            if id in self._roster.online:
-                self.pending[id] = now, now
-                yield id
+class Participants:
+    """The devices that were invited to a round, indexed by stage so that counts cost nothing."""
 
-    def next_ranks(self, count: int) -> bytes:
-        ranks = [-rank for rank, _ in self._queue[: -min(count, MOST_RANKS) - 1 : -1]]
-        return struct.pack(f"<{len(ranks)}Q", *ranks)
+    def __init__(self) -> None:
+        self.open = False  # to requests
+        self.away: dict[str, float] = {}  # those owing that are off the broker, and since when
+        self._all: dict[str, Participant] = {}
+        self._at: list[dict[str, Participant]] = [{} for _ in Stage]
+        self.get = self._all.get
 
-    def admit(self, id: str) -> bool:
-        """Whether the device is in the round. Asking twice counts once."""
-        if id in self.admitted:
-            return True
-        if self.closed or (id not in self.pending and id not in self.passed):
-            return False
-        self.pending.pop(id, None)
-        self.passed.discard(id)
-        self.admitted.add(id)
-        self.owing.add(id)
-        return True
+    def count(self, stage: Stage) -> int:
+        return len(self._at[stage])
 
-    def pass_over(self, id: str) -> None:
-        if self.pending.pop(id, None):
-            self.passed.add(id)
+    def counts(self) -> list[int]:
+        return list(map(len, self._at))
 
-    def settle(self, id: str) -> None:
-        """The round no longer waits for this device."""
-        self.owing.discard(id)
-        self.away.discard(id)
+    def at(self, *stages: Stage) -> list[Participant]:
+        return [participant for stage in stages for participant in self._at[stage].values()]
+
+    @property
+    def requests(self) -> int:
+        return len(self._all) - self.count(Stage.INVITED) - self.count(Stage.PASSED)
+
+    @property
+    def owing(self) -> int:
+        return sum(len(self._at[stage]) for stage in OWING)
+
+    def admitted(self) -> list[str]:
+        return [id for id, participant in self._all.items() if participant.admitted]
+
+    def reopen(self) -> None:
+        """For a new attempt. Those admitted stay so, and all others are selected anew."""
+        self.open = True
+        for participant in self.at(Stage.INVITED, Stage.PASSED):
+            self.forget(participant)
 
     def close(self) -> None:
-        self.closed = True
-        self.pending.clear()
+        self.open = False
+        for participant in self.at(Stage.INVITED):
+            self.forget(participant)
 
-    def overdue(self, now: float) -> list[str]:
-        """Pass over those who stayed silent, and return those to invite again."""
-        again = []
-        for id, (first, last) in list(self.pending.items()):
-            if now - first >= GRACE_SECONDS:
-                self.pass_over(id)
-                self._roster.leave(id)
-            elif now - last >= REPEAT_SECONDS:
-                self.pending[id] = first, now
-                again.append(id)
-        return again
+    def forget(self, participant: Participant) -> None:
+        del self._all[participant.id], self._at[participant.stage][participant.id]
 
-    def ask_again(self, now: float) -> None:
-        """A round that is still open after this long needs those who declined."""
-        if self.passed and not self.closed and now >= self._ask_at:
-            for id in sorted(self.passed):
-                self.arrive(id)
-            self._ask_at = now + ASK_AGAIN_SECONDS
+    def invite(self, id: str, now: float) -> Participant:
+        participant = self._all[id] = self._at[Stage.INVITED][id] = Participant(id, now, now)
+        return participant
 
-    def gone(self, now: float) -> list[str]:
-        """Those who dropped off and have not come back in time."""
-        self.away -= {id for id in self.away if id in self._roster.online}
-        devices = self._roster.devices
-        lefts = {id: devices[id].left if id in devices else None for id in sorted(self.away)}
-        return [id for id, left in lefts.items() if left is None or now - left >= GRACE_SECONDS]
+    def remind(self, participant: Participant, now: float) -> None:
+        participant.reminded = now
+
+    def pass_over(self, participant: Participant) -> None:
+        if participant.stage == Stage.INVITED:
+            self._move(participant, Stage.PASSED)
+
+    def admit(self, participant: Participant) -> bool:
+        """Whether the device is newly admitted. Asking twice counts once."""
+        if new := self.open and not participant.admitted:
+            self._move(participant, Stage.WORKING)
+        return new
+
+    def note_pull(self, participant: Participant, now: float) -> None:
+        participant.pulled = now
+
+    def hold(self, participant: Participant, announcement: Announcement) -> None:
+        participant.announcement = announcement
+        self._move(participant, Stage.HELD)
+
+    def upload(self, participant: Participant, announcement: Announcement, scales: Scales) -> None:
+        participant.announcement, participant.scales = announcement, scales
+        self._move(participant, Stage.UPLOADING)
+
+    def add(self, participant: Participant, scales: Scales) -> None:
+        participant.announcement, participant.scales = None, scales
+        self._move(participant, Stage.ADDING)
+
+    def decide(self, participant: Participant, refusal: str | None) -> None:
+        participant.announcement, participant.refusal = None, refusal
+        self.away.pop(participant.id, None)
+        self._move(participant, Stage.REFUSED if refusal else Stage.COUNTED)
+
+    def withdraw(self, participant: Participant) -> None:
+        """Forget an update that is not yet with the worker. It may be announced again."""
+        participant.announcement, participant.scales = None, UNSCALED
+        if participant.stage != Stage.GONE:
+            self._move(participant, Stage.WORKING)
+
+    def drop_off(self, participant: Participant, since: float) -> None:
+        if participant.owing:
+            self.away[participant.id] = since
+
+    def give_up(self, participant: Participant) -> None:
+        """An upload is kept for the device's return. A held update is announced again."""
+        if participant.stage == Stage.HELD:
+            self.withdraw(participant)
+        del self.away[participant.id]
+        self._move(participant, Stage.GONE)
+
+    def take_back(self, participant: Participant) -> None:
+        """The device has been heard again."""
+        self.away.pop(participant.id, None)
+        if participant.stage == Stage.GONE:
+            self._move(participant, Stage.UPLOADING if participant.announcement else Stage.WORKING)
+
+    def _move(self, participant: Participant, stage: Stage) -> None:
+        del self._at[participant.stage][participant.id]
+        self._at[stage][participant.id] = participant
+        participant.stage = stage

@@ -1,173 +1,136 @@
-"""From a device's announcement to its outcome: judge, give credit, check, add."""
+"""An update's way through a server: announced, screened, uploaded, added, and then decided."""
 
 import math
-import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from fedbus_core import sampling
-from fedbus_core.brief import Brief
-from fedbus_core.machine.folder import Folder
+from fedbus_core.job_state import JobState
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.device import Announcement, Duty
-from fedbus_core.screening import MOST_EXAMPLES, Baseline, Scales, UpdateStats
-from fedbus_core.task import SKIPPED_ROWS
-from fedbus_core.tensors.update_codec import UpdateCodec
-from fedbus_core.transfer.download import Window
-from fedbus_fl_server.aggregation import arithmetic
-from fedbus_fl_server.aggregation.aggregators import Method
-from fedbus_fl_server.aggregation.round_stats import RoundStats
+from fedbus_core.protocol.device import Announcement
+from fedbus_core.protocol.transfer import Chunk
+from fedbus_core.screening import UNSCALED, Baseline, Scales, UpdateStats
+from fedbus_fl_server.aggregation.aggregate import Aggregate, Contribution
+from fedbus_fl_server.aggregation.participation_counts import Counted
+from fedbus_fl_server.kinds.kind import ServerKind
+from fedbus_fl_server.round.participants import Participant, Participants, Stage
 from fedbus_fl_server.round.uploads import Reader, Uploads
 
-UNSCALED = (1.0, 1.0, 1.0)
-LEDGER_ENTRY = struct.Struct("<QII")
 
+class Updates:
+    """Takes admitted devices from their announcement to an outcome, and then calls `decided`."""
 
-@dataclass(slots=True)
-class Entry:
-    """An announced update with no outcome yet."""
-
-    announcement: Announcement
-    trained: int  # the round
-    window: Window
-    scales: Scales = UNSCALED
-
-
-class Intake:
     def __init__(
-        self, role: Role, folder: Folder, brief: Brief, duty: Duty, decided: Callable[[str], None]
+        self,
+        role: Role,
+        job: JobState,
+        kind: ServerKind[Any],
+        participants: Participants,
+        uploads: Uploads,
+        decided: Callable[[Participant], None],
     ) -> None:
-        self.codec = UpdateCodec(brief.manifest, brief.job.compression)
-        self.method = Method(brief.job)
-        self.sum = arithmetic.Sum(brief.manifest, self.method.groups)
-        self.tally = RoundStats(weights=self.method.no_weights())
-        self.uploads = Uploads(role, folder, self._add, self.codec.largest)
-        self.claims: dict[str, UpdateStats] = {}
-        self.open: dict[str, Entry] = {}
-        self.held: set[str] = set()  # of those: waiting for this round's limits
-        self.adding: set[str] = set()  # of those: with the worker
-        self.outcomes: dict[str, str | None] = {}  # the reason for a refusal, or None
-        self.counted: list[bytes] = []  # as ledger entries
-        self._role, self._manifest, self._duty = role, brief.manifest, duty
-        self._decided = decided
-        self._typical: Baseline | None = None
+        self.aggregate: Aggregate = kind.aggregate()
+        self.announced: dict[str, UpdateStats] = {}  # for the baseline
+        self.counted: list[Counted] = []
+        self._role, self._skips, self._kind = role, job.skips, kind
+        self._participants, self._uploads, self._decided = participants, uploads, decided
+        self._baseline: Baseline | None = None
         self._final = False
 
-    @property
-    def has_limits(self) -> bool:
-        return self._typical is not None or self.method.private
+    def set_limits(self, baseline: Baseline | None, final: bool) -> None:
+        if (baseline, final) != (self._baseline, self._final):
+            self._baseline, self._final = baseline, final
+            for participant in self._participants.at(Stage.HELD):
+                assert participant.announcement
+                self._screen(participant, participant.announcement)
 
-    def set_limits(self, typical: Baseline | None, final: bool) -> None:
-        if (typical, final) != (self._typical, self._final):
-            self._typical, self._final = typical, final
-            held, self.held = self.held, set()
-            for device in sorted(held):
-                self._judge(device, None)
-
-    def announce(
-        self, device: str, announcement: Announcement, window: Window, oldest: int, skips: int
+    def on_announcement(
+        self, participant: Participant, announcement: Announcement, oldest: int
     ) -> None:
         """`oldest` is the first round whose update may still count for this device."""
-        if device in self.adding or device in self.outcomes:
+        if participant.stage == Stage.ADDING:
             return
-        if device in self.open:
-            if self.open[device].announcement.update == announcement.update:
+        if participant.announcement:
+            if participant.announcement.update == announcement.update:
                 return
-            self.withdraw(device)  # it lost its update, and has trained again
-        data, update = announcement.data, announcement.update
-        trained, staleness = announcement.trained, max(0, announcement.staleness - skips)
-        bare = announcement.model_copy(update={"data": None, "staleness": staleness})
-        self.open[device] = Entry(bare, trained, window)
-        if announcement.failure or self._duty == "score":
-            self._decide(device, announcement.failure)
-        elif update is None or update.size > self.codec.largest:
-            self._decide(device, "wrong_shape")
-        elif announcement.examples == 0:
-            self._decide(device, "no_examples")
-        elif trained < oldest:
-            self._decide(device, "stale")
-        elif self.method.private:
-            self._fetch(device, data)
+            self._withdraw(participant)  # it lost its update, and has trained again
+        refusal = announcement.failure or self._kind.refusal(announcement)
+        if refusal or announcement.trained < oldest:
+            self._decide(participant, refusal or "stale")
+        elif self._kind.screened:
+            self.announced[participant.id] = announcement.stats
+            self._screen(participant, announcement)
         else:
-            self.claims[device] = announcement.claim
-            self._judge(device, data)
+            self._fetch(participant, announcement, UNSCALED)
 
-    def withdraw(self, device: str) -> None:
-        """Forget an update that is not yet with the worker. It may be announced again."""
-        if device in self.open and device not in self.adding:
-            del self.open[device]
-            self.held.discard(device)
-            self.uploads.release(device)
+    def on_chunk(self, participant: Participant, chunk: Chunk) -> None:
+        if read := self._uploads.on_chunk(participant.id, chunk):
+            assert participant.announcement
+            self._add(participant, participant.announcement, participant.scales, read, math.inf)
 
     def withdraw_all(self) -> None:
-        self.uploads.clear()
-        for device in list(self.open):
-            self.withdraw(device)
+        """Forget every update that is not yet with the worker."""
+        self._uploads.clear()
+        for participant in self._participants.at(Stage.HELD, Stage.UPLOADING, Stage.GONE):
+            self._withdraw(participant)
 
-    def _judge(self, device: str, data: bytes | None) -> None:
-        entry = self.open[device]
-        verdict = self._typical.judge(entry.announcement.claim) if self._typical else None
+    def close(self) -> None:
+        """The round is over. Updates that the worker still has get no receipt."""
+        self.withdraw_all()
+        self._decided = lambda _: None
+        self._role.work(self.aggregate.clear, size=0)
+
+    def _withdraw(self, participant: Participant) -> None:
+        self._participants.withdraw(participant)
+        self._uploads.release(participant.id)
+
+    def _screen(self, participant: Participant, announcement: Announcement) -> None:
+        verdict = self._baseline.screen(announcement.stats) if self._baseline else None
         if verdict is None or (verdict != UNSCALED and not self._final):
-            self.held.add(device)
+            self._participants.hold(participant, announcement.without_data())
         elif isinstance(verdict, str):
-            self._decide(device, verdict)
+            self._decide(participant, verdict)
         else:
-            entry.scales = verdict
-            self._fetch(device, data)
+            self._fetch(participant, announcement, verdict)
 
-    def _fetch(self, device: str, data: bytes | None) -> None:
-        entry = self.open[device]
-        assert entry.announcement.update
-        if data is None and entry.announcement.update.size:
-            self.uploads.ask(device, entry.announcement.update, entry.window)
+    def _fetch(self, participant: Participant, announcement: Announcement, scales: Scales) -> None:
+        data, blob = announcement.data, announcement.update
+        if data is None and blob and blob.size and self._kind.update_size:
+            self._participants.upload(participant, announcement, scales)
+            self._uploads.ask(participant.id, blob)
         else:
-            self._add(device, lambda: data or b"", in_memory=True)
+            self._add(
+                participant, announcement, scales, lambda: data or b"", self.aggregate.size / 2
+            )
 
-    def _add(self, device: str, read: Reader, *, in_memory: bool = False) -> None:
-        entry, method, typical = self.open[device], self.method, self._typical
-        announcement = entry.announcement
+    def _add(
+        self,
+        participant: Participant,
+        announcement: Announcement,
+        scales: Scales,
+        read: Reader,
+        size: float,
+    ) -> None:
+        staleness = max(0, announcement.staleness - self._skips)
+        contribution = Contribution(participant.id, announcement, staleness, scales, self._baseline)
+        self._participants.add(participant, scales)
+        added = partial(self._added, participant, announcement.trained, staleness)
+        self._role.work(lambda: self.aggregate.add(contribution, read()), added, size=size)
 
-        def add() -> str | None:
-            checked = arithmetic.check(read(), announcement, self._manifest, self.codec)
-            if isinstance(checked, str):
-                return checked
-            delta, norms = checked
-            factors = method.factors(norms, entry.scales, typical, announcement.staleness)
-            group, weight = method.place(device, announcement)
-            self.sum.add(delta, group, tuple(weight * factor for factor in factors))
-            return None
+    def _added(
+        self, participant: Participant, trained: int, staleness: int, refusal: str | None
+    ) -> None:
+        if not refusal:
+            self.counted.append(Counted(sampling.key(participant.id), trained, staleness > 0))
+            if participant.scales != UNSCALED:
+                by = min(participant.scales)
+                self._role.log.warning("update scaled down", device=participant.id, by=by)
+        self._decide(participant, refusal)
 
-        self.adding.add(device)
-        size = 4 * self._manifest.count if in_memory else math.inf
-        self._role.work(add, partial(self._decide, device), size=size)
-
-    def _decide(self, device: str, refused: str | None) -> None:
-        entry = self.open.pop(device)
-        self.adding.discard(device)
-        self.uploads.release(device)
-        self.outcomes[device] = refused
-        if refused:
-            self.tally.refuse(refused)
-            self.tally.name(device, refused)
-            self._role.log.warning("update refused", device=device, reason=refused)
-        else:
-            self._count(device, entry.announcement, entry.trained)
-            if entry.scales != UNSCALED:
-                self.tally.scaled += 1
-                self.tally.name(device, "scaled")
-                self._role.log.warning("update scaled down", device=device, by=min(entry.scales))
-        self._decided(device)
-
-    def _count(self, device: str, announcement: Announcement, trained: int) -> None:
-        tally, method = self.tally, self.method
-        self.counted.append(LEDGER_ENTRY.pack(sampling.key(device), trained, 1))
-        method.count(tally.weights, device, announcement)
-        tally.late += announcement.staleness > 0
-        if method.private:
-            return
-        tally.examples += announcement.examples
-        heaviest = MOST_EXAMPLES * self._typical.examples if self._typical else math.inf
-        for name, (value, weight) in announcement.scores.items():
-            weight = 1 if name == SKIPPED_ROWS else min(weight, heaviest)
-            tally.score(name, value * weight, weight)
+    def _decide(self, participant: Participant, refusal: str | None) -> None:
+        self._participants.decide(participant, refusal)
+        self._uploads.release(participant.id)
+        if refusal:
+            self._role.log.warning("update refused", device=participant.id, reason=refusal)
+        self._decided(participant)

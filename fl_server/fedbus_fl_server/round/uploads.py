@@ -1,5 +1,6 @@
 """Gives devices credit to upload, so that only a few updates are in memory at a time."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,18 +13,22 @@ from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk, Pull
 from fedbus_core.transfer.download import Download, Window
+from fedbus_core.transfer.sender import Sender
+from fedbus_fl_server.checkpoints.store import SPOOL
+from fedbus_fl_server.devices.roster import Roster
 
 BUDGET = 16 * limits.MIB
 FEWEST_SLOTS = 2  # one arrives while the other is added
 SLOT_SECONDS = 0.5
 FAST_RATE = 20 * limits.MIB  # bytes a second
-SPOOL = "spool-"
 
 Reader = Callable[[], Buffer]  # called as work
 
 
 @dataclass(slots=True)
 class Upload:
+    """An update on its way in. Once it has a `spool`, what arrives goes to that file."""
+
     download: Download
     began: float
     moved: float
@@ -35,17 +40,19 @@ class Uploads:
     """A slow upload moves to a file and gives up its slot, so that it holds up no fast one."""
 
     def __init__(
-        self, role: Role, folder: Folder, arrived: Callable[[str, Reader], None], size: int
+        self, role: Role, folder: Folder, roster: Roster, sender: Sender, size: int
     ) -> None:
-        self.active: dict[str, Upload] = {}
-        self._role, self._folder, self._arrived = role, folder, arrived
+        """`size` is the most bytes in an update. The `sender` knows what the broker lets pass."""
+        self._active: dict[str, Upload] = {}
+        self._role, self._folder, self._roster, self._sender = role, folder, roster, sender
         self._slots = max(FEWEST_SLOTS, BUDGET // max(size, 1))
         self._slow_after = SLOT_SECONDS + size / FAST_RATE
         self._waiting: dict[str, Download] = {}
         self._in_memory: set[str] = set()
-        self.chunk = limits.CHUNK_BYTES
 
-    def ask(self, device: str, blob: Blob, window: Window) -> None:
+    def ask(self, device: str, blob: Blob) -> None:
+        known = self._roster.devices.get(device)
+        window = known.window if known else Window()
         self._waiting[device] = Download(blob.digest, blob, window)
         self._grant()
 
@@ -53,37 +60,44 @@ class Uploads:
         """The update has been added, or is not wanted after all."""
         self._waiting.pop(device, None)
         self._in_memory.discard(device)
-        if (upload := self.active.pop(device, None)) and upload.spool:
+        if (upload := self._active.pop(device, None)) and upload.spool:
             self._role.work(partial(self._delete, upload.spool))
         self._grant()
 
     def clear(self) -> None:
         self._waiting.clear()
-        for device in list(self.active):
+        for device in list(self._active):
             self.release(device)
 
     def resume(self, device: str) -> None:
         """Go on from where the upload was, after the link was cut."""
-        if upload := self.active.get(device):
+        if upload := self._active.get(device):
             self._pull(device, upload.download.restart(self._role.now))
 
-    def on_chunk(self, device: str, chunk: Chunk) -> None:
-        upload = self.active.get(device)
+    def moved(self, device: str) -> float:
+        """When a part of the device's update last arrived."""
+        upload = self._active.get(device)
+        return upload.moved if upload else -math.inf
+
+    def on_chunk(self, device: str, chunk: Chunk) -> Reader | None:
+        """Returns the way to read the update, once all of it is here."""
+        upload = self._active.get(device)
         if upload is None or chunk.name != upload.download.name:
-            return
+            return None
         upload.moved = self._role.now
         if pull := upload.download.receive(chunk, self._role.now):
             self._pull(device, pull)
         if upload.spool:
             self._spill(upload, upload.spool)
-        if upload.download.complete:
-            del self.active[device]
-            data, spool = upload.download.take(), upload.spool
-            self._arrived(device, partial(self._unspool, spool) if spool else lambda: data)
+        if not upload.download.complete:
+            return None
+        del self._active[device]
+        data, spool = upload.download.take(), upload.spool
+        return partial(self._unspool, spool) if spool else lambda: data
 
     def tick(self) -> None:
         now = self._role.now
-        for device, upload in list(self.active.items()):
+        for device, upload in list(self._active.items()):
             if now >= upload.download.retry_at:
                 self._pull(device, upload.download.retry(now))
             if not upload.spool and now - upload.began > self._slow_after:
@@ -96,13 +110,13 @@ class Uploads:
         now = self._role.now
         while self._waiting and len(self._in_memory) < self._slots:
             device = next(iter(self._waiting))
-            self.active[device] = Upload(self._waiting.pop(device), now, now)
+            self._active[device] = Upload(self._waiting.pop(device), now, now)
             self._in_memory.add(device)
             self.resume(device)
 
     def _pull(self, device: str, pull: Pull) -> None:
-        if pull.chunk > self.chunk:
-            pull = pull.model_copy(update={"chunk": self.chunk})
+        if pull.chunk > self._sender.chunk:
+            pull = pull.model_copy(update={"chunk": self._sender.chunk})
         self._role.tell(Peer("device", device), pull)
 
     def _spill(self, upload: Upload, name: str) -> None:
@@ -110,7 +124,8 @@ class Uploads:
             self._role.work(partial(self._write, name, upload.spooled, data))
             upload.spooled += len(data)
 
-    # A spool that could not be written fails its checksum, and a full disk shows at the checkpoint.
+    # Disk errors are ignored below. An update that was not written whole fails its checksum, and a
+    # full disk is reported when the next checkpoint is written.
 
     def _write(self, name: str, offset: int, data: Buffer) -> None:
         with suppress(OSError):

@@ -13,26 +13,23 @@ from fedbus_core.transfer.sender import Sender
 from fedbus_fl_server.checkpoints.archive import past_file
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.checkpoints.store import blob_file
-from fedbus_fl_server.transfer.sketches import Sketches
 
 
 class BlobServer:
-    """Nothing uncommitted reaches a device or an operator."""
+    """Servers get any blob. Devices and operators get only what has been committed."""
 
-    def __init__(
-        self, role: Role, folder: Folder, replica: Replica, sketches: Sketches, uplink: Sender
-    ) -> None:
-        self._role, self._folder, self._uplink = role, folder, uplink
-        self._replica, self._sketches = replica, sketches
+    def __init__(self, role: Role, folder: Folder, replica: Replica, sender: Sender) -> None:
+        self._role, self._folder, self._sender = role, folder, sender
+        self._replica = replica
 
-    def serve_device(self, device: Peer, pull: Pull) -> None:
-        record, data = self._replica.committed, self._sketches.blobs.get(pull.name)
+    def serve_device(self, device: Peer, pull: Pull, sketches: Mapping[str, Buffer]) -> None:
+        record, data = self._replica.committed, sketches.get(pull.name)
         if record and any(blob.digest == pull.name for blob in record.models()):
             data = self._replica.blobs.get(pull.name)
         if data is None:
             self._role.tell(device, Missing(name=pull.name))
         else:
-            self._uplink.send(self._role.inbox(device), pull, data)
+            self._sender.send(self._role.inbox(device), pull, data)
 
     def serve_operator(self, operator: Peer, pull: Pull) -> None:
         if pull.name.startswith("history-") or self._replica.ever_committed(pull.name):
@@ -43,7 +40,7 @@ class BlobServer:
     def serve(self, peer: Peer, pull: Pull, aggregate: Mapping[str, Buffer]) -> None:
         data = aggregate.get(pull.name, self._replica.blobs.get(pull.name))
         if data is not None:
-            self._uplink.send(self._role.inbox(peer), pull, data)
+            self._sender.send(self._role.inbox(peer), pull, data)
         elif pull.name.startswith("history-"):
             self._serve_file(peer, pull, [pull.name])
         else:
@@ -60,7 +57,7 @@ class BlobServer:
 
         def send(data: bytes) -> None:
             if data and len(data) == end - pull.start:
-                self._uplink.send(self._role.inbox(peer), pull, data, pull.start)
+                self._sender.send(self._role.inbox(peer), pull, data, pull.start)
             else:
                 self._role.tell(peer, Missing(name=pull.name))
 

@@ -9,30 +9,30 @@ from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Pull
 from fedbus_core.transfer.sender import Sender
 
-QUIET_SECONDS = 0.1  # leave when no device has joined for this long
+QUIET_SECONDS = 0.1  # start when no device has joined for this long
 GATHER_SECONDS = 1.0
 STALL_SECONDS = 1.0
 
 
 class ModelBroadcast:
-    """It moves at the pace of its slowest member's credit, and leaves once in a round.
+    """It moves at the pace of its slowest member's credit, and starts once in a round.
 
-    A member that loses a chunk goes on alone. If one holds the rest up, they all do.
+    A member that loses a chunk pulls the rest by itself. If one holds the others up, they all do.
     """
 
-    def __init__(self, role: Role, uplink: Sender, topic: str, forms: Mapping[str, Buffer]) -> None:
+    def __init__(self, role: Role, sender: Sender, topic: str, forms: Mapping[str, Buffer]) -> None:
         """Of the model's `forms`, it takes the one that its first member asks for."""
-        self._role, self._uplink, self._topic, self._forms = role, uplink, topic, forms
+        self._role, self._sender, self._topic, self._forms = role, sender, topic, forms
         self._name = ""
         self._model: Buffer = b""
         self._members: dict[str, Pull] = {}  # each one's last
         self._credits: Counter[int] = Counter()  # how many members' credit ends at each byte
         self._sent = 0
-        self._left = False
+        self._started = False
         self._first = self._moved = role.now
 
     def join(self, device: str, pull: Pull) -> bool:
-        if self._left or pull.name not in self._forms or pull.start or device in self._members:
+        if self._started or pull.name not in self._forms or pull.start or device in self._members:
             return False
         if not self._members:
             self._first, self._name, self._model = self._role.now, pull.name, self._forms[pull.name]
@@ -53,10 +53,10 @@ class ModelBroadcast:
         self._move()
         return stays
 
-    def leave(self) -> None:
+    def start(self) -> None:
         """Nobody else is expected."""
-        if self._members and not self._left:
-            self._left = True
+        if self._members and not self._started:
+            self._started = True
             self._move()
 
     def close(self) -> None:
@@ -66,31 +66,31 @@ class ModelBroadcast:
     def tick(self) -> None:
         if not self._members:
             return
-        if not self._left:
+        if not self._started:
             if self._role.due(min(self._moved + QUIET_SECONDS, self._first + GATHER_SECONDS)):
-                self.leave()
+                self.start()
         elif self._role.due(self._moved + STALL_SECONDS):
-            self._disband()
+            self._fall_back_to_unicast()
 
     def _enter(self, device: str, pull: Pull) -> None:
         self._members[device] = pull
         self._credits[pull.end] += 1
 
     def _move(self) -> None:
-        if not self._left:
+        if not self._started:
             return
         if len(self._members) < 2:
-            self._disband()
+            self._fall_back_to_unicast()
         elif (end := min(self._credits)) > self._sent:
             chunk = min(pull.chunk for pull in self._members.values())
             pull = Pull(name=self._name, start=self._sent, end=end, chunk=chunk)
-            self._uplink.send(self._topic, pull, self._model)
+            self._sender.send(self._topic, pull, self._model)
             self._sent, self._moved = end, self._role.now
             if end >= len(self._model):
                 self._members.clear()
 
-    def _disband(self) -> None:
+    def _fall_back_to_unicast(self) -> None:
         for device, pull in self._members.items():
             rest = pull.model_copy(update={"start": self._sent})
-            self._uplink.send(self._role.inbox(Peer("device", device)), rest, self._model)
+            self._sender.send(self._role.inbox(Peer("device", device)), rest, self._model)
         self._members.clear()

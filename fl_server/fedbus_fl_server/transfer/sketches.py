@@ -6,7 +6,6 @@ from functools import partial
 from fedbus_core import limits
 from fedbus_core.blob import Blob, Buffer, digest
 from fedbus_core.brief import Brief
-from fedbus_core.job_state import JobState
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Difference, Sketch
 from fedbus_core.tensors import sketch
@@ -18,25 +17,32 @@ Packed = dict[str | None, tuple[Blob, bytes]]  # by the digest of the base
 
 
 class Sketches:
-    def __init__(self, role: Role, changed: Callable[[], None]) -> None:
+    """One job's recent sketches, from which each round's forms are packed."""
+
+    def __init__(self, role: Role, ready: Callable[[], None]) -> None:
         self.blobs: dict[str, Buffer] = {}
-        self._role, self._changed = role, changed
+        self._role, self._on_ready = role, ready
         self._recent: dict[str, bytes] = {}  # by digest, the current one last
         self._packed: Packed = {}
-        self._wanted: tuple[str, Blob] | None = None
+        self._wanted: Blob | None = None
         self._ready = False
 
-    def prepare(self, job: JobState, brief: Brief, weights: Buffer) -> bool:
+    @property
+    def digest(self) -> str:
+        """Of the current sketch."""
+        return next(reversed(self._recent))
+
+    def prepare(
+        self, model: Blob, weights: Buffer, brief: Brief, precision: sketch.Precision | None
+    ) -> bool:
         """Whether devices can be invited to this model yet."""
-        precision = brief.job.compression.download
-        if precision == "none" or job.phase == "scoring":
+        if precision is None:
             self._recent, self._packed, self.blobs, self._wanted = {}, {}, {}, None
             return True
-        if self._wanted != (job.id, job.weights):
-            bases = self._recent if self._wanted and self._wanted[0] == job.id else {}
-            self._wanted, self._ready = (job.id, job.weights), False
+        if self._wanted != model:
+            bases, self._wanted, self._ready = self._recent, model, False
             draw = partial(sketch.draw, brief.manifest, precision, weights)
-            self._role.work(lambda: _pack(draw(), bases), partial(self._drawn, self._wanted))
+            self._role.work(lambda: _pack(draw(), bases), partial(self._drawn, model))
         return self._ready
 
     def offer(self, held: str | None) -> Sketch | None:
@@ -46,14 +52,14 @@ class Sketches:
         whole, known = self._packed[None][0], self._packed.get(held) if held else None
         smaller = held and known and known[0].size < whole.size
         difference = Difference(base=held, packed=known[0]) if held and known and smaller else None
-        return Sketch(digest=next(reversed(self._recent)), packed=whole, difference=difference)
+        return Sketch(digest=self.digest, packed=whole, difference=difference)
 
-    def _drawn(self, wanted: tuple[str, Blob], result: tuple[dict[str, bytes], Packed]) -> None:
+    def _drawn(self, wanted: Blob, result: tuple[dict[str, bytes], Packed]) -> None:
         if wanted == self._wanted:
             self._recent, self._packed = result
             self.blobs = {blob.digest: data for blob, data in self._packed.values()}
             self._ready = True
-            self._changed()
+            self._on_ready()
 
 
 def _pack(new: bytes, bases: dict[str, bytes]) -> tuple[dict[str, bytes], Packed]:

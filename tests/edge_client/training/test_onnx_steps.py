@@ -42,7 +42,7 @@ def test_an_agents_weights_train_without_a_copy(tmp_path, optimised):
     blobs = {"brief": Blob.of(device.brief.encode()), "weights": Blob.of(model)}
     invite = Invite.model_construct(job="j", round=1, duty="train", **blobs)
 
-    update = LocalUpdate("d", Trainer(), tmp_path / "data.npz").perform(invite, device.brief, model)
+    update = LocalUpdate("d", Trainer(), tmp_path / "data.npz").run(invite, device.brief, model)
 
     assert update.announcement.norms[0] > 0
     [vector] = optimised

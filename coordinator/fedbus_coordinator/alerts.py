@@ -1,0 +1,90 @@
+"""The warnings in status: what threatens the fleet or its job, and the cure."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from fedbus_coordinator.consensus.quorum import majority
+from fedbus_coordinator.membership import Membership
+from fedbus_core.consensus.record import Record, VoterId
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import MOST_NAMED, Summary
+from fedbus_core.protocol.reasons import Alert, AlertCode
+
+Found = Iterator[tuple[AlertCode, str]]
+
+
+def alerts(
+    committed: Record | None, members: Membership, present: Collection[VoterId], coordinators: int
+) -> tuple[Alert, ...]:
+    job = committed.job if committed else None
+    found = [*_of_daemons(committed, members), *_of_devices(members, job)]
+    if job and job.notice:
+        found.append((AlertCode.NOTICE, job.notice))
+    if committed and job and not job.over:
+        found += [*_no_spare(committed, present, coordinators), *_skipped(job)]
+    return tuple(Alert(code=code, text=text) for code, text in found)
+
+
+def _of_daemons(committed: Record | None, members: Membership) -> Found:
+    job = committed.job if committed else None
+    for id, server in members.servers.items():
+        if server.view.trouble:
+            yield AlertCode.SERVER_OUT, f"Server {id} is out: {server.view.trouble}."
+        elif server.vote and server.vote.committed and not server.vote.committed.related(committed):
+            text = (
+                f"Server {id} is left out: its state folder holds another fleet's history. Give it "
+                "an empty folder, or go on from the longer history with `fedbus recover`."
+            )
+            yield AlertCode.OTHER_FLEET, text
+        elif job and not job.over and (cause := server.unreadable.get(job.id)):
+            yield AlertCode.UNREADABLE_JOB, f"Server {id} cannot read the job: {cause}."
+    for role, id in members.other_versions:
+        text = (
+            f"{role.capitalize()} {id} is left out: it runs another release of Fedbus. Install the "
+            "same release on all servers and coordinators."
+        )
+        yield AlertCode.OTHER_VERSION, text
+
+
+def _of_devices(members: Membership, job: JobState | None) -> Found:
+    views = [server.view for server in members.servers.values()]
+    if copied := _names(view.copied for view in views):
+        text = (
+            f"Several devices use the id {copied}, and push each other off the broker. Give each "
+            "its own `--id`, or an empty state folder."
+        )
+        yield AlertCode.COPIED_ID, text
+    if job and not job.over and (lacking := _names(view.lacking for view in views)):
+        text = (
+            f"The job needs {', '.join(job.requires.devices)} on its devices, so it leaves out "
+            f"{lacking}. Upgrade their agents; `fedbus devices --failing` lists them all."
+        )
+        yield AlertCode.LACKING_FEATURE, text
+
+
+def _names(lists: Iterable[Iterable[str]]) -> str:
+    return ", ".join(sorted({id for ids in lists for id in ids})[:MOST_NAMED])
+
+
+def _no_spare(committed: Record, present: Collection[VoterId], coordinators: int) -> Found:
+    opening = "One more failure would stop the job"
+    voters = [voter for voter in committed.voters if voter in present]
+    if majority(committed.voters, voters) and not majority(committed.voters, voters[1:]):
+        names = " or ".join(voter.name for voter in voters)
+        yield AlertCode.NO_SPARE, f"{opening}: the loss of {names}. Start another server."
+    if coordinators == 1:
+        yield AlertCode.NO_SPARE, f"{opening}: the leader's. Start a standby coordinator."
+
+
+def _skipped(job: JobState) -> Found:
+    last = Summary.model_validate_json(job.line) if job.skips and job.line else None
+    if last is None or not last.refused:
+        return
+    reasons = ", ".join(f"{count} {reason}" for reason, count in last.refused.items())
+    if "device_at_two_sites" in last.refused:
+        cure = "One id is in use at two sites. Give one of those devices another."
+    elif "overflow" in last.refused:
+        cure = "The model left its dtype's range. Submit it with a lower learning rate."
+    else:
+        cure = f"Read the agent's log on {', '.join(list(last.faults)[:3])}."
+    text = f"Round {last.round} was skipped, with updates refused: {reasons}. {cure}"
+    yield AlertCode.SKIPPED, text

@@ -1,0 +1,30 @@
+"""What a peer supports, and what a job requires of it. Peers of different releases meet here.
+
+A peer that states no features can do all that release 0.1.0 did: plain training, its final
+scoring, and the release of its model. Whatever a job asks beyond that is a named feature. A device
+that lacks one is not invited, and a job that a daemon lacks one for is refused at submit.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Annotated
+
+from pydantic import Field
+
+from fedbus_core.values import Id, Value
+
+Features = Annotated[tuple[Id, ...], Field(max_length=64)]
+
+# What this release supports.
+OF_DEVICES: Features = ()
+OF_DAEMONS: Features = ()
+
+
+class Requirements(Value):
+    """The features that a job needs on devices, and on servers and coordinators."""
+
+    devices: Features = ()
+    daemons: Features = ()
+
+
+def lacking(required: Iterable[str], supported: Collection[str]) -> list[str]:
+    return [feature for feature in required if feature not in supported]

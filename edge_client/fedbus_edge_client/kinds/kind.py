@@ -1,0 +1,54 @@
+"""The device's half of a kind of job: from a round's duty to a value that adds."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.protocol.device import Announcement, Invite
+from fedbus_core.task import Task
+from fedbus_core.tensors.weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInput:
+    """What a device has when its work in a round begins."""
+
+    invite: Invite
+    brief: Brief
+    model: Buffer
+    task: Task
+
+    def weights(self) -> Weights:
+        """Writable views of a private copy of the model."""
+        return self.brief.manifest.unpack(np.frombuffer(self.model, np.uint8).copy().data)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A device's answer to a round: its announcement, and the bytes to upload if there are any."""
+
+    announcement: Announcement
+    data: Buffer = b""
+
+    @classmethod
+    def failed(cls, invite: Invite, failure: str) -> "Update":
+        return cls(Announcement(job=invite.job, round=invite.round, failure=failure))
+
+    def carried_to(self, invite: Invite) -> "Update | None":
+        """This update as the answer to a later round's invitation, if that still wants it."""
+        old = self.announcement
+        if invite.oldest is None or not invite.upload or invite.job != old.job:
+            return None
+        if old.update is None or not invite.oldest <= old.trained <= invite.round:
+            return None
+        changes = {"round": invite.round, "staleness": invite.round - old.trained}
+        return Update(old.model_copy(update=changes), self.data)
+
+
+class DeviceKind(Protocol):
+    """One duty. It is called from `Work`, and may raise: only the kind of error is sent."""
+
+    def run(self, input: DeviceInput) -> Update: ...

@@ -1,0 +1,215 @@
+"""All on a server that lives as long as one job: its brief, its sketches and its open round."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief, UnreadableJob
+from fedbus_core.consensus.record import Record
+from fedbus_core.consensus.vote import Ballot
+from fedbus_core.job_state import JobState
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.role import Role
+from fedbus_core.protocol.control import FirstTrigger, Offer, Step
+from fedbus_core.protocol.device import Announcement, Decline, Receipt, Request, RoundMessage
+from fedbus_core.protocol.topics import Peer
+from fedbus_core.protocol.transfer import Chunk, Pull
+from fedbus_core.transfer.sender import Sender
+from fedbus_fl_server.checkpoints.replica import Replica
+from fedbus_fl_server.devices.activity import Activity
+from fedbus_fl_server.devices.roster import Roster
+from fedbus_fl_server.kinds.kind import Host, RoundInput
+from fedbus_fl_server.kinds.table import KINDS, read_brief
+from fedbus_fl_server.round.exchange import Exchange
+from fedbus_fl_server.round.invitations import Invitations
+from fedbus_fl_server.round.round import Round
+from fedbus_fl_server.round.uploads import Uploads
+from fedbus_fl_server.transfer.blob_server import BlobServer
+from fedbus_fl_server.transfer.broadcast import ModelBroadcast
+from fedbus_fl_server.transfer.sketches import Sketches
+
+
+class ActiveJob:
+    """The committed job on this server. It opens and drops rounds, and routes to the open one."""
+
+    def __init__(
+        self,
+        role: Role,
+        job: JobState,
+        host: Host,
+        folder: Folder,
+        roster: Roster,
+        replica: Replica,
+        sender: Sender,
+        blob_server: BlobServer,
+        prepared: Callable[[], None],
+        advanced: Callable[[], None],
+    ) -> None:
+        """`prepared` is called when it may be able to join a round, `advanced` on an outcome."""
+        self.id = job.id
+        self.unreadable: str | None = None  # the cause. Such a server still stores and votes.
+        self.round: Round | None = None
+        self._role, self._host, self._folder, self._roster = role, host, folder, roster
+        self._replica, self._sender, self._blob_server = replica, sender, blob_server
+        self._prepared, self._advanced = prepared, advanced
+        self._brief: Brief | None = None
+        self._activity = Activity()
+        self._sketches = Sketches(role, prepared)
+        self._exchange: Exchange | None = None
+        self._broadcast: ModelBroadcast | None = None
+        self._late_seconds = 0.0
+        role.work(partial(read_brief, job, dict(replica.blobs)), self._on_brief, self._on_failure)
+
+    @property
+    def offered(self) -> Mapping[str, Buffer]:
+        """This server's sealed aggregate, for the primary to pull."""
+        return self._exchange.blobs if self._exchange else {}
+
+    def follow(self, job: JobState) -> None:
+        """Take the job's committed state, which may end the open round."""
+        if self.round and not self.round.is_for(job):
+            self.drop_round()
+
+    def join(self, ballot: Ballot, base: Record, step: Step) -> None:
+        """Take part in the step's round. `base` is the committed record, whole on this server."""
+        role, job, opening = self._role, base.job, step.round
+        assert job and opening
+        site = step.servers[role.me.id].site
+        servers = sorted(id for id, member in step.servers.items() if member.site == site)
+        opened = self.round.opened if self.round else role.now
+        if self.round and self.round.ballot != ballot:
+            self._close_exchange()
+            if not self.round.stays_home(servers):
+                self.drop_round()
+        if round := self.round or self._open_round(job, opening.duty, opened):
+            round.follow(ballot, servers, opening)
+            if self._exchange is None:
+                self._exchange = Exchange(role, round, base, step, self._replica, self._host)
+
+    def suspend(self) -> None:
+        """This server is in no attempt at a round."""
+        if self.round:
+            self.round.suspend()
+        self._close_exchange()
+
+    def drop_round(self) -> None:
+        for part in (self.round, self._broadcast):
+            if part:
+                part.close()
+        self.round = self._broadcast = None
+        self._close_exchange()
+
+    def tick(self) -> None:
+        for part in (self.round, self._broadcast, self._exchange):
+            if part:
+                part.tick()
+
+    def advance(self) -> None:
+        if self.round and self._broadcast:
+            if self.round.all_answered:
+                self._broadcast.start()
+            self.round.advance()
+        if self._exchange:
+            self._exchange.advance()
+
+    def on_request(self, device: Peer, request: Request) -> None:
+        if (round := self._round_of(request)) is None:
+            self._turn_away(device, request, "closed")
+        elif round.on_request(device.id) and self._broadcast:
+            for pull in request.pulls:
+                if request.shared and self._broadcast.join(device.id, pull):
+                    round.on_pull(device.id, pull)
+                else:
+                    self.on_pull(device, pull)
+
+    def on_decline(self, device: Peer, decline: Decline) -> None:
+        if round := self._round_of(decline):
+            round.on_decline(device.id)
+
+    def on_announcement(self, device: Peer, announcement: Announcement) -> None:
+        round, seconds = self._round_of(announcement), announcement.seconds
+        if announcement.update and announcement.job == self.id:
+            self._activity.note_update(device.id, announcement.trained)
+        if not round or round.sealed:
+            now = self._role.now
+            seconds = max(seconds, self._activity.note_report(device.id, announcement.round, now))
+        if self.round and not self.round.sealed:
+            self.round.note_seconds(seconds)
+        else:
+            self._late_seconds = max(self._late_seconds, seconds)
+        if round:
+            round.on_announcement(device.id, announcement)
+        else:
+            self._turn_away(device, announcement, "late")
+
+    def on_pull(self, device: Peer, pull: Pull) -> None:
+        if self.round:
+            self.round.on_pull(device.id, pull)
+        if not (self._broadcast and self._broadcast.extend(device.id, pull)):
+            self._blob_server.serve_device(device, pull, self._sketches.blobs)
+
+    def on_chunk(self, sender: Peer, chunk: Chunk) -> bool:
+        """Whether it was for this job: a part of an update, or of another server's aggregate."""
+        if sender.role != "device":
+            return self._exchange is not None and self._exchange.on_chunk(sender, chunk)
+        if self.round:
+            self.round.on_chunk(sender.id, chunk)
+        return True
+
+    def on_first_trigger(self, _: Peer, trigger: FirstTrigger) -> None:
+        if round := self._round_of(trigger):
+            round.on_first_trigger(trigger)
+
+    def on_offer(self, server: Peer, offer: Offer) -> None:
+        if self._exchange and self._round_of(offer):
+            self._exchange.on_offer(server.id, offer)
+
+    def _on_brief(self, brief: Brief) -> None:
+        self._brief = brief
+        self._prepared()
+
+    def _on_failure(self, error: Exception) -> None:
+        if not isinstance(error, UnreadableJob):
+            raise error
+        self._role.log.error("cannot read the job", job=self.id, cause=error.cause)
+        self.unreadable = error.cause
+        self._prepared()
+
+    def _open_round(self, job: JobState, duty: str, opened: float) -> Round | None:
+        """None until the brief is read and the model is ready for devices to fetch."""
+        role, roster, activity = self._role, self._roster, self._activity
+        if self._brief is None or duty != job.duty:
+            return None
+        blobs = {blob.digest: self._replica.blobs[blob.digest] for blob in job.blobs()}
+        input = RoundInput(job, self._brief, blobs, self._host)
+        kind = KINDS[duty](input)
+        if not self._sketches.prepare(job.weights, input.weights, input.brief, kind.download):
+            return None
+        topic = role.topics.round(job.round + 1, "model", role.me.id)
+        forms = self._sketches.blobs or {job.weights.digest: input.weights}
+        self._broadcast = ModelBroadcast(role, self._sender, topic, forms)
+        invitations = Invitations(role, job, kind, roster, activity, self._sender, self._sketches)
+        uploads = Uploads(role, self._folder, roster, self._sender, kind.update_size)
+        self.round = Round(
+            role, job, kind, roster, activity, invitations, uploads, opened, self._advanced
+        )
+        self.round.note_seconds(self._late_seconds)
+        self._late_seconds = 0.0
+        return self.round
+
+    def _close_exchange(self) -> None:
+        if self._exchange:
+            self._exchange.close()
+        self._exchange = None
+
+    def _round_of(self, message: RoundMessage) -> Round | None:
+        round = self.round
+        return round if round and (message.round, message.job) == (round.number, self.id) else None
+
+    def _turn_away(self, device: Peer, message: RoundMessage, reason: str) -> None:
+        """Only if the round is known to be over: a new attempt may still want its update."""
+        vote, job = self._replica.vote, self._replica.job
+        if vote and job and (job.id != message.job or job.round >= message.round or job.over):
+            ballot = vote.promised
+            receipt = Receipt(job=message.job, round=message.round, ballot=ballot, refused=reason)
+            self._role.tell(device, receipt)

@@ -1,0 +1,32 @@
+"""The kinds of job that this release's servers can run, by the duty of their rounds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief, UnreadableJob
+from fedbus_core.errors import FedbusError
+from fedbus_core.job_state import SCORE, TRAIN, JobState
+from fedbus_core.protocol import features
+from fedbus_fl_server.kinds.evaluation import Evaluation
+from fedbus_fl_server.kinds.kind import RoundInput, ServerKind
+from fedbus_fl_server.kinds.training import Training
+
+KINDS: dict[str, Callable[[RoundInput], ServerKind[Any]]] = {TRAIN: Training, SCORE: Evaluation}
+
+
+def read_brief(job: JobState, blobs: Mapping[str, Buffer]) -> Brief:
+    """Raises `UnreadableJob` unless this server can run the job's rounds. Call it from `Work`."""
+    if job.kind not in KINDS:
+        raise UnreadableJob(f"it is of the unknown kind {job.kind!r}")
+    try:
+        brief = Brief.decode(blobs[job.brief.digest])
+    except UnreadableJob:
+        raise
+    except FedbusError as error:  # settings that are each known, and are refused together
+        raise UnreadableJob(str(error).rstrip(".")[:300]) from error
+    if brief.manifest.size != job.weights.size:
+        raise UnreadableJob("its weights do not fit its list of tensors")
+    if unstated := features.lacking(brief.job.requires().devices, job.requires.devices):
+        raise UnreadableJob(f"it does not say that devices need the feature {unstated[0]!r}")
+    return brief

@@ -1,0 +1,129 @@
+"""Training a network: devices return updates, and the primary moves the model by their total."""
+
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.job_state import Budget
+from fedbus_core.protocol.device import Announcement
+from fedbus_core.tensors.update_codec import UpdateCodec
+from fedbus_fl_server.aggregation import early_stopping, optimisers, privacy, staleness
+from fedbus_fl_server.aggregation.fedavg import FedAvg, Groups
+from fedbus_fl_server.aggregation.median import GeometricMedian
+from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
+from fedbus_fl_server.aggregation.participation_counts import ParticipationCounts, entries
+from fedbus_fl_server.aggregation.update_sum import UpdateSum
+from fedbus_fl_server.kinds.kind import JobChanges, RoundInput, RoundResult
+
+
+class Training:
+    """The server's half of a round of training."""
+
+    def __init__(self, input: RoundInput) -> None:
+        settings, manifest = input.brief.job, input.brief.manifest
+        self._input, self._settings, self._manifest = input, settings, manifest
+        self._codec = UpdateCodec(manifest, settings.compression)
+        self.update_size = self._codec.largest
+        self.screened = not settings.privacy  # limits drawn from devices' data would leak it
+        precision = settings.compression.download
+        self.download = None if precision == "none" else precision
+
+    def aggregate(self) -> UpdateSum:
+        return UpdateSum(self._manifest, self._codec, self._aggregator(self._input.job.budget))
+
+    def refusal(self, announcement: Announcement) -> str | None:
+        if announcement.update is None or announcement.update.size > self.update_size:
+            return "wrong_shape"
+        return None if announcement.examples else "no_examples"
+
+    def finish(self, total: UpdateSum, result: RoundResult) -> JobChanges:
+        job, settings = result.job, self._settings
+        changes, budget = JobChanges(job), None
+        if settings.privacy:
+            budget = privacy.budget_for(result.opening, job.budget, settings.privacy, job.rounds)
+        changes.committed = self._move_model(total, result, budget, changes)
+        counts = ParticipationCounts(self._input.section(PARTICIPATIONS))
+        if changes.committed and (settings.privacy or settings.round.max_staleness):
+            changes.set_section(PARTICIPATIONS, data := counts.after(entries(result.stats.counted)))
+            counts = ParticipationCounts(data)
+        if budget:
+            self._spend(budget, counts, result, changes)
+        else:
+            changes.examples, changes.metrics = sum(total.group_examples), total.scores.metrics()
+        self._score(result, changes)
+        return changes
+
+    def _aggregator(self, budget: Budget | None) -> FedAvg:
+        settings = self._settings
+        if settings.privacy:
+            return privacy.PrivateMean(settings.privacy, budget, self._input.host.entropy)
+        if settings.aggregate.method == "median":
+            return GeometricMedian(settings.aggregate, self._manifest)
+        if settings.round.fair_share:
+            state = self._input.section(staleness.SECTION)
+            return staleness.StaleUpdateBuffer(settings.aggregate, state)
+        return FedAvg(settings.aggregate)
+
+    def _move_model(
+        self, total: UpdateSum, result: RoundResult, budget: Budget | None, changes: JobChanges
+    ) -> bool:
+        """False if the round is skipped."""
+        stats, input = result.stats, self._input
+        if total.sums is None or stats.updates < result.opening.min_updates:
+            return False
+        if stats.counts_twice():
+            stats.refuse("device_at_two_sites", stats.updates)
+            return False
+        groups = Groups(total.sums, total.weights, total.group_examples)
+        combined = self._aggregator(budget).combine(groups)
+        optimiser = optimisers.Optimiser(
+            self._settings.aggregate, self._manifest, input.section(optimisers.SECTION)
+        )
+        weights = optimiser.apply(input.weights, combined.update)
+        if weights is None:
+            stats.refuse("overflow", stats.updates)
+            return False
+        changes.set(weights=changes.attach(weights))
+        changes.set_section(optimisers.SECTION, optimiser.state())
+        changes.set_section(staleness.SECTION, combined.state)
+        return True
+
+    def _spend(
+        self, budget: Budget, counts: ParticipationCounts, result: RoundResult, changes: JobChanges
+    ) -> None:
+        assert self._settings.privacy
+        most, delta = int(counts.counts.max(initial=0)), self._settings.privacy.delta
+        changes.epsilon = round(privacy.epsilon(most, budget.noise, delta), 4)
+        # How well an update compresses depends on the data, so history must not show it.
+        result.stats.bytes_up = result.stats.updates * self.update_size
+        if not changes.committed:
+            return
+        fleet = max(budget.fleet, len(counts))
+        changes.set(budget=budget.model_copy(update={"fleet": fleet}))
+        left = fleet - int((counts.counts >= budget.participations).sum())
+        if left < result.opening.min_updates:
+            changes.end(f"The job ended early: only {left} devices have privacy budget left.")
+
+    def _score(self, result: RoundResult, changes: JobChanges) -> None:
+        """Devices scored the model before the round, and the server scores the one after."""
+        job, stop = result.job, self._settings.stop
+        before: tuple[int, Blob] = job.round, job.weights
+        after, weights = before, self._input.weights
+        # Under privacy, nothing that follows from an uncommitted draw of noise may be published.
+        if changes.committed and not self._settings.privacy:
+            after = result.opening.number, changes.job.weights
+            weights = changes.blobs[changes.job.weights.digest]
+        tested = self._test(weights)
+        changes.metrics |= tested
+        if not (changes.committed and stop):
+            return
+        round, blob = after if stop.metric in tested else before
+        best = early_stopping.best_of(stop, job.best, round, blob, changes.metrics)
+        changes.set(best=best)
+        if reason := early_stopping.reason_to_stop(stop, best, job.past_target):
+            changes.end(reason)
+        elif not changes.job.closing:
+            known = ", ".join(list(changes.metrics)[:8]) or "none"
+            lacking = f"No round has the [stop] metric {stop.metric!r}. There are: {known}."
+            changes.set(notice=None if best else lacking)
+
+    def _test(self, weights: Buffer) -> dict[str, float]:
+        evaluate = self._input.host.evaluate
+        return dict(evaluate(self._input.brief, weights)) if evaluate else {}
