@@ -87,7 +87,7 @@ class BenchFleet(Fleet):
         async def submit():
             async with Client(link, patience=None, timeout=120) as client:
                 assert await client.until(lambda: online(client.state), 120), client.waiting
-                return await client.submit(job, brief, manifest.pack(weights), devices)
+                return await client.submit(brief, manifest.pack(weights), devices)
 
         def online(state):
             return state and state.devices_online == devices

@@ -63,12 +63,16 @@ class Brief(Value):
             )
         return self
 
+    def requires(self) -> Requirements:
+        """The features without which a peer would do something else than the job says."""
+        return Requirements()
+
     def frozen_weights(self) -> Weights:
         """The model's tensors that no round changes, which the manifest leaves out."""
         return self.plan.frozen_weights() if self.plan else {}
 
     def encode(self) -> bytes:
-        requires = self.job.requires().model_dump()
+        requires = self.requires().model_dump()
         return bytes(msgpack.packb(self.model_dump() | {"requires": requires}))
 
     @classmethod

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fedbus.client.connection import ConnectionOptions
 from fedbus.client.operator import Operator
@@ -16,7 +16,9 @@ from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import SILENCE, State
 from fedbus_core.protocol.operator import DeviceList, Verb
 from fedbus_core.protocol.reasons import WaitCode, Waiting
-from fedbus_core.settings.job import Job
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief  # which loads numpy
 
 LOOK_SECONDS = 0.2  # between looks at what no message announces, such as silence
 WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
@@ -131,13 +133,11 @@ class Client:
             raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
         return record.job
 
-    async def submit(
-        self, job: Job, brief: Buffer, weights: Buffer, fleet_size: int | None = None
-    ) -> str:
+    async def submit(self, brief: "Brief", weights: Buffer, fleet_size: int | None = None) -> str:
         """Returns the job's id, once the job is committed."""
         await self.ready()
         ids = []
-        submit = partial(self._operator.submit, job, brief, weights, fleet_size=fleet_size)
+        submit = partial(self._operator.submit, brief, weights, fleet_size=fleet_size)
         await self._ask(lambda done: ids.append(submit(done)))
         return ids[0]
 

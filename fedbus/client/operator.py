@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.job_state import NewJob
@@ -13,9 +13,11 @@ from fedbus_core.protocol.control import SILENCE, State, Summary
 from fedbus_core.protocol.operator import Command, DeviceList, DeviceListQuery, Query, Refusal, Verb
 from fedbus_core.protocol.topics import Peer, Topics
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
-from fedbus_core.settings.job import Job
 from fedbus_core.transfer.fetcher import Fetcher
 from fedbus_core.transfer.sender import Sender
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief  # which loads numpy
 
 REPEAT_SECONDS = 0.5
 
@@ -86,25 +88,25 @@ class Operator(Role):
 
     def submit(
         self,
-        job: Job,
-        brief: Buffer,
+        brief: "Brief",
         weights: Buffer,
         done: Callable[[str | None], None],
         fleet_size: int | None = None,
     ) -> str:
         """Returns the job's id."""
+        job, encoded = brief.job, brief.encode()
         submission = NewJob(
             id=self.nonce(),
             name=job.name,
-            requires=job.requires(),
+            requires=brief.requires(),
             rounds=job.rounds,
             seed=job.seed,
             settings=job.round,
-            brief=Blob.of(brief),
+            brief=Blob.of(encoded),
             weights=Blob.of(weights),
             fleet_size=fleet_size,
         )
-        blobs = {submission.brief.digest: brief, submission.weights.digest: weights}
+        blobs = {submission.brief.digest: encoded, submission.weights.digest: weights}
         self.command("submit", done, submission=submission, blobs=blobs)
         return submission.id
 

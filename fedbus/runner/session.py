@@ -55,7 +55,7 @@ class Session:
         async with client, self.devices, self.watcher.beside(self.connection):
             await client.until(servers_are_up)  # so that they hear each hello, with no roll call
             await self.devices.connect(brief.job.round.tags)
-            id = await client.submit(brief.job, brief.encode(), weights, len(self.devices.trainers))
+            id = await client.submit(brief, weights, len(self.devices.trainers))
             watchdog.started = True
             self.watcher.begin(client, brief.job.rounds)
             follower, lines = Follower(client, id), []

@@ -38,6 +38,7 @@ class Fleet:
         self.world = World(seed)
         self.train, self.evaluate = train, options.pop("evaluate", None)
         self.tags = options.pop("tags", {})
+        self.brief = Brief
         self.hosted = options.pop("hosted", False)
         self.seconds = lambda device, round: 0.0  # that training takes
         self.device_limits = lambda device, disk: None
@@ -114,8 +115,8 @@ class Fleet:
         settings = {"rounds": rounds, "seed": seed, "model": {"file": "w.npz"}, "round": round}
         job = Job.model_validate(settings | (job or {}))
         self.manifest = Manifest.of(weights)
-        blobs = Brief(job=job, manifest=self.manifest).encode(), self.manifest.pack(weights)
-        return self.ask(lambda operator, done: operator.submit(job, *blobs, done))
+        model = self.brief(job=job, manifest=self.manifest), self.manifest.pack(weights)
+        return self.ask(lambda operator, done: operator.submit(*model, done))
 
     def submit(self, *arguments, **settings):
         answers = self.begin_submit(*arguments, **settings)

@@ -4,7 +4,6 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from fedbus_core.protocol.features import Requirements
 from fedbus_core.settings.aggregate import AggregateSettings
 from fedbus_core.settings.compression import CompressionSettings
 from fedbus_core.settings.data import DataSettings
@@ -33,10 +32,6 @@ class Job(Section):
     aggregate: AggregateSettings = AggregateSettings()
     stop: StopSettings | None = None
     privacy: PrivacySettings | None = None
-
-    def requires(self) -> Requirements:
-        """What peers must support, since one that ignored it would do something else."""
-        return Requirements()
 
     @model_validator(mode="after")
     def _sound_together(self) -> Self:

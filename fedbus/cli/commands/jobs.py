@@ -64,7 +64,7 @@ def submit(
             progress.note(submission.describe())
             if advice := unnamed_data(job):
                 progress.note(advice)
-            return await client.submit(job, submission.brief.encode(), submission.weights)
+            return await client.submit(submission.brief, submission.weights)
 
     id = asyncio.run(send(submission))
     known = {"job": id, "name": job.name, "fleet": connection.fleet_name}

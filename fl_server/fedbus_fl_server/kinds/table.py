@@ -27,6 +27,6 @@ def read_brief(job: JobState, blobs: Mapping[str, Buffer]) -> Brief:
         raise UnreadableJob(str(error).rstrip(".")[:300]) from error
     if brief.manifest.size != job.weights.size:
         raise UnreadableJob("its weights do not fit its list of tensors")
-    if unstated := features.lacking(brief.job.requires().devices, job.requires.devices):
+    if unstated := features.lacking(brief.requires().devices, job.requires.devices):
         raise UnreadableJob(f"it does not say that devices need the feature {unstated[0]!r}")
     return brief
