@@ -1,6 +1,7 @@
 """The loss: the output that it is taken from, its value for each example, and its gradient."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedbus_model.probing import FREE_BATCH
 from fedbus_model.rules.shapes import reshape_like, size_of
 
 _PASSING = ("Identity", "Cast", "ZipMap", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+HEAVIEST_BATCH = 8  # class weights lengthen a step at most this many times
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Objective:
     gain: Edge
     losses: Edge  # of each example, without class weights
     errors: Edge  # what scoring needs beside them
-    loss: Edge  # of the batch
-    gradient: Edge  # of `loss` by `output`, times `gain`
+    loss: Edge  # their mean
+    gradient: Edge  # of the loss with class weights, by `output`, times `gain`
 
 
 def main_output(network: Network) -> Edge:
@@ -65,22 +67,19 @@ def objective(network: Network, job: Job) -> Objective:
         losses = -op("GatherElements", logs, labels, axis=1)
         slope = op("Exp", logs) - op("Equal", labels, np.arange(example.outputs[0])).cast()
         slope = slope.part(1, 1) if odds_only else slope
-        if weights is None:
-            share = op("Reciprocal", op("Size", y).cast())
-        else:  # as in PyTorch, a weighted mean
-            share = op("Gather", weights, labels)
-            share = share / share.sum([0, 1])
+        share = mean = op("Reciprocal", op("Size", y).cast())
+        if weights is not None:
+            share = _bounded(op("Gather", weights, labels) * mean)
         inputs, errors = [y], prediction
     else:
         y = Edge(Y, shape=(None, *example.outputs), dtype="float32")
         inputs = [y] if example.target == "values" else []
         target = op("Flatten", y if inputs else x.cast())
         losses, slope = _elementwise(loss, prediction, target)
-        share = op("Reciprocal", size_of(output))
+        share = mean = op("Reciprocal", size_of(output))
         if weights is not None:
-            share = share * (
-                target * (weights.part(0, 1) - weights.part(0, 0, 1)) + weights.part(0, 0, 1)
-            )
+            no, yes = weights.part(0, 0, 1), weights.part(0, 1)
+            share = _bounded((target * (yes - no) + no) * mean)
         errors = prediction if inputs else op("Flatten", final) - target
     return Objective(
         example,
@@ -90,9 +89,18 @@ def objective(network: Network, job: Job) -> Objective:
         gain,
         losses=losses.mean([1]),
         errors=errors,
-        loss=(losses * share).sum([0, 1]),
+        loss=losses.sum([0, 1]) * mean,
         gradient=reshape_like(slope * (share * gain), output),
     )
+
+
+def _bounded(shares: Edge) -> Edge:
+    """Scales down a batch that is so heavy with rare classes that its step could diverge.
+
+    Dividing every batch by its total, as PyTorch does, would cancel the weights on a device that
+    has one class.
+    """
+    return shares / op("Max", shares.sum([0, 1]) * (1 / HEAVIEST_BATCH), 1)
 
 
 def _elementwise(loss: Loss, prediction: Edge, target: Edge) -> tuple[Edge, Edge]:
@@ -195,4 +203,5 @@ def _class_weights(job: Job, example: ExampleSpec) -> Edge | None:
         raise FedbusError(
             f"[model] class_weights has {len(given)} numbers. Give one for each of {count} classes."
         )
-    return constant(np.array(given, np.float32))
+    # Only the ratios count. In a fleet whose classes they balance, these weights average 1.
+    return constant(np.array(given, np.float32) / np.float32(statistics.harmonic_mean(given)))

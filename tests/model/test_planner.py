@@ -38,12 +38,26 @@ def test_final_softmax_is_applied_once_and_stays_in_the_file(last):
     assert onnx.load_from_string(device.file()).graph.node[-1].op_type == last
 
 
-@pytest.mark.parametrize("given", [[1, 5, 2], {"b": 5, "c": 2}])
-def test_class_weights_give_a_weighted_mean(given):
+@pytest.mark.parametrize("given", [[1, 5, 2], {"b": 5, "c": 2}, [100, 500, 200]])
+def test_class_weights_hold_on_devices_that_each_have_one_class(given):
     device = Device(dense(), class_weights=given, data={"classes": ["a", "b", "c"]})
-    weights = np.array([1, 5, 2])[LABELS, None]
-    slope = (softmax(X @ DENSE["w"] + DENSE["b"]) - np.eye(3)[LABELS]) * weights / weights.sum()
-    assert_close(device.gradients(X, LABELS)["b"], slope.sum(0))
+    x, y = numbers(17, 4), np.repeat([0, 1, 2], [10, 2, 5])  # which those weights balance
+    weights = np.array([1, 5, 2])[y, None]
+    p = softmax(x @ DENSE["w"] + DENSE["b"])
+    pooled = ((p - np.eye(3)[y]) * weights / weights.sum()).sum(0)
+    each = [device.gradients(x[y == c], y[y == c])["b"] * np.mean(y == c) for c in range(3)]
+    assert_close(sum(each), pooled)
+    unweighted = pytest.approx(-np.log(p[range(17), y]).mean())
+    assert (device.score(x, y)["loss"], device.train(x, y)) == (unweighted, unweighted)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "binary_cross_entropy"])
+def test_huge_class_weight_lengthens_a_step_eight_times_at_most(loss):
+    is_binary = loss.startswith("binary")
+    file = networks.mlp([4, 1 if is_binary else 2])
+    y = np.ones((12, 1), np.float32) if is_binary else np.ones(12, np.int64)
+    heavy = Device(file, loss=loss, class_weights=[1, 1e6]).gradients(X, y)
+    assert_close(heavy["dense1.bias"], 8 * Device(file, loss=loss).gradients(X, y)["dense1.bias"])
 
 
 @pytest.mark.parametrize("last", ["Identity", "Sigmoid"])
@@ -54,7 +68,7 @@ def test_binary_loss_with_a_weight_for_faults(last):
     y = (LABELS == 0).astype(np.float32)[:, None]
     p = 1 / (1 + np.exp(-(X @ tensors["w"] + tensors["b"])))
     assert device.brief.plan.example.target == "values"
-    assert_close(device.gradients(X, y)["w"], X.T @ ((p - y) * (1 + 8 * y)) / len(X))
+    assert_close(device.gradients(X, y)["w"], X.T @ ((p - y) * np.where(y, 5, 5 / 9)) / len(X))
     assert device.score(X, y) == pytest.approx(
         {
             "loss": -np.log(np.where(y, p, 1 - p)).mean(),
