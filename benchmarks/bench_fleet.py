@@ -79,7 +79,7 @@ class BenchFleet(Fleet):
         settings = {"rounds": rounds, "model": {"file": "w.npz"}, "round": round} | (job or {})
         job, manifest = Job.model_validate(settings), Manifest.of(weights)
         brief, link, marks = (
-            Brief(job=job, manifest=manifest).encode(),
+            Brief(job=job, manifest=manifest),
             ConnectionOptions(self.url),
             [],
         )
