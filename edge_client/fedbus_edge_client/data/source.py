@@ -18,6 +18,7 @@ from fedbus_edge_client.data.csv.schema import find_features
 from fedbus_edge_client.data.dataset import Dataset
 from fedbus_edge_client.data.holdout import Series
 from fedbus_edge_client.data.npz import read_npz
+from fedbus_edge_client.data.out_of_scale import out_of_scale
 from fedbus_edge_client.data.table import Table
 from fedbus_edge_client.data.windows import FileExamples, JoinedExamples, make_examples
 
@@ -131,6 +132,9 @@ class DataSource:
         return [file for _, file in sorted(chosen, key=lambda pair: pair[0])]
 
     def _assemble(self, files: list[FileExamples]) -> Dataset:
+        far = np.sum([file.far_rows for file in files if file.far_rows is not None], axis=0)
+        if 2 * far.max() > sum(file.rows for file in files):
+            raise out_of_scale(self._path, self._settings, int(far.argmax()), int(far.max()))
         skipped = sum(file.skipped_rows for file in files)
         files = [file for file in files if len(file)]
         if not files:

@@ -14,6 +14,7 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.holdout import Series, held_rows
+from fedbus_edge_client.data.out_of_scale import far_readings
 from fedbus_edge_client.data.table import Table, blocks
 
 Indices = NDArray[np.intp]
@@ -33,6 +34,8 @@ class FileExamples:
     train: Indices
     held_out: Indices
     skipped_rows: int
+    rows: int
+    far_rows: NDArray[np.intp] | None  # for each feature, the rows in which it is out of scale
     series: Series | None = None
 
     def __len__(self) -> int:
@@ -76,12 +79,16 @@ def make_examples(
         held = series.held_rows(len(x), settings.holdout, window, stride)
     else:
         held = held_rows(x, settings.holdout)
-    sides = table.whole & ~held, table.whole & held
+    whole, skipped, far_rows = table.whole, table.skipped_rows, None
+    if (far := far_readings(x, settings)) is not None:
+        whole, far_rows = whole & ~far.any(axis=1), far.sum(axis=0)
+        skipped += int(table.whole.sum() - whole.sum())
+    sides = whole & ~held, whole & held
 
     if not window:
         shape = _fit(x.shape[1:], spec, path)
         train, held_out = map(np.flatnonzero, sides)
-        return FileExamples(x, y, shape, train, held_out, table.skipped_rows)
+        return FileExamples(x, y, shape, train, held_out, skipped, len(whole), far_rows)
 
     rows = x if x.ndim == 2 else x[:, None]
     if len(rows) < window:
@@ -96,7 +103,7 @@ def make_examples(
     train, held_out = (_starts(side, first, window, stride) for side in sides)
     y = None if y is None else y[window - 1 :]  # a window's target is that of its last row
     return FileExamples(
-        x, y, _fit(x.shape[1:], spec, path), train, held_out, table.skipped_rows, series
+        x, y, _fit(x.shape[1:], spec, path), train, held_out, skipped, len(whole), far_rows, series
     )
 
 

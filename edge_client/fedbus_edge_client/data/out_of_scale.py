@@ -1,0 +1,82 @@
+"""Finds readings so far from the job's mean that a sensor, and not the machine, is at fault."""
+
+import math
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.errors import DeviceError
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.table import blocks
+
+OUT_OF_SCALE = "out_of_scale"
+FAR = 100  # deviations. A real fault lies tens of them out, and must be learnt
+SUSPECT = 20  # deviations, past which an error code or a stuck sensor's value is no reading
+# What loggers write for "no reading": runs of nines, and the ends of 8, 16 and 32 bits.
+CODES = (
+    *(sign * (10**digits - 1) for digits in range(2, 8) for sign in (1, -1)),
+    *(-99.9, -99.99, -999.9, -999.99, -9999.9, 999.9, 9999.9, -6999, -7999),
+    *(-127, -128, -32767, -32768, 32767, 65535, 2**31, -(2**31), 2**32),
+)
+STUCK_ROWS = 20  # the fewest that show a sensor to be stuck
+STUCK_SHARE = 0.9  # of a file's rows, that hold the very same value
+
+
+def far_readings(x: NDArray[Any], settings: DataSettings) -> NDArray[np.bool_] | None:
+    """For each row and feature, whether it is out of scale. None if nothing is."""
+    if not settings.mean or not settings.scale or not x.size:
+        return None
+    count = len(settings.mean)
+    if (feature := _feature_of_each_number(x.shape[1:], count, settings.window)) is None:
+        return None
+    mean, scale = (np.array(numbers)[feature] for numbers in (settings.mean, settings.scale))
+    low, high = ((mean + sign * SUSPECT * scale).astype(np.float32) for sign in (-1, 1))
+    stuck, far = _stuck_values(x), None
+    for part, rows in blocks(x):
+        row, at = np.nonzero((rows < low) | (rows > high))
+        values = rows[row, at]
+        absurd = np.abs(values - mean[at]) > FAR * scale[at]
+        absurd |= np.isin(values, np.array(CODES, np.float32)) | (values == stuck[at])
+        if (absurd := absurd & np.isfinite(values)).any():
+            far = np.zeros((len(x), count), np.bool_) if far is None else far
+            far[part][row[absurd], feature[at[absurd]]] = True
+    return far
+
+
+def out_of_scale(path: Path, settings: DataSettings, feature: int, rows: int) -> DeviceError:
+    """The kind names the feature as the job does, since nothing of the data may leave."""
+    assert settings.mean and settings.scale
+    name = settings.features[feature] if settings.features else f"x{feature}"
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    plain = re.sub(r"[^A-Za-z0-9_.]+", "_", letters).strip("_") or f"x{feature}"
+    return DeviceError(
+        f"{OUT_OF_SCALE}:{plain}"[:64],
+        f"{path}: {name!r} is far from the job's mean of {settings.mean[feature]:g} and scale of "
+        f"{settings.scale[feature]:g} in {rows:,} rows, which is most of them. "
+        "Check that sensor and its unit, or mean and scale under [data].",
+    )
+
+
+def _feature_of_each_number(
+    shape: tuple[int, ...], count: int, window: int | None
+) -> NDArray[np.intp] | None:
+    """Follows the model's scaling: the first axis that fits, or without windows the last."""
+    size = math.prod(shape)
+    if count == 1 or (window and shape == (window * count,)):
+        return np.arange(size) % count
+    if not (axes := [axis for axis, length in enumerate(shape) if length == count]):
+        return None
+    axis = axes[0] if window or axes[0] == 0 else axes[-1]
+    return np.arange(size) // math.prod(shape[axis + 1 :]) % count
+
+
+def _stuck_values(x: NDArray[Any]) -> NDArray[np.float32]:
+    """For each number of a row, the value that nearly all rows have there, or else NaN."""
+    _, rows = next(blocks(x[:: len(x) // 100 + 1]))
+    middle = np.sort(rows, axis=0)[len(rows) // 2]
+    is_stuck = ((rows == middle).mean(axis=0) >= STUCK_SHARE) & (len(rows) >= STUCK_ROWS)
+    return np.where(is_stuck, middle, np.float32("nan"))
