@@ -65,7 +65,8 @@ class Brief(Value):
 
     def requires(self) -> Requirements:
         """The features without which a peer would do something else than the job says."""
-        return Requirements()
+        both = (features.NAMED_ARRAYS,) if self.plan and self.plan.example.others else ()
+        return Requirements(devices=both, daemons=both)
 
     def frozen_weights(self) -> Weights:
         """The model's tensors that no round changes, which the manifest leaves out."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.errors import FedbusError
+from fedbus_core.onnx.plan import X, Y
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.csv.cells import listed, quoted
 from fedbus_edge_client.data.csv.file import CsvFile
@@ -57,7 +58,8 @@ def profile_data(data: Path, target: str | None) -> DataProfile:
     settings = DataSettings(target=target, features=tuple(features), classes=classes, holdout=0)
     dataset = DataSource(data, settings, None).load()
     rows = len(dataset.train)
-    x, y = dataset.train.take(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
+    batch = dataset.train.take(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
+    x, y = batch[X], batch.get(Y)
     assert y is not None
     mean, scale = zip(*map(_spread, x.reshape(len(x), -1).T), strict=True)
     return DataProfile(

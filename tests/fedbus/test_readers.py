@@ -61,7 +61,7 @@ def test_model_file_is_refused_or_fills_its_manifest(tmp_path_factory, name, dat
 @given(damaged(npz()) | damaged(npz(np.savez_compressed)))
 def test_npz_data_is_refused_or_unchanged(tmp_path_factory, content):
     with suppress(DeviceError):
-        x, _ = load(written(tmp_path_factory, "d.npz", content)).take(np.arange(3))
+        x, *_ = load(written(tmp_path_factory, "d.npz", content)).take(np.arange(3)).values()
         assert x.tolist() == ARRAYS["x"].tolist()
 
 
@@ -70,7 +70,7 @@ def test_npz_data_is_refused_or_unchanged(tmp_path_factory, content):
 def test_csv_is_refused_or_gives_finite_examples(tmp_path_factory, content):
     path = written(tmp_path_factory, "d.csv", content)
     with suppress(DeviceError):
-        x, y = (examples := load(path)).take(np.arange(len(examples)))
+        x, y = (examples := load(path)).take(np.arange(len(examples))).values()
         assert np.isfinite(x).all() and set(y.tolist()) <= {0, 1}
     with suppress(FedbusError):
         assert profile_data(path, "state").rows > 0

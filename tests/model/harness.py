@@ -1,7 +1,7 @@
 """Takes a model down the real path: submit, the wire, and a device's steps."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fedbus.job.submission import prepare
 from fedbus_core.brief import Brief
+from fedbus_core.onnx.plan import ARRAY, X, Y
 from fedbus_core.onnx.session import open_session
 from fedbus_core.settings.job import Job
 from fedbus_edge_client.training.onnx_steps import score_examples, train_examples
@@ -20,12 +21,14 @@ node = helper.make_node
 class Arrays:
     x: np.ndarray
     y: np.ndarray | None = None
+    others: dict = field(default_factory=dict)
 
     def __len__(self):
         return len(self.x)
 
     def take(self, indices):
-        return self.x[indices], None if self.y is None else self.y[indices]
+        arrays = {X: self.x, Y: self.y} | {ARRAY + name: a for name, a in self.others.items()}
+        return {key: array[indices] for key, array in arrays.items() if array is not None}
 
 
 class Device:

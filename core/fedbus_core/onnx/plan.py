@@ -5,15 +5,17 @@ beside the inputs named here.
 """
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedbus_core.onnx.protobuf import check_self_contained, metadata_entry
 from fedbus_core.tensors.weights import Weights
 from fedbus_core.values import Count, Value
 
-X, Y = "fedbus/x", "fedbus/y"
+X, Y = "fedbus/x", "fedbus/y"  # the model's first input, and the target of its first loss
+ARRAY = "fedbus/array/"  # before the name of any other input or target
 GAIN = "fedbus/gain"  # training: a scalar that multiplies every gradient, at no cost
 NOISE = "fedbus/noise"  # training: float32 [dropouts, NOISE_LENGTH], uniform in [0, 1)
 NOISE_LENGTH = 8191  # a prime, so that a mask that repeats lines up with no axis
@@ -22,16 +24,36 @@ OUTPUT = "fedbus/output"  # scoring: logits, predicted values, or an autoencoder
 UPDATE = "fedbus/update/"  # training, before a tensor's name: its gradient, or a statistic's next
 THRESHOLD = "anomaly_threshold"  # a score, and a key in the inference file's metadata
 
+# Examples, a row for each, by the graphs' names: X, Y if there is one, and each `ArraySpec.key`.
+Batch = dict[str, NDArray[Any]]
+
+
+class ArraySpec(Value):
+    """A part of an example beside x and y: another input, or the target of another output."""
+
+    name: str  # of that input or output, and of its array in a device's file
+    shape: tuple[int | None, ...]  # without the batch; None is a free axis
+    dtype: str  # by numpy's name
+    classes: Count = 0  # if not 0, each example has one whole number from 0, below this
+
+    @property
+    def key(self) -> str:
+        return ARRAY + self.name
+
 
 class ExampleSpec(Value):
     """What the graphs take for one example. A data reader must deliver exactly this."""
 
-    shape: tuple[int | None, ...]  # of the input, without the batch; None is a free axis
-    dtype: str  # of the input, by numpy's name
+    shape: tuple[int | None, ...]  # of x, without the batch; None is a free axis
+    dtype: str  # of x, by numpy's name
     # "class": y is int64 [batch], below `outputs[0]`. "values": y is float32 [batch, *outputs].
     # "input": there is no y, since the model learns to reproduce its input.
     target: Literal["class", "values", "input"]
     outputs: tuple[int, ...]
+    # The names that x and y may have in a device's file. The first that the file holds counts.
+    x_names: tuple[str, ...] = ("x",)
+    y_names: tuple[str, ...] = ("y",)
+    others: tuple[ArraySpec, ...] = ()
 
 
 class Frozen(Value):

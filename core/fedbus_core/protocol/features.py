@@ -14,9 +14,11 @@ from fedbus_core.values import Id, Value
 
 Features = Annotated[tuple[Id, ...], Field(max_length=64)]
 
+NAMED_ARRAYS = "named_arrays"  # a model with several inputs, or with a loss on several outputs
+
 # What this release supports.
-OF_DEVICES: Features = ()
-OF_DAEMONS: Features = ()
+OF_DEVICES: Features = (NAMED_ARRAYS,)
+OF_DAEMONS: Features = (NAMED_ARRAYS,)
 
 
 class Requirements(Value):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.errors import DeviceError
+from fedbus_core.onnx.plan import X, Y
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.source import CachedSource
 
@@ -36,8 +37,8 @@ def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool
     with _lock:
         dataset = _sources[path].load(path, settings, None)
     examples = dataset.held_out if held_out else dataset.train
-    x, y = examples.take(np.arange(len(examples)))
-    x = x.astype(np.float32, copy=False)
+    batch = examples.take(np.arange(len(examples)))
+    x, y = batch[X].astype(np.float32, copy=False), batch.get(Y)
     for numbers, apply in (settings.mean, np.subtract), (settings.scale, np.divide):
         if numbers is None:
             continue

@@ -1,10 +1,12 @@
 """What a data reader hands to the built-in trainer."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fedbus_core.onnx.plan import Batch
 
 
 class Examples(Protocol):
@@ -12,8 +14,8 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def take(self, indices: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """Contiguous `x` and `y` as the plan's `ExampleSpec` describes them, unscaled."""
+    def take(self, indices: NDArray[np.intp]) -> Batch:
+        """Contiguous arrays as the plan's `ExampleSpec` describes them, unscaled."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fedbus_core.errors import DeviceError
-from fedbus_core.onnx.plan import ExampleSpec
+from fedbus_core.onnx.plan import Batch, ExampleSpec, X, Y
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.holdout import Series, held_rows
 from fedbus_edge_client.data.out_of_scale import far_readings
@@ -191,7 +191,7 @@ class JoinedExamples:
     def __len__(self) -> int:
         return int(self._ends[-1])
 
-    def take(self, indices: Indices) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    def take(self, indices: Indices) -> Batch:
         if len(self._sides) == 1 or not len(indices):
             return self._take(0, indices)
         owners = np.searchsorted(self._ends, indices, side="right")
@@ -199,12 +199,13 @@ class JoinedExamples:
         groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
         from_end = indices - self._ends[owners]
         taken = [self._take(owners[group[0]], from_end[group]) for group in groups]
-        xs, ys = zip(*taken, strict=True)
         back = np.argsort(order)
-        return np.concatenate(xs)[back], None if ys[0] is None else np.concatenate(ys)[back]
+        return {key: np.concatenate([batch[key] for batch in taken])[back] for key in taken[0]}
 
-    def _take(self, side: int, indices: Indices) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    def _take(self, side: int, indices: Indices) -> Batch:
         file, starts = self._sides[side]
         rows = starts[indices]
         x = np.ascontiguousarray(file.x[rows], self._x_dtype).reshape(len(rows), *file.shape)
-        return x, None if file.y is None else np.ascontiguousarray(file.y[rows], self._y_dtype)
+        if file.y is None:
+            return {X: x}
+        return {X: x, Y: np.ascontiguousarray(file.y[rows], self._y_dtype)}

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
-from fedbus_core.onnx.plan import GAIN, LOSS, NOISE, NOISE_LENGTH, OUTPUT, UPDATE, Plan, X, Y
+from fedbus_core.onnx.plan import GAIN, LOSS, NOISE, NOISE_LENGTH, OUTPUT, UPDATE, Batch, Plan, X, Y
 from fedbus_core.onnx.session import Session, open_session
 from fedbus_core.settings.train import TrainSettings
 from fedbus_core.task import Scores
@@ -51,8 +50,8 @@ def train_examples(
     with _runtime_errors(), np.errstate(all="ignore"):
         for _ in range(settings.epochs):
             order = random.permutation(len(examples))
-            for x, y in _batches(examples, order, settings.batch_size, stepper.has_statistics):
-                total += stepper.step(x, y) * len(x)
+            for batch in _batches(examples, order, settings.batch_size, stepper.has_statistics):
+                total += stepper.step(batch) * len(batch[X])
     _check_finite(total)
     for name, tensor in stepper.weights.items():
         weights[name][...] = tensor  # costs nothing unless the stepper had to make a copy
@@ -68,10 +67,9 @@ def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: 
     size = max(_fetch_size(examples) // 4, brief.job.train.batch_size)
     with _runtime_errors(), np.errstate(all="ignore"):
         for start in range(0, len(examples), size):
-            x, y = examples.take(np.arange(start, min(start + size, len(examples))))
-            batch = {X: x} if y is None else {X: x, Y: y}
+            batch = examples.take(np.arange(start, min(start + size, len(examples))))
             losses, output = session.run([LOSS, OUTPUT], weights | batch)
-            metrics.add(losses, output, y)
+            metrics.add(losses, output, batch.get(Y))
         scores = metrics.scores()
     _check_finite(scores["loss"][0])
     return scores
@@ -116,10 +114,9 @@ class _Stepper:
             for name, array in arrays.items():
                 bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
 
-    def step(self, x: NDArray[Any], y: NDArray[Any] | None) -> float:
-        self._binding.bind_cpu_input(X, x)
-        if y is not None:
-            self._binding.bind_cpu_input(Y, y)
+    def step(self, batch: Batch) -> float:
+        for name, array in batch.items():
+            self._binding.bind_cpu_input(name, array)
         for row in self._noise:
             start = int(self._random.random() * (len(self._pool) - NOISE_LENGTH))
             row[:] = self._pool[start : start + NOISE_LENGTH]
@@ -143,21 +140,22 @@ def _buffer_of(weights: Weights, manifest: Manifest) -> memoryview:
 
 
 def _fetch_size(examples: Examples) -> int:
-    return min(FETCH_NUMBERS // max(examples.take(np.arange(1))[0].size, 1), 1024)
+    numbers = max(array.size for array in examples.take(np.arange(1)).values())
+    return min(FETCH_NUMBERS // max(numbers, 1), 1024)
 
 
 def _batches(
     examples: Examples, order: NDArray[np.intp], size: int, needs_two: bool
-) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
+) -> Iterator[Batch]:
     edges = [*range(0, len(order), size), len(order)]
     if needs_two and len(edges) > 2 and edges[-1] - edges[-2] == 1 < size:
         del edges[-2]  # BatchNorm finds no variance in a last batch of one
     together = max(_fetch_size(examples) // size, 1)
     for first in range(0, len(edges) - 1, together):
         cuts = edges[first : first + together + 1]
-        x, y = examples.take(order[cuts[0] : cuts[-1]])
+        fetched = examples.take(order[cuts[0] : cuts[-1]])
         for start, end in pairwise(cut - cuts[0] for cut in cuts):
-            yield x[start:end], None if y is None else y[start:end]
+            yield {name: array[start:end] for name, array in fetched.items()}
 
 
 def _session(plan: Plan, threads: int, *, training: bool) -> Session:

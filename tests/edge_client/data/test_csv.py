@@ -20,7 +20,7 @@ def read(folder, content, spec=CLASSES, **settings):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     usual = {"target": "state", "features": ["oil_temp", "rpm"], "classes": ["ok", "fault"]}
     dataset = DataSource(path, DataSettings(**usual | settings, holdout=0), spec).load()
-    x, y = dataset.train.take(np.arange(len(dataset.train)))
+    x, y = dataset.train.take(np.arange(len(dataset.train))).values()
     return x.tolist(), y.tolist(), dataset.skipped_rows
 
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedbus_core.errors import DeviceError
+from fedbus_core.onnx import plan
 from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.arrays import load_data
@@ -29,7 +30,8 @@ def source(path, example=None, **settings):
 
 
 def everything(examples):
-    return examples.take(np.arange(len(examples)))
+    batch = examples.take(np.arange(len(examples)))
+    return batch[plan.X], batch.get(plan.Y)
 
 
 def numbers(examples):
@@ -53,7 +55,7 @@ def test_examples_of_several_files_come_in_the_order_asked_for(tmp_path):
     for start in 0, 10, 20:
         log(tmp_path / f"{start:02}.csv", range(start, start + 10))
     order = np.random.default_rng(0).permutation(30)
-    x, y = source(tmp_path, holdout=0).load().train.take(order)
+    x, y = source(tmp_path, holdout=0).load().train.take(order).values()
     assert x[:, 0].tolist() == order.tolist() and y.tolist() == (order % 2).tolist()
     assert (x.dtype, y.dtype, x.flags.c_contiguous) == (np.float32, np.int64, True)
 
