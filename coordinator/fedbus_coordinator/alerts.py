@@ -9,6 +9,8 @@ from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import MOST_NAMED, Summary
 from fedbus_core.protocol.reasons import Alert, AlertCode
 
+LEAST_MISSED = 3  # turns, before a running job names a device
+
 Found = Iterator[tuple[AlertCode, str]]
 
 
@@ -19,6 +21,9 @@ def alerts(
     found = [*_of_daemons(committed, members), *_of_devices(members, job)]
     if job and job.notice:
         found.append((AlertCode.NOTICE, job.notice))
+    if job:
+        least = 0 if job.over else LEAST_MISSED
+        found += [(AlertCode.SHARE, text) for text in job.shares.describe(least)]
     if committed and job and not job.over:
         found += [*_no_spare(committed, present, coordinators), *_skipped(job)]
     return tuple(Alert(code=code, text=text) for code, text in found)

@@ -10,6 +10,7 @@ from fedbus_core.machine import migrations
 from fedbus_core.protocol.features import Requirements
 from fedbus_core.screening import Baseline
 from fedbus_core.settings.round import RoundSettings
+from fedbus_core.shares import Shares
 from fedbus_core.values import Amount, Count, Id, MetricValues, Value
 
 Phase = Literal["running", "scoring", "paused", "finished", "stopped"]
@@ -27,7 +28,7 @@ class PreviousRound(Value):
     connected: Count
     requests: Count
     bytes: Count
-    slowest: Amount  # seconds from a request to its report, late reports included
+    slowest: Amount  # the longest usual time, from request to report, of the devices that counted
     timer: Amount  # the second threshold
     timed_out: bool
     skips: Count  # rounds skipped in a row
@@ -85,6 +86,7 @@ class JobState(NewJob):
     sections: dict[Id, Blob] = Field(default_factory=dict)
     budget: Budget | None = None
     best: Best | None = None
+    shares: Shares = Shares()
     notice: str | None = None  # for the operator, such as why the job ended early
     scores: MetricValues = Field(default_factory=dict)  # of the final model
 

@@ -71,7 +71,7 @@ class Heartbeat:
         own = len(self._roster.online), self._roster.eligibility.everyone, set(self._replica.holds)
         if round is None:
             return own
-        return own, round.uninvited, round.participants.counts(), bool(round.sealed)
+        return own, round.uninvited, round.participants.counts(), round.waits, bool(round.sealed)
 
     def _send(self, state: State | None, active: ActiveJob | None, round: Round | None) -> None:
         role, replica = self._role, self._replica

@@ -28,6 +28,8 @@ from fedbus_fl_server.transfer.blob_server import BlobServer
 from fedbus_fl_server.transfer.broadcast import ModelBroadcast
 from fedbus_fl_server.transfer.sketches import Sketches
 
+MOST_RESTARTS = 2  # of a device in a row, each in the middle of a duty
+
 
 class ActiveJob:
     """The committed job on this server. It opens and drops rounds, and routes to the open one."""
@@ -57,7 +59,6 @@ class ActiveJob:
         self._sketches = Sketches(role, prepared)
         self._exchange: Exchange | None = None
         self._broadcast: ModelBroadcast | None = None
-        self._late_seconds = 0.0
         role.work(partial(read_brief, job, dict(replica.blobs)), self._on_brief, self._on_failure)
 
     @property
@@ -113,9 +114,10 @@ class ActiveJob:
             self._exchange.advance()
 
     def on_request(self, device: Peer, request: Request) -> None:
+        self._note_answer(device, request)
         if (round := self._round_of(request)) is None:
             self._turn_away(device, request, "closed")
-        elif round.on_request(device.id) and self._broadcast:
+        elif round.on_request(device.id, whole=bool(request.pulls)) and self._broadcast:
             for pull in request.pulls:
                 if request.shared and self._broadcast.join(device.id, pull):
                     round.on_pull(device.id, pull)
@@ -123,24 +125,30 @@ class ActiveJob:
                     self.on_pull(device, pull)
 
     def on_decline(self, device: Peer, decline: Decline) -> None:
+        self._note_answer(device, decline)
         if round := self._round_of(decline):
-            round.on_decline(device.id)
+            round.on_decline(device.id, decline.reason)
 
     def on_announcement(self, device: Peer, announcement: Announcement) -> None:
-        round, seconds = self._round_of(announcement), announcement.seconds
         if announcement.update and announcement.job == self.id:
             self._activity.note_update(device.id, announcement.trained)
-        if not round or round.sealed:
-            now = self._role.now
-            seconds = max(seconds, self._activity.note_report(device.id, announcement.round, now))
-        if self.round and not self.round.sealed:
-            self.round.note_seconds(seconds)
-        else:
-            self._late_seconds = max(self._late_seconds, seconds)
+        round = self._round_of(announcement)
+        if announcement.job == self.id and not (round and round.takes_updates):
+            # It is too late to count, but later rounds should know how long the device takes.
+            now, complete = self._role.now, announcement.update is not None
+            self._activity.note_report(device.id, announcement.round, now, complete=complete)
         if round:
             round.on_announcement(device.id, announcement)
         else:
             self._turn_away(device, announcement, "late")
+
+    def on_restart(self, id: str) -> None:
+        """A device that dies each time it trains must not hold up every round."""
+        failing = self._activity.note_restart(id) >= MOST_RESTARTS
+        if failing:
+            self._roster.note_fault(id, "restarts")
+        if self.round:
+            self.round.on_restart(id, failing=failing)
 
     def on_pull(self, device: Peer, pull: Pull) -> None:
         if self.round:
@@ -193,8 +201,6 @@ class ActiveJob:
         self.round = Round(
             role, job, kind, roster, activity, invitations, uploads, opened, self._advanced
         )
-        self.round.note_seconds(self._late_seconds)
-        self._late_seconds = 0.0
         return self.round
 
     def _close_exchange(self) -> None:
@@ -205,6 +211,10 @@ class ActiveJob:
     def _round_of(self, message: RoundMessage) -> Round | None:
         round = self.round
         return round if round and (message.round, message.job) == (round.number, self.id) else None
+
+    def _note_answer(self, device: Peer, answer: RoundMessage) -> None:
+        if answer.job == self.id:
+            self._activity.note_answer(device.id, answer.round, self._role.now)
 
     def _turn_away(self, device: Peer, message: RoundMessage, reason: str) -> None:
         """Only if the round is known to be over: a new attempt may still want its update."""

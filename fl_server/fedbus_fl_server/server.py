@@ -27,7 +27,7 @@ from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.checkpoints.store import KEEP, Store
 from fedbus_fl_server.devices.listing import list_devices
 from fedbus_fl_server.devices.releases import Releases
-from fedbus_fl_server.devices.roster import Roster
+from fedbus_fl_server.devices.roster import Hello, Roster
 from fedbus_fl_server.heartbeat import Heartbeat
 from fedbus_fl_server.job import ActiveJob
 from fedbus_fl_server.kinds.kind import Evaluate, Host
@@ -234,9 +234,11 @@ class Server(Role):
         if sender.role != "device":
             self._heartbeat.hurry()
         elif status.online:
-            fresh = self.roster.on_hello(sender.id, status)
-            self._releases.on_hello(sender.id, fresh)
-            if fresh and self.round:
+            hello = self.roster.on_hello(sender.id, status)
+            self._releases.on_hello(sender.id, fresh=hello != Hello.REPEATED)
+            if hello == Hello.RESTARTED and self.job:
+                self.job.on_restart(sender.id)
+            if hello != Hello.REPEATED and self.round:
                 self.round.on_reconnect(sender.id)
         elif self.roster.on_goodbye(sender.id, status) and self.round:
             self.round.on_goodbye(sender.id, bool(status.clean))

@@ -61,7 +61,7 @@ def storm(seed, log, patience, *, rivals):
     faults = Faults(fleet, log)
     settings = {"devices": 2} if random.random() < 0.3 else {}
     if random.random() < 0.25:
-        settings["max_staleness"] = 3
+        settings |= {"max_staleness": 3, "fair_share": False}
         fleet.seconds = lambda device, round: random.random() * (0.7 if device == "d0" else 0.1)
     if random.random() < 0.15:
         settings["job"] = {"privacy": {"epsilon": 8, "clip": 1, "participations": 3}}

@@ -99,13 +99,15 @@ def own_weight(weights, task):
 def test_a_slow_devices_update_joins_a_later_round_once_at_a_discount(sample):
     fleet = Fleet(servers=2, devices=10, train=own_weight)
     fleet.seconds = lambda device, round: 10 if device == "d0" else 1
-    history = fleet.run(40, {"w": np.zeros(10, np.float32)}, max_staleness=20, **sample)
-    assert max(line["seconds"] for line in history[1:]) < 3
+    settings = {"max_staleness": 20, "fair_share": False, **sample}
+    history = fleet.run(40, {"w": np.zeros(10, np.float32)}, **settings)
+    assert max(line["seconds"] for line in history[1:-1]) < 3  # the last round waits for all
     trained = sorted(round for device, _, round in fleet.trainings if device == "d0")
     joined = [line for line in history if line["late"]]
     assert len(trained) - 1 <= len(joined) <= len(trained) and len(joined) >= 2
     pairs = zip(trained, joined, strict=False)
     expected = sum((1 + line["round"] - round) ** -0.5 / line["updates"] for round, line in pairs)
+    expected += (trained[-1] == 40) / history[-1]["updates"]
     assert fleet.weights()["w"][0] == pytest.approx(expected, rel=1e-5)
 
 
@@ -117,13 +119,13 @@ def test_fair_share_gives_a_slow_device_as_much_say_as_a_fast_one():
     fleet["s0"].kill()
     fleet.finish()
     slow, fast = fleet.weights()["w"][:2]
-    assert 0.8 * fast < slow <= fast  # less what is still in the pool, and in training
+    assert slow == pytest.approx(fast, rel=0.1)
 
 
 def test_an_update_past_max_staleness_does_not_count():
     fleet = Fleet(devices=10, train=own_weight)
     fleet.seconds = lambda device, round: 10 if device == "d0" else 1
-    fleet.run(25, {"w": np.zeros(10, np.float32)}, max_staleness=3)
+    fleet.run(25, {"w": np.zeros(10, np.float32)}, max_staleness=3, seconds=1.5)
     assert fleet.weights()["w"][0] == 0
 
 

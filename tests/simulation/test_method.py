@@ -110,20 +110,22 @@ def test_the_timer_starts_at_the_first_request_and_ends_the_round():
     assert line["faults"] == {"d1": "late"}
 
 
-def test_the_second_threshold_follows_the_previous_round_with_its_late_reports():
+def test_the_second_threshold_follows_the_previous_round():
     fleet = Fleet(devices=4)
-    fleet.seconds = lambda device, round: 40 if device == "d3" and round > 1 else 10
-    history = fleet.run(7)
-    timers = [line["thresholds"]["seconds"] for line in history]
-    assert timers[:2] == pytest.approx([60, 20], abs=0.5)
-    assert history[1]["updates"] == 3
-    assert (timers[-1], history[-1]["updates"]) == (pytest.approx(80, abs=1), 4)
+    fleet.seconds = lambda device, round: 10 if round < 3 else 4
+    timers = [line["thresholds"]["seconds"] for line in fleet.run(7)]
+    assert timers[:2] + timers[-1:] == pytest.approx([60, 20, 8], abs=0.5)
 
 
 def test_a_skipped_round_stretches_the_timer_and_does_not_count():
     fleet = Fleet(devices=2)
-    fleet.seconds = lambda device, round: 100
-    history = fleet.run(2)
+    fleet.seconds = lambda device, round: 1
+    fleet.start().submit(2)
+    fleet.wait(lambda: len(fleet.admitted(fleet["s0"], 1)) == 2)
+    for device in fleet.devices:
+        device.freeze()
+        fleet.world.after(100, device.thaw)
+    history = fleet.finish()
     assert [line["outcome"] for line in history] == ["skipped", "committed", "committed"]
     assert history[1]["thresholds"]["seconds"] >= 2 * history[0]["thresholds"]["seconds"]
     assert history[0]["digest"] == fleet.job.initial.digest
@@ -153,13 +155,13 @@ def test_a_silent_device_is_replaced_by_the_next_rank():
     assert (line["updates"], line["closed_by"]) == (4, "count")
 
 
-def test_over_selection_does_not_wait_for_the_slowest():
+def test_over_selection_does_not_wait_for_devices_that_stall():
     fleet = Fleet(servers=2, devices=13)
-    fleet.seconds = lambda device, round: 30 if number(device) < 3 else 1
-    [line] = fleet.run(1, devices=10)
+    fleet.seconds = lambda device, round: 50 if number(device) < 3 and round == 2 else 1
+    line = fleet.run(2, devices=10, seconds=60)[1]
     assert (line["requests"], line["updates"], line["closed_by"]) == (13, 10, "count")
-    assert line["seconds"] < 3
-    assert [trigger["now"] for _, trigger in fleet.triggers("first", 1)] == [False, True]
+    assert line["seconds"] < 5.5
+    assert [trigger["now"] for _, trigger in fleet.triggers("first", 2)] == [False, True]
 
 
 def test_devices_that_are_not_invited_receive_nothing_of_the_round():

@@ -124,7 +124,7 @@ def test_batch_norm_means_are_weighted_by_examples():
 
 
 def test_abandoned_uploads_leave_nothing_behind():
-    fleet, random = Fleet(devices=4), Random(0)
+    fleet, random = Fleet(devices=4, keep=1), Random(0)
     server, marks = fleet["s0"], []
     fleet["d0"].rate = 100_000
 
@@ -146,6 +146,7 @@ def test_abandoned_uploads_leave_nothing_behind():
         marks.append(footprint())
     assert fleet["d0"].lives > 100
     assert marks[1] == pytest.approx(marks[0], abs=2)
+    assert sum(name.startswith("spool-") for name in server.disk.files) <= 1
 
 
 @pytest.mark.parametrize("servers", [1, 2])

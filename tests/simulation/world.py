@@ -90,15 +90,15 @@ class World:
 class Link:
     """One connection. It keeps order each way."""
 
-    def __init__(self, will, rate):
-        self.will, self.rate = will, rate
+    def __init__(self, will, rate, latency):
+        self.will, self.rate, self.latency = will, rate, latency
         self.subscriptions = {}  # filter to machines
         self._free = {"up": 0.0, "down": 0.0}
         self._wanted = {}
         self.end = math.inf  # what is on its way when a link is cut may or may not arrive
 
     def arrival(self, world, way, size):
-        latency = 0.001 + 0.004 * world.random.random()
+        latency = self.latency + 0.004 * world.random.random()
         self._free[way] = max(self._free[way], world.now + latency) + size / self.rate + 1e-6
         return self._free[way]
 
@@ -121,6 +121,7 @@ class Process:
         self.disk = Disk()
         self.side = 0  # of a split network
         self.rate = math.inf  # bytes a second
+        self.latency = 0.001  # seconds each way
         self.work_seconds = lambda work: 0.0005 + 0.005 * world.random.random()
         self.machines, self.link = [], None
         self.lives = 0
@@ -239,7 +240,7 @@ class Process:
         if not (self.world.broker_up and self.plugged):
             self._later(self.world.random.uniform(0.1, 2.0), self._connect)
             return
-        self.link = Link(wills[0], self.rate)
+        self.link = Link(wills[0], self.rate, self.latency)
         for machine in self.machines:
             self.call(machine, machine.on_connect)
 

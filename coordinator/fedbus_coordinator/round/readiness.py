@@ -10,7 +10,8 @@ from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import Report, ServerView
 from fedbus_core.protocol.reasons import Waiting
 
-SETTLE_SECONDS = 2.0  # round 1 opens when the number of devices has stood for this long
+SETTLE_SECONDS = 2.0  # round 1 opens when the number of devices has stood for this long,
+LONGEST_SETTLING = 10.0  # or this long after there first were enough
 ROLLCALL_SECONDS = 3.0  # for a server that has just connected to learn of the devices
 RETURN_SECONDS = 20.0  # for devices to come back after an outage
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0  # after a skipped round
@@ -30,6 +31,7 @@ class Readiness:
         self.connected = 0  # of those, the ones that the job may invite
         self._role = role
         self._changed = role.now
+        self._settling: tuple[str, float] | None = None  # the job, and since when
 
     def count(self, servers: Collection[Report]) -> None:
         sites = by_site(servers).values()
@@ -54,7 +56,10 @@ class Readiness:
         if any(view.devices < sites[view.site].devices for view in young):
             return waiting.ROLLCALL
         if previous is None:
-            if job.fleet_size or self._role.due(self._changed + SETTLE_SECONDS):
+            if self._settling is None or self._settling[0] != job.id:
+                self._settling = job.id, self._role.now
+            settled = min(self._changed + SETTLE_SECONDS, self._settling[1] + LONGEST_SETTLING)
+            if job.fleet_size or self._role.due(settled):
                 return None
             return waiting.devices_to_settle(connected)
         age = max(server.age for server in servers)

@@ -31,10 +31,12 @@ class Round:
             self.min_updates = thresholds.min_updates(settings, previous, wanted)
             self.wanted = max(wanted, self.min_updates)
         self.threshold = thresholds.first_threshold(settings, self.wanted, connected)
+        self._sampled = self.threshold
         download = job.weights.size + job.brief.size
         seconds = thresholds.second_threshold(settings, previous, self.threshold, download)
         self.counter = Counter()
-        self.timer = Timer(seconds, role.now)
+        least_cap = thresholds.unmeasured_seconds(download) if settings.seconds == "auto" else None
+        self.timer = Timer(seconds, role.now, least_cap)
         self._selection = Selection(self.threshold, connected)
         self._limits = UpdateLimits(previous.baseline if previous else None, self.min_updates)
         self._trigger: FirstTrigger | None = None
@@ -47,9 +49,12 @@ class Round:
         counter = self.counter = Counter.of(servers)
         if counter.requests:
             self.timer.start(now)
-        half_in = counter.updates >= max(self.min_updates, self.threshold / 2)
-        if half_in and self._job.settings.max_staleness and not self._job.closing:
-            self.timer.cut_short(now)
+        wait = max((server.wait for server in servers), default=0.0)
+        self.timer.stretch(wait, now)
+        done, out = max(counter.updates, counter.announced), counter.working + counter.pending
+        if all_heard and done >= max(1, self.min_updates, out):
+            late_updates = bool(self._job.settings.max_staleness) and not self._job.closing
+            self.timer.note_half_in(now, late_updates=late_updates)
         if all_heard and all(server.sealed for server in servers):
             return False
         changed = all_heard and self._limits.decide(counter, servers, self.timer, now)
@@ -59,8 +64,9 @@ class Round:
             # Below `min_updates` the round would be lost, so it stays open for devices to return.
             if nobody_left and counter.requests >= self.min_updates:
                 self.threshold = min(self.threshold, counter.requests)
+        enough = all_heard and counter.updates >= self.wanted and not (wait or counter.held)
         timed_out = self._role.due(self.timer.end)
-        if due := first_trigger_due(counter, self.threshold, self.wanted, timed_out, self._trigger):
+        if due := first_trigger_due(counter, self.threshold, enough, timed_out, self._trigger):
             self._send_first_trigger(due)
             changed |= self._job.closing
         return changed
@@ -90,8 +96,10 @@ class Round:
             duty=self._job.duty,
             thresholds=self._thresholds(),
             wanted=self.wanted,
+            sampled=self._sampled,
             min_updates=self.min_updates,
             connected=self._connected,
+            cap=self.timer.cap,
             selection=self._selection.number,
             cutoff=self._selection.cutoff,
             shortfall=self._selection.shortfall,

@@ -34,13 +34,18 @@ def first_threshold(settings: RoundSettings, wanted: int, connected: int) -> int
     return min(connected, math.ceil(round(wanted * settings.over_select, 6)))
 
 
+def unmeasured_seconds(download_bytes: int) -> float:
+    """What any device is granted before more is known: a minute, and the transfers."""
+    return FIRST_SECONDS + 2 * download_bytes / SLOW_LINK
+
+
 def second_threshold(
     settings: RoundSettings, previous: PreviousRound | None, requests: int, download_bytes: int
 ) -> float:
     if settings.seconds != "auto":
         return settings.seconds
     if previous is None:
-        seconds = FIRST_SECONDS + 2 * download_bytes / SLOW_LINK
+        seconds = unmeasured_seconds(download_bytes)
     elif previous.skips:
         seconds = max(previous.timer * (2 if previous.timed_out else 1), 2 * previous.slowest)
     else:

@@ -17,13 +17,17 @@ class TriggerDue(NamedTuple):
 
 
 def first_trigger_due(
-    counter: Counter, threshold: int, wanted: int, timed_out: bool, sent: FirstTrigger | None
+    counter: Counter, threshold: int, enough: bool, timed_out: bool, sent: FirstTrigger | None
 ) -> TriggerDue | None:
-    """It goes out at the first threshold, and once more if the round is to wait no longer."""
+    """It goes out at the first threshold, and once more if the round is to wait no longer.
+
+    There are `enough` updates when those wanted are in, and every device that is still out has had
+    its time. So over-selection passes over devices that stall, and not over slow ones.
+    """
     if sent and sent.now:
         return None
     counted = counter.requests >= threshold
-    if counter.updates >= wanted and (counter.owing or not (sent or counted)):
+    if enough and (counter.owing or not (sent or counted)):
         return TriggerDue("count", now=True)
     if timed_out:
         return TriggerDue("timer", now=True)

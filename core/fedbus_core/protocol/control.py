@@ -99,8 +99,10 @@ class OpenRound(Value):
     duty: Duty
     thresholds: Thresholds
     wanted: Count
+    sampled: Count  # with over-selection
     min_updates: Count
     connected: Count
+    cap: Amount  # the most seconds for which the round waits for any device
     # Servers invite devices up to the rank `cutoff`, and report their next `shortfall` ranks.
     selection: Count = 0  # counts the changes to those two
     cutoff: Count = 0
@@ -208,6 +210,7 @@ class RoundCounts(Value):
     held: Count  # announced past the limits
     updates: Count
     sealed: bool
+    wait: Amount = 0  # seconds for which it still waits for some device
     ranks: bytes = b""
     update_stats: bytes = b""
 

@@ -118,7 +118,6 @@ class Announcement(RoundMessage):
 
     failure: Reason | None = None
     update: Blob | None = None
-    seconds: Annotated[float, Field(ge=0, le=1e7)] = 0  # from its request until it had trained
     staleness: Count = 0  # rounds since the one that it was trained in
     examples: Count = 0
     norms: tuple[Norm, Norm, Norm] = (0, 0, 0)

@@ -36,6 +36,7 @@ class AlertCode(StrEnum):
     COPIED_ID = "copied_id"
     LACKING_FEATURE = "lacking_feature"
     NOTICE = "notice"
+    SHARE = "share"
     NO_SPARE = "no_spare"
     SKIPPED = "skipped"
 

@@ -1,6 +1,6 @@
 """A job's settings, as the job file gives them."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -32,6 +32,16 @@ class Job(Section):
     aggregate: AggregateSettings = AggregateSettings()
     stop: StopSettings | None = None
     privacy: PrivacySettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _late_updates_keep_their_share(cls, job: Any) -> Any:
+        match job:
+            case {"aggregate": {"method": "median"}} | {"privacy": dict()}:
+                return job
+            case {"round": {"max_staleness": int(staleness)} as table} if staleness:
+                return {**job, "round": {"fair_share": True, **table}}
+        return job
 
     @model_validator(mode="after")
     def _sound_together(self) -> Self:

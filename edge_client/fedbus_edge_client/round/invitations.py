@@ -189,8 +189,9 @@ class Invitations:
         if failure != self.error and (failure or update.announcement.update):
             self.error = failure
             self._error_changed()
-        self._latest = round.finish(update, wanted=current)
+        self._latest = update
+        round.finish(update, wanted=current)
         if current:
-            self._pending.keep(round.invite, self._latest, self._role.now - began)
+            self._pending.keep(round.invite, update, self._role.now - began)
         else:
             self._request()

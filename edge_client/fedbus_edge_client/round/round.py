@@ -36,7 +36,6 @@ class DeviceRound:
         self.stage = DeviceStage.INVITED
         self.update: Update | None = None
         self._role = role
-        self._began = role.now
         self._repeat_at, self._repeats = 0.0, 0
 
     @property
@@ -74,20 +73,15 @@ class DeviceRound:
 
     def request(self, shared: bool) -> None:
         pulls = [] if self.update else self.download.begin(self.server)
-        if not self.has_requested:
-            self._began = self._role.now
         invite, self.stage = self.invite, DeviceStage.REQUESTED
         request = Request(job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared)
         self._role.publish(self._topic("request"), request)
         self._announce(first=True)
 
-    def finish(self, update: Update, *, wanted: bool) -> Update:
-        """Announce what the device has made. If it is too late, its time still tells the server."""
-        seconds = {"seconds": min(round(self._role.now - self._began, 3), 1e7)}
-        self.update = Update(update.announcement.model_copy(update=seconds), update.data)
-        self.stage = DeviceStage.REQUESTED
+    def finish(self, update: Update, *, wanted: bool) -> None:
+        """Announce what the device has made. If it is late, the server still learns its time."""
+        self.update, self.stage = update, DeviceStage.REQUESTED
         self._announce(first=wanted)
-        return self.update
 
     def on_pull(self, pull: Pull) -> None:
         blob = self.update.announcement.update if self.update else None

@@ -1,11 +1,11 @@
 """For each device, its last committed update and how many it has had. It is in the checkpoint."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core import sampling
 from fedbus_core.blob import Buffer
 from fedbus_core.sampling import Keys
 
@@ -14,16 +14,9 @@ ENTRY = np.dtype([("key", "<u8"), ("round", "<u4"), ("count", "<u4")])
 Entries = NDArray[np.void]
 
 
-class Counted(NamedTuple):
-    """An update that a server has added."""
-
-    key: int  # of its device
-    trained: int  # the round
-    late: bool
-
-
-def pack_entries(updates: Iterable[Counted]) -> bytes:
-    return np.array([(update.key, update.trained, 1) for update in updates], ENTRY).tobytes()
+def pack_entries(updates: Iterable[tuple[str, int]]) -> bytes:
+    """From each counted device's id, and the round that it trained in."""
+    return np.array([(sampling.key(id), round, 1) for id, round in updates], ENTRY).tobytes()
 
 
 def entries(data: Buffer) -> Entries:

@@ -49,18 +49,18 @@ def budget_for(
 ) -> Budget:
     """The divisor grows with the fleet. It follows the opening, so it shows nobody's absence."""
     budget = before or _plan_budget(settings, rounds, opening)
-    return budget.model_copy(update={"divisor": max(budget.divisor, opening.wanted)})
+    return budget.model_copy(update={"divisor": max(budget.divisor, opening.sampled)})
 
 
 def _plan_budget(settings: PrivacySettings, rounds: int, first: OpenRound) -> Budget:
     """Fixed for the job at its first commit, from the size of the fleet and of a round."""
-    share = min(1.0, first.wanted / max(first.connected, 1))
+    share = min(1.0, first.sampled / max(first.connected, 1))
     participations = settings.participations or math.ceil(round(rounds * share, 6))
     mu = _bisect(lambda mu: _delta(settings.epsilon, mu) > settings.delta, 100.0)[0]
     return Budget(
         participations=participations,
         noise=math.sqrt(participations) / mu,
-        divisor=first.wanted,
+        divisor=first.sampled,
         fleet=first.connected,
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from fedbus_fl_server.aggregation.missed_turns import Miss
 from fedbus_fl_server.aggregation.participation_counts import entries
 
 MOST_FAULTS = 20
@@ -27,6 +28,8 @@ class RoundStats:
     timed_out: bool = False
     refused: dict[str, int] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
+    missed: dict[str, Miss] = field(default_factory=dict)  # by device
+    heaviest: tuple[int, str] = (0, "")  # the most examples in an update, and whose
     update_stats: bytes = b""  # packed, for each update that was announced
     counted: bytes = b""  # a participation entry for each device that counted
 
@@ -53,6 +56,8 @@ class RoundStats:
         for name in SUMMED:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.slowest = max(self.slowest, other.slowest)
+        self.heaviest = max(self.heaviest, other.heaviest)
+        self.missed |= other.missed
         self.timed_out |= other.timed_out
         for reason, count in other.refused.items():
             self.refuse(reason, count)

@@ -2,7 +2,8 @@
 
 A device that reports once in 1 + s rounds would otherwise have that much less say in the model. Its
 update enters the buffer once, at 1 + s times its weight, and the buffer drains at the rate that
-gives it its ordinary weight in each round, as if it had taken part.
+gives it its ordinary weight in each round, as if it had taken part. Near the job's end it drains
+faster, so that nothing is left in it.
 """
 
 import numpy as np
@@ -22,9 +23,10 @@ class StaleUpdateBuffer(FedAvg):
 
     groups = 2
 
-    def __init__(self, settings: AggregateSettings, state: Buffer | None) -> None:
+    def __init__(self, settings: AggregateSettings, state: Buffer | None, rounds_left: int) -> None:
+        """`rounds_left` counts this one."""
         super().__init__(settings)
-        self._state = state
+        self._state, self._rounds_left = state, rounds_left
 
     def place(self, contribution: Contribution) -> tuple[int, int]:
         staleness = contribution.staleness
@@ -36,8 +38,12 @@ class StaleUpdateBuffer(FedAvg):
         if self._state is not None:
             buffer += np.frombuffer(self._state, "<f8")
         weight, rate = buffer[:2]
-        drawn = rate / weight if weight > 0 else 0.0
-        fresh, late, divisor = groups.sums[FRESH], buffer[2:], groups.weights[FRESH] + rate
+        drawn = max(rate / weight, 1 / self._rounds_left) if weight > 0 else 0.0
+        fresh, late, divisor = (
+            groups.sums[FRESH],
+            buffer[2:],
+            groups.weights[FRESH] + drawn * weight,
+        )
         left: Numbers = buffer * (1 - drawn)
         return Combined(
             lambda part: (fresh[part] + drawn * late[part]) / divisor, left.data.cast("B")

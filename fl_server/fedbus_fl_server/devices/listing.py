@@ -23,7 +23,7 @@ def list_devices(roster: Roster, site: str, after: str, largest: int, now: float
             tags=device.tags,
             counted=device.counted,
             released=device.model,
-            error=f"lacks:{lacks}" if lacks else device.error,
+            error=f"lacks:{lacks}" if lacks else device.error or device.fault,
         )
         views.append(view)
     while True:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import lru_cache
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -27,6 +28,14 @@ HELLOS_PER_SECOND = 4000  # a rollcall's answers are spread to this rate
 Arrays = tuple[list[str], sampling.Keys]  # ids, and their keys
 
 
+class Hello(Enum):
+    """What a hello says about its device."""
+
+    REPEATED = auto()
+    CONNECTED = auto()  # it is new, or on a new connection
+    RESTARTED = auto()
+
+
 @lru_cache(maxsize=64)
 def _shared(features: tuple[str, ...]) -> tuple[str, ...]:
     """One tuple for all the devices that state the same features."""
@@ -46,7 +55,8 @@ class Device:
     features: tuple[str, ...] = ()
     model: RoundOf | None = None
     counted: RoundOf | None = None
-    error: str | None = None
+    error: str | None = None  # by its own word
+    fault: str | None = None  # as this server has found it
     released: Edition | None = None
     window: Window = field(default_factory=Window)
 
@@ -54,7 +64,8 @@ class Device:
         self.version, self.tags, self.error = status.version, status.tags or (), status.error
         self.features = _shared(status.features or ())
         self.released, self.model = status.released, status.model
-        self.counted = status.counted or self.counted
+        if status.counted and status.counted != self.counted:  # at another server, since the fault
+            self.counted, self.fault = status.counted, None
 
 
 class Roster:
@@ -69,6 +80,8 @@ class Roster:
         self.eligibility = Eligibility(None, {})
         self._eligibility_of: object = None
         self._revoked_by: Blob | None = None
+        self._job: str | None = None
+        self._left_in_job: set[str] = set()  # offline now, and online at some time in this job
         self._lacking: tuple[str, ...] = ()
         self._arrays: Arrays | None = None
         self._candidates: Arrays | None = None
@@ -90,6 +103,8 @@ class Roster:
     def follow(self, record: Record, blobs: Mapping[str, Buffer]) -> None:
         """Take from the committed record who is revoked, and whom its job may invite."""
         job = record.job
+        if job and job.id != self._job:
+            self._job, self._left_in_job = job.id, set()
         if (key := job and (job.id, job.sections.get(PARTICIPATIONS))) != self._eligibility_of:
             self._eligibility_of, self._candidates = key, None
             self.eligibility = Eligibility(job, blobs)
@@ -107,25 +122,26 @@ class Roster:
                 return None
             device = self.devices.setdefault(id, Device(sampling.key(id), self._role.now))
             self.online[id] = device
+            self._left_in_job.discard(id)
             self._arrays = self._candidates = None
         device.heard = self._role.now
         return device
 
-    def on_hello(self, id: str, status: Status) -> bool:
-        """Whether the device is new, or on a new connection."""
+    def on_hello(self, id: str, status: Status) -> Hello:
         known = id in self.online
         if (device := self.hear(id)) is None:
-            return False
+            return Hello.REPEATED
         same = known and device.session == status.session
         if (device.tags, device.features) != (status.tags or (), status.features or ()):
             self._candidates = None
         device.session = status.session
         device.describe(status)
+        restarted = bool(device.boots) and status.boot != device.boots[-1]
         if status.boot not in device.boots[-1:]:
             if status.boot in device.boots:  # a boot id cannot come back, so two devices take turns
                 self.copied[id] = self._role.now
             device.boots = (*device.boots[-2:], status.boot)
-        return not same
+        return Hello.REPEATED if same else Hello.RESTARTED if restarted else Hello.CONNECTED
 
     def on_goodbye(self, id: str, status: Status) -> bool:
         device = self.devices.get(id)
@@ -136,15 +152,24 @@ class Roster:
 
     def leave(self, id: str) -> None:
         if self.online.pop(id, None):
+            self._left_in_job.add(id)
             self._arrays = self._candidates = None
 
-    def note_error(self, id: str, error: str) -> None:
+    def note_fault(self, id: str, fault: str) -> None:
         if device := self.devices.get(id):
-            device.error = error
+            device.fault = fault
 
     def note_counted(self, id: str, round: RoundOf) -> None:
         if device := self.devices.get(id):
-            device.counted, device.error = round, None
+            device.counted, device.error, device.fault = round, None, None
+
+    def left_out(self) -> dict[str, str]:
+        """Devices that the job is meant for and cannot invite, each with the cause."""
+        gone = {id: self.devices[id] for id in self._left_in_job if id in self.devices}
+        keys = np.fromiter((device.key for device in gone.values()), np.uint64)
+        eligible = self.eligibility.of(keys, gone.values()).tolist() if gone else []
+        lacking = {id: f"lacks:{self.eligibility.lacks(self.online[id])}" for id in self.lacking()}
+        return dict.fromkeys(compress(gone, eligible), "offline") | lacking
 
     def lacking(self) -> tuple[str, ...]:
         """Some of the online devices that are left out for want of a feature."""
@@ -204,3 +229,4 @@ class Roster:
             self.leave(id)
             if now - self.devices[id].heard > kept:
                 del self.devices[id]
+                self._left_in_job.discard(id)

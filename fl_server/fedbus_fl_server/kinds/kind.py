@@ -77,6 +77,7 @@ class JobChanges:
     release: Release | None = None
     committed: bool = False  # or else the round is skipped
     examples: int = 0
+    by_examples: bool = False  # devices weigh as much as they have examples
     metrics: dict[str, float] = field(default_factory=dict)
     epsilon: float | None = None
 

@@ -1,7 +1,7 @@
 """Training a network: devices return updates, and the primary moves the model by their total."""
 
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.job_state import Budget
+from fedbus_core.job_state import Budget, JobState
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.tensors.update_codec import UpdateCodec
 from fedbus_fl_server.aggregation import early_stopping, optimisers, privacy, staleness
@@ -26,7 +26,7 @@ class Training:
         self.download = None if precision == "none" else precision
 
     def aggregate(self) -> UpdateSum:
-        return UpdateSum(self._manifest, self._codec, self._aggregator(self._input.job.budget))
+        return UpdateSum(self._manifest, self._codec, self._aggregator(self._input.job, None))
 
     def refusal(self, announcement: Announcement) -> str | None:
         if announcement.update is None or announcement.update.size > self.update_size:
@@ -38,6 +38,7 @@ class Training:
         changes, budget = JobChanges(job), None
         if settings.privacy:
             budget = privacy.budget_for(result.opening, job.budget, settings.privacy, job.rounds)
+        changes.by_examples = not settings.privacy and settings.aggregate.method == "mean"
         changes.committed = self._move_model(total, result, budget, changes)
         counts = ParticipationCounts(self._input.section(PARTICIPATIONS))
         if changes.committed and (settings.privacy or settings.round.max_staleness):
@@ -50,7 +51,7 @@ class Training:
         self._score(result, changes)
         return changes
 
-    def _aggregator(self, budget: Budget | None) -> FedAvg:
+    def _aggregator(self, job: JobState, budget: Budget | None) -> FedAvg:
         settings = self._settings
         if settings.privacy:
             return privacy.PrivateMean(settings.privacy, budget, self._input.host.entropy)
@@ -58,7 +59,8 @@ class Training:
             return GeometricMedian(settings.aggregate, self._manifest)
         if settings.round.fair_share:
             state = self._input.section(staleness.SECTION)
-            return staleness.StaleUpdateBuffer(settings.aggregate, state)
+            rounds_left = job.rounds - job.committed
+            return staleness.StaleUpdateBuffer(settings.aggregate, state, rounds_left)
         return FedAvg(settings.aggregate)
 
     def _move_model(
@@ -72,7 +74,7 @@ class Training:
             stats.refuse("device_at_two_sites", stats.updates)
             return False
         groups = Groups(total.sums, total.weights, total.group_examples)
-        combined = self._aggregator(budget).combine(groups)
+        combined = self._aggregator(result.job, budget).combine(groups)
         optimiser = optimisers.Optimiser(
             self._settings.aggregate, self._manifest, input.section(optimisers.SECTION)
         )

@@ -9,10 +9,11 @@ from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import HEARTBEAT, Offer, Proposal, Step
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk
+from fedbus_fl_server.aggregation import missed_turns
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.kinds.kind import Host, RoundResult
 from fedbus_fl_server.round.merging import Merging, offered_parts
-from fedbus_fl_server.round.proposal import Timing, build_proposal
+from fedbus_fl_server.round.proposal import Timing, build_proposal, note_shares
 from fedbus_fl_server.round.round import Round, Sealed
 
 
@@ -86,9 +87,13 @@ class Exchange:
         result = RoundResult(self._base, role.nonce(), own.opening, merging.stats_with(own.stats))
         timing = Timing(own.trigger, own.triggered, role.now - round.opened, self._host.clock())
 
+        section = result.job.sections.get(missed_turns.SECTION)
+        missed_before = self._replica.blobs[section.digest] if section else None
+
         def propose() -> tuple[Record, dict[str, Buffer]]:
             total.merge(own.aggregate.encode())  # last, since the total may take its body over
             changes = round.kind.finish(total, result)
+            note_shares(result, changes, missed_before)
             history = self._replica.store.history
             return build_proposal(
                 result, changes, timing, self._step.voters, history

@@ -7,6 +7,7 @@ is within the limits, and UPLOADING if it came inside its announcement. From WOR
 can be REFUSED. Before ADDING it can be GONE, and goes on where it was if it returns.
 """
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -36,13 +37,15 @@ class Participant:
     """One device in one round. Only `Participants` changes it."""
 
     id: str
-    invited: float  # when it was first invited
-    reminded: float  # and when last
+    awaited: bool  # the round waits for it
+    began: float  # when it was invited, and once admitted when it began its duty
+    reminded: float  # when it was last invited
     stage: Stage = Stage.INVITED
-    pulled: float = -1e9  # when it last asked for a part of the model
+    heard: float = -math.inf  # when it last showed that it is at work
+    moved: float = -math.inf  # when it last took a step: a request, a pull, an announcement
     announcement: Announcement | None = None  # of an update that has no outcome yet
     scales: Scales = UNSCALED
-    refusal: str | None = None
+    refusal: str | None = None  # why it has PASSED, or was REFUSED
 
     @property
     def admitted(self) -> bool:
@@ -96,30 +99,40 @@ class Participants:
     def close(self) -> None:
         self.open = False
         for participant in self.at(Stage.INVITED):
-            self.forget(participant)
+            self.pass_over(participant, "silent")
 
     def forget(self, participant: Participant) -> None:
         del self._all[participant.id], self._at[participant.stage][participant.id]
 
-    def invite(self, id: str, now: float) -> Participant:
-        participant = self._all[id] = self._at[Stage.INVITED][id] = Participant(id, now, now)
+    def invite(self, id: str, now: float, *, awaited: bool) -> Participant:
+        participant = Participant(id, awaited, now, now)
+        self._all[id] = self._at[Stage.INVITED][id] = participant
         return participant
 
     def remind(self, participant: Participant, now: float) -> None:
         participant.reminded = now
 
-    def pass_over(self, participant: Participant) -> None:
+    def pass_over(self, participant: Participant, reason: str) -> None:
         if participant.stage == Stage.INVITED:
+            participant.refusal = reason
             self._move(participant, Stage.PASSED)
 
-    def admit(self, participant: Participant) -> bool:
+    def admit(self, participant: Participant, began: float) -> bool:
         """Whether the device is newly admitted. Asking twice counts once."""
         if new := self.open and not participant.admitted:
+            participant.began, participant.refusal = began, None
             self._move(participant, Stage.WORKING)
         return new
 
-    def note_pull(self, participant: Participant, now: float) -> None:
-        participant.pulled = now
+    def note_at_work(self, participant: Participant, now: float) -> None:
+        participant.heard = now
+
+    def note_step(self, participant: Participant, now: float) -> None:
+        participant.heard = participant.moved = now
+
+    def begin_again(self, participant: Participant, now: float) -> None:
+        """The device has restarted, and may have lost its work."""
+        participant.began = now
 
     def hold(self, participant: Participant, announcement: Announcement) -> None:
         participant.announcement = announcement

@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+from fedbus_core.blob import Buffer
 from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.job_state import PreviousRound
 from fedbus_core.protocol.control import FirstTrigger, Summary
 from fedbus_core.screening import Baseline, unpack_stats
+from fedbus_core.shares import Dominant
+from fedbus_fl_server.aggregation.missed_turns import SECTION as MISSED_TURNS
+from fedbus_fl_server.aggregation.missed_turns import MissedTurns
 from fedbus_fl_server.checkpoints.history import HistoryFile
 from fedbus_fl_server.kinds.kind import JobChanges, RoundResult
 
@@ -37,6 +41,23 @@ def build_proposal(
             changes.set(phase="scoring", notice=None)
     released = changes.release or result.base.released
     return result.base.child(result.record_id, voters, job=changes.job, released=released)
+
+
+def note_shares(result: RoundResult, changes: JobChanges, missed_before: Buffer | None) -> None:
+    """Add a committed round to the job's account of who has had their share."""
+    if not changes.committed:
+        return
+    stats, opening, missed = result.stats, result.opening, MissedTurns(missed_before)
+    if stats.missed:
+        changes.set_section(MISSED_TURNS, missed.add(stats.missed))
+    shares = missed.shares(changes.job.shares, opening.sampled / max(opening.connected, 1))
+    examples, device = stats.heaviest
+    share = examples / changes.examples if changes.by_examples and changes.examples else 0.0
+    # One of two devices has over half of the weight as a rule.
+    if stats.updates > 1 and share > (0.5 if stats.updates > 2 else 0.9):
+        dominant = Dominant(device=device, share=round(share, 4), examples=examples)
+        shares = shares.model_copy(update={"dominant": dominant})
+    changes.set(shares=shares)
 
 
 def _summary(result: RoundResult, changes: JobChanges, timing: Timing) -> Summary:

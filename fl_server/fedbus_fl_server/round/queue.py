@@ -3,6 +3,7 @@
 import bisect
 import struct
 from collections.abc import Collection, Container, Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -52,6 +53,16 @@ class InvitationQueue:
             _, id = self._queue.pop()
             self._queued.remove(id)
             yield id
+
+    def left_out(self, cutoff: int) -> dict[str, str]:
+        """Devices that would have been invited here, each with the cause that they were not."""
+        causes = self._roster.left_out()
+        if not causes:
+            return {}
+        keys = np.fromiter(map(sampling.key, causes), np.uint64)
+        sampled = sampling.ranks(keys, self._seed, self._round) <= cutoff
+        sampled &= sampling.at_home(keys, self._me, self._servers)
+        return dict(compress(causes.items(), sampled.tolist()))
 
     def next_ranks(self, count: int) -> bytes:
         ranks = [-rank for rank, _ in self._queue[: -min(count, MOST_RANKS) - 1 : -1]]

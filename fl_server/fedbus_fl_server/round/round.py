@@ -24,15 +24,14 @@ from fedbus_fl_server.devices.activity import Activity
 from fedbus_fl_server.devices.roster import Roster
 from fedbus_fl_server.kinds.kind import ServerKind
 from fedbus_fl_server.round.invitations import Invitations
+from fedbus_fl_server.round.misses import misses
 from fedbus_fl_server.round.participants import OWING, Participant, Participants, Stage
+from fedbus_fl_server.round.patience import GRACE_SECONDS, Patience
 from fedbus_fl_server.round.queue import InvitationQueue
 from fedbus_fl_server.round.updates import Updates
 from fedbus_fl_server.round.uploads import Uploads
 
-REMIND_SECONDS = 2.0
 ASK_AGAIN_SECONDS = 30.0
-GRACE_SECONDS = 5.0  # for an invited device to answer, and for one that dropped off to return
-STILL_MOVING_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +69,9 @@ class Round:
         self._invitations, self._uploads, self._changed = invitations, uploads, changed
         self._updates = Updates(role, job, kind, self.participants, uploads, self._on_outcome)
         self._queue = InvitationQueue(roster, role.me.id, (), job.seed, self.number)
+        self._patience = Patience(role, self.participants, activity, uploads)
+        self._late_updates = bool(job.settings.max_staleness) and not job.closing
+        self._last_chance: set[str] = set()  # still at an update that no later round would take
         self._stats = RoundStats()
         self._trigger: FirstTrigger | None = None
         self._triggered = role.now
@@ -84,6 +86,14 @@ class Round:
     @property
     def uninvited(self) -> int:
         return len(self._queue)
+
+    @property
+    def waits(self) -> bool:
+        return self._patience.wait > 0
+
+    @property
+    def takes_updates(self) -> bool:
+        return not (self.sealed or self._sealing)
 
     def is_for(self, job: JobState) -> bool:
         own = self.job
@@ -125,43 +135,59 @@ class Round:
             self._invite_next()
             return
         self.participants.take_back(participant)
+        self._note_step(participant)
         if id not in self._roster.online:
             self.participants.drop_off(participant, self._role.now)
         self._uploads.resume(id)
         self._invite(id)
 
+    def on_restart(self, id: str, *, failing: bool) -> None:
+        if (participant := self.participants.get(id)) and participant.admitted and not self.sealed:
+            self.participants.begin_again(participant, self._role.now)
+            if failing:
+                self._updates.refuse(participant, "restarts")
+
     def on_goodbye(self, id: str, clean: bool) -> None:
         if participant := self.participants.get(id):
-            self.participants.pass_over(participant)
+            self.participants.pass_over(participant, "offline")
             # After a goodbye, unlike a last will, it will not be back in a moment.
             self.participants.drop_off(participant, -math.inf if clean else self._role.now)
 
-    def on_request(self, id: str) -> bool:
-        """Whether the device is admitted."""
-        admitted = self._admit(id) is not None
-        if not admitted and self.opening:
+    def on_request(self, id: str, *, whole: bool) -> bool:
+        """Whether the device is admitted. It begins its duty `whole` if it has yet to download."""
+        if participant := self._admit(id, whole=whole):
+            self.participants.note_at_work(participant, self._role.now)
+        elif self.opening:
             self._invitations.receipt(id, "closed")
-        return admitted
+        return participant is not None
 
-    def on_decline(self, id: str) -> None:
-        if participant := self.participants.get(id):
-            self.participants.pass_over(participant)
+    def on_decline(self, id: str, reason: str) -> None:
+        if (participant := self.participants.get(id)) is None:
+            return
+        started = self._activity.started(id)
+        if reason == "busy" and started and id in self._last_chance:
+            # It will offer its update to this round as soon as it has it.
+            self.participants.admit(participant, started.at)
+            self.participants.note_at_work(participant, self._role.now)
+        self.participants.pass_over(participant, reason)
 
     def on_pull(self, id: str, pull: Pull) -> None:
         if (participant := self.participants.get(id)) and participant.owing:
-            self.participants.note_pull(participant, self._role.now)
+            self.participants.note_step(participant, self._role.now)
             self._stats.bytes_down += max(0, min(pull.end - pull.start, LARGEST_WINDOW))
 
     def on_announcement(self, id: str, announcement: Announcement) -> None:
         participant = self.participants.get(id)
         if participant and participant.decided:
-            self._activity.note_outcome(id)
+            self._activity.note_outcome(id, counted=not participant.refusal)
             self._invitations.receipt(id, participant.refusal)
-        elif self.sealed or self._sealing or (participant := self._admit(id)) is None:
+        elif not self.takes_updates or (participant := self._admit(id, whole=False)) is None:
             if self.opening:
                 self._invitations.receipt(id, "late")
         else:
             self.participants.take_back(participant)
+            if participant.stage == Stage.WORKING:
+                self._note_step(participant)
             if not announcement.staleness:
                 self._invitations.note_download(id)
             if not self._invitations.credited(id):
@@ -185,11 +211,8 @@ class Round:
     def count_upload(self, size: int) -> None:
         self._stats.bytes_up += size
 
-    def note_seconds(self, seconds: float) -> None:
-        self._stats.slowest = max(self._stats.slowest, seconds)
-
     def tick(self) -> None:
-        self._remind_the_silent()
+        self._remind()
         # While the round could be lost without them, devices that dropped off have the timer.
         if self.opening and self.opening.updates >= self.opening.min_updates:
             self._give_up_on_the_absent()
@@ -200,12 +223,13 @@ class Round:
                 self._queue_again(participant.id)
         self._invite_next()
         self._uploads.tick()
+        if self.opening:
+            self._patience.tick(self.opening.cap)
 
     def advance(self) -> None:
         if self.sealed or not self._trigger:
             return
         if self._sealing:
-            self._note_the_slow()
             self._updates.withdraw_all()
         if not (
             self.participants.count(Stage.ADDING) if self._sealing else self.participants.owing
@@ -231,6 +255,7 @@ class Round:
             held=held,
             updates=participants.count(Stage.COUNTED),
             sealed=self.sealed is not None,
+            wait=self._patience.wait,
             ranks=self._queue.next_ranks(opening.shortfall) if opening.shortfall else b"",
             update_stats=pack_stats(some) if opening.stats_wanted or held else b"",
         )
@@ -246,8 +271,16 @@ class Round:
         self._invitations.begin_attempt(ballot)
         self.participants.reopen()
         self._queue = InvitationQueue(self._roster, role.me.id, servers, self.job.seed, self.number)
-        # Work that is already done goes first.
-        first = self._activity.holding_updates(self.number - staleness) if staleness else ()
+        first: set[str] = set()  # work that is already done, or nearly lost, needs no sampling
+        if self._late_updates:
+            oldest, last = (
+                self.number - self.job.skips - staleness,
+                self.job.committed + 1 >= self.job.rounds,
+            )
+            self._last_chance = self._activity.working_since(
+                range(oldest, self.number if last else oldest + 1)
+            )
+            first = self._activity.holding_updates(oldest) | self._last_chance
         self._queue.fill(set(self.participants.admitted()), first)
         for participant in self.participants.at(*OWING, Stage.GONE):
             self.on_reconnect(participant.id)
@@ -260,28 +293,41 @@ class Round:
         if self.opening and self.participants.open:
             for id in self._queue.take(self.opening.cutoff):
                 if id in self._roster.online:
-                    self.participants.invite(id, self._role.now)
+                    self._activity.note_invitation(id, self.number, self._role.now)
+                    awaited = self._awaits(id)
+                    self._patience.expect(
+                        self.participants.invite(id, self._role.now, awaited=awaited)
+                    )
                     self._invite(id)
 
     def _invite(self, id: str) -> None:
         if self.opening:
             self._invitations.invite(id, self.opening)
 
-    def _admit(self, id: str) -> Participant | None:
-        participant = self.participants.get(id)
-        if participant and self.participants.admit(participant):
-            self._activity.note_request(id, self.number, self._role.now)
+    def _awaits(self, id: str) -> bool:
+        """Where late updates count, a slow device loses nothing if the round goes on without it."""
+        if not self._late_updates or self.job.committed + 1 >= self.job.rounds:
+            return True
+        return id in self._last_chance or self._activity.missed(id)
+
+    def _admit(self, id: str, *, whole: bool) -> Participant | None:
+        participant, now = self.participants.get(id), self._role.now
+        if participant and self.participants.admit(participant, now):
+            self._activity.note_request(id, self.number, now, whole=whole)
+            self._note_step(participant)
         return participant if participant and participant.admitted else None
 
-    def _remind_the_silent(self) -> None:
-        now = self._role.now
-        for participant in self.participants.at(Stage.INVITED):
-            if now - participant.invited >= GRACE_SECONDS:
-                self.participants.pass_over(participant)
-                self._roster.leave(participant.id)
-            elif now - participant.reminded >= REMIND_SECONDS:
-                self.participants.remind(participant, now)
-                self._invite(participant.id)
+    def _note_step(self, participant: Participant) -> None:
+        self.participants.note_step(participant, self._role.now)
+        self._patience.expect(participant)
+
+    def _remind(self) -> None:
+        for participant in self._patience.silent():
+            self.participants.pass_over(participant, "silent")
+            self._roster.leave(participant.id)
+        for participant in () if self.sealed else self._patience.to_remind():
+            self.participants.remind(participant, self._role.now)
+            self._invite(participant.id)
 
     def _give_up_on_the_absent(self) -> None:
         for id, since in list(self.participants.away.items()):
@@ -293,14 +339,17 @@ class Round:
                 self.participants.give_up(participant)
 
     def _on_outcome(self, participant: Participant) -> None:
-        id, refusal = participant.id, participant.refusal
-        self.note_seconds(self._activity.note_report(id, self.number, self._role.now))
-        self._activity.note_outcome(id)
+        id, refusal, trained = participant.id, participant.refusal, not self.job.closing
+        self._activity.note_report(
+            id, self.number, self._role.now, complete=trained and not refusal
+        )
+        self._activity.note_outcome(id, counted=not refusal)
         if refusal:
             self._stats.refuse(refusal)
             self._stats.name(id, refusal)
-            self._roster.note_error(id, refusal)
-        elif not self.job.closing:
+            self._roster.note_fault(id, refusal)
+        elif trained:
+            self._stats.slowest = max(self._stats.slowest, self._activity.usual_seconds(id) or 0)
             self._roster.note_counted(id, RoundOf(self.job.id, self.number))
             if participant.scales != UNSCALED:
                 self._stats.scaled += 1
@@ -308,31 +357,31 @@ class Round:
         self._invitations.receipt(id, refusal)
         self._changed()
 
-    def _note_the_slow(self) -> None:
-        """A transfer that the timer cuts short is a report to come, so it stretches the next."""
-        now = self._role.now
-        for participant in self.participants.at(*OWING):
-            moved = max(participant.pulled, self._uploads.moved(participant.id))
-            if now - moved < STILL_MOVING_SECONDS:
-                self.note_seconds(self._activity.elapsed(participant.id, now))
-
     def _seal(self, trigger: FirstTrigger) -> None:
         assert self.opening
         self._updates.withdraw_all()
-        counted = self._updates.counted
+        counted, participants = self._updates.counted, self.participants
+        missed = {id: (1.0, why) for id, why in self._queue.left_out(self.opening.cutoff).items()}
+        missed = {id: miss for id, miss in missed.items() if participants.get(id) is None}
         stats = RoundStats(
             servers={self._role.me.id: len(counted)},
-            requests=self.participants.requests,
-            late=sum(entry.late for entry in counted),
+            requests=participants.requests,
+            late=sum(update.staleness > 0 for update in counted),
             timed_out=trigger.closed_by == "timer",
+            missed=missed | dict(misses(self.job.settings, participants, counted)),
+            heaviest=max(((update.examples, update.device) for update in counted), default=(0, "")),
             update_stats=pack_stats(self._updates.announced.values()),
-            counted=pack_entries(counted),
+            counted=pack_entries((update.device, update.trained) for update in counted),
         )
         stats.merge(self._stats)
-        for participant in self.participants.at(Stage.GONE):
+        for participant in participants.at(Stage.GONE):
             stats.name(participant.id, "gone")
-        if stats.timed_out and not self.job.settings.max_staleness:
-            for participant in self.participants.at(Stage.WORKING):
+        for participant in participants.at(Stage.WORKING):
+            if participant.awaited:
                 stats.name(participant.id, "late")
+                self._roster.note_fault(participant.id, "stalled")
+        for participant in participants.at(Stage.WORKING, Stage.PASSED):
+            if participant.refusal in (None, "silent"):
+                self._activity.note_miss(participant.id)
         triggered = self._triggered - self.opened
         self.sealed = Sealed(self._updates.aggregate, stats, self.opening, trigger, triggered)

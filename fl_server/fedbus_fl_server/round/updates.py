@@ -3,19 +3,27 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from fedbus_core import sampling
 from fedbus_core.job_state import JobState
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.protocol.transfer import Chunk
 from fedbus_core.screening import UNSCALED, Baseline, Scales, UpdateStats
 from fedbus_fl_server.aggregation.aggregate import Aggregate, Contribution
-from fedbus_fl_server.aggregation.participation_counts import Counted
 from fedbus_fl_server.kinds.kind import ServerKind
 from fedbus_fl_server.round.participants import Participant, Participants, Stage
 from fedbus_fl_server.round.uploads import Reader, Uploads
+
+
+class Counted(NamedTuple):
+    """An update that has been added."""
+
+    device: str
+    trained: int  # the round
+    staleness: int
+    examples: int
+    scale: float  # of its trained tensors
 
 
 class Updates:
@@ -69,6 +77,11 @@ class Updates:
             assert participant.announcement
             self._add(participant, participant.announcement, participant.scales, read, math.inf)
 
+    def refuse(self, participant: Participant, reason: str) -> None:
+        """Stop waiting for a device that has announced nothing."""
+        if participant.stage in (Stage.WORKING, Stage.GONE):
+            self._decide(participant, reason)
+
     def withdraw_all(self) -> None:
         """Forget every update that is not yet with the worker."""
         self._uploads.clear()
@@ -115,14 +128,15 @@ class Updates:
         staleness = max(0, announcement.staleness - self._skips)
         contribution = Contribution(participant.id, announcement, staleness, scales, self._baseline)
         self._participants.add(participant, scales)
-        added = partial(self._added, participant, announcement.trained, staleness)
+        counted = Counted(
+            participant.id, announcement.trained, staleness, announcement.examples, scales[0]
+        )
+        added = partial(self._added, participant, counted)
         self._role.work(lambda: self.aggregate.add(contribution, read()), added, size=size)
 
-    def _added(
-        self, participant: Participant, trained: int, staleness: int, refusal: str | None
-    ) -> None:
+    def _added(self, participant: Participant, counted: Counted, refusal: str | None) -> None:
         if not refusal:
-            self.counted.append(Counted(sampling.key(participant.id), trained, staleness > 0))
+            self.counted.append(counted)
             if participant.scales != UNSCALED:
                 by = min(participant.scales)
                 self._role.log.warning("update scaled down", device=participant.id, by=by)

@@ -75,7 +75,9 @@ class Uploads:
             self._pull(device, upload.download.restart(self._role.now))
 
     def moved(self, device: str) -> float:
-        """When a part of the device's update last arrived."""
+        """When a part of the device's update last arrived. It is now, for one that has no slot."""
+        if device in self._waiting:
+            return self._role.now
         upload = self._active.get(device)
         return upload.moved if upload else -math.inf
 
