@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from fedbus_core.errors import FedbusError
     from fedbus_core.task import Result, Task
     from fedbus_edge_client.data.arrays import load_data
+    from fedbus_edge_client.training.metrics import score
 
-__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data", "run"]
+__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data", "run", "score"]
 
 # Imported on first use, so that a command or a device loads only what it needs.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "export_torch": "fedbus.job.torch_export",
     "load_data": "fedbus_edge_client.data.arrays",
     "run": "fedbus.runner.run",
+    "score": "fedbus_edge_client.training.metrics",
 }
 
 

@@ -19,9 +19,8 @@ def alerts(
 ) -> tuple[Alert, ...]:
     job = committed.job if committed else None
     found = [*_of_daemons(committed, members), *_of_devices(members, job)]
-    if job and job.notice:
-        found.append((AlertCode.NOTICE, job.notice))
     if job:
+        found += [(AlertCode.NOTICE, notice) for notice in job.notices]
         least = 0 if job.over else LEAST_MISSED
         found += [(AlertCode.SHARE, text) for text in job.shares.describe(least)]
     if committed and job and not job.over:

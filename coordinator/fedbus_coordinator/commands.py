@@ -72,6 +72,8 @@ def _extended(job: JobState, rounds: int) -> JobState:
         "past_target": job.past_target or bool(job.notice and job.best),
         "notice": None,
         "scores": {},
+        "confusion": None,
+        "test_confusion": None,
     }
     return job.model_copy(update=changes)
 

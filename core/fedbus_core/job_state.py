@@ -7,6 +7,7 @@ from pydantic_core import from_json
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.machine import migrations
+from fedbus_core.metrics.tally import Confusion
 from fedbus_core.protocol.features import Requirements
 from fedbus_core.screening import Baseline
 from fedbus_core.settings.round import RoundSettings
@@ -51,7 +52,9 @@ class Best(Value):
     round: Count
     weights: Blob
     scores: MetricValues
-    unbeaten: Count = 0  # rounds since
+    unbeaten: Count = 0  # rounds without progress
+    marks: tuple[float, ...] = ()  # the best so far of the other figures that show progress
+    first_size: Amount = 0  # of the median device's value, when the job began
 
 
 class NewJob(Value):
@@ -89,11 +92,19 @@ class JobState(NewJob):
     shares: Shares = Shares()
     notice: str | None = None  # for the operator, such as why the job ended early
     scores: MetricValues = Field(default_factory=dict)  # of the final model
+    confusion: Confusion | None = None  # of the final model, on the devices' held-out data
+    test_confusion: Confusion | None = None  # and on the server's test file
+    score_warnings: tuple[str, ...] = ()  # what was amiss in the newest scores
 
     @classmethod
     def decode(cls, data: Buffer) -> "JobState":
         """From the archive, where a job stays in the format that it ended in."""
         return cls.model_validate(migrations.job_from_format_1(from_json(bytes(data))))
+
+    @property
+    def notices(self) -> list[str]:
+        """All that the operator is told, in status and when the job ends."""
+        return [*self.score_warnings, *filter(None, [self.notice])]
 
     @property
     def history_name(self) -> str:

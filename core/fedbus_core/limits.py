@@ -5,7 +5,10 @@ MIB = 1024 * KIB
 
 MODEL_BYTES = 1024 * MIB
 TENSORS = 20_000
-METRICS = 128  # in one update
+METRICS = 128  # by name, in one update and in one round
+CLASSES = 1024  # for precision, recall and F1
+MATRIX_CLASSES = 40  # for a confusion matrix
+OUTPUTS = 1024  # of a model, for its RMSE
 SERVERS = 64
 TAGS = 16  # of one device
 DEVICES_IN_ROUND = 100_000

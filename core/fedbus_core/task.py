@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedbus_core.brief import Brief
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.tensors.weights import Weights
-
-# Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
-Scores = dict[str, tuple[float, float]]
-SKIPPED_ROWS = "skipped_rows"  # the one metric that is summed
-BY_EXAMPLES = -1.0  # as a weight: the number of examples that the device trains on
 
 
 @dataclass(frozen=True)
@@ -44,5 +40,5 @@ class Trainer(Protocol):
 
     def train(self, brief: Brief, weights: Weights, task: Task) -> Result: ...
 
-    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
-        """Metrics on the held-out data: none, if there is none. Leaves `weights` as they are."""
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scored:
+        """Scores the held-out data, which may be none. Leaves `weights` as they are."""

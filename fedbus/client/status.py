@@ -40,6 +40,7 @@ def status_of(client: Client) -> FleetStatus:
         "progress": None,
         "released": None,
         "metrics": {},
+        **confusions(None),
         **_reasons(client.waiting, ()),
         "last_known": client.last_known and describe(client.last_known),
     }
@@ -65,6 +66,7 @@ def describe(state: State) -> FleetStatus:
         "released": released
         and {"job": released.job, "round": released.round, "digest": released.weights.digest},
         "metrics": newest_metrics(job) if job else {},
+        **confusions(job),
         **_reasons(state.reason, state.alerts),
     }
 
@@ -87,6 +89,12 @@ def describe_job(job: JobState) -> dict[str, Any]:
     ended = Summary.model_validate_json(job.line).time if job.line else None
     known = job.model_dump(include={"id", "name", "phase", "rounds", "committed", "notice"})
     return known | {"time": ended, "digest": job.weights.digest, "metrics": newest_metrics(job)}
+
+
+def confusions(job: JobState | None) -> dict[str, Any]:
+    """The final model's confusion matrices: on the devices' data, and on a server's test file."""
+    fields = "confusion", "test_confusion"
+    return job.model_dump(mode="json", include={*fields}) if job else dict.fromkeys(fields)
 
 
 def _reasons(waiting: Waiting | None, alerts: Sequence[Alert]) -> dict[str, Any]:

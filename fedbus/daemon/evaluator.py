@@ -2,16 +2,18 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
-from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError, FedbusError
-from fedbus_core.task import Scores, Task
+from fedbus_core.metrics.scored import Scored
+from fedbus_core.task import Task
 from fedbus_edge_client.data.source import CachedSource
+from fedbus_edge_client.kinds.evaluation import checked
 from fedbus_edge_client.training.custom_trainer import CustomTrainer
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples
 
@@ -34,27 +36,24 @@ class Evaluator:
                 "the file in task.data, and returns a dict of metrics."
             )
 
-    def __call__(self, brief: Brief, weights: Buffer) -> dict[str, float]:
+    def __call__(self, brief: Brief, weights: Buffer) -> Scored:
         try:
-            scores = self._score(brief, weights).items()
-            metrics = {f"test_{name}": float(value) for name, (value, _) in scores}
+            scored = self._score(brief, weights)
+            return replace(scored, scores=checked(scored.scores))
         except DeviceError as error:
             raise FedbusError(f"Cannot score --test: {error}".replace("--data", "--test")) from None
         except Exception as error:
             raise FedbusError(f"Cannot score --test: {type(error).__name__}: {error}") from error
-        fit = (n for n, value in metrics.items() if math.isfinite(value))
-        names = [name for name in fit if len(name) <= limits.METRIC_NAME_LENGTH]
-        return {name: metrics[name] for name in names[: limits.METRICS]}
 
-    def or_nothing(self, brief: Brief, weights: Buffer) -> dict[str, float]:
+    def or_nothing(self, brief: Brief, weights: Buffer) -> Scored:
         """Logs a failure and returns no metrics, so that a bad test file does not stop a fleet."""
         try:
             return self(brief, weights)
         except FedbusError as error:
             log.error("no test metrics", cause=str(error))
-            return {}
+            return Scored()
 
-    def _score(self, brief: Brief, buffer: Buffer) -> Scores:
+    def _score(self, brief: Brief, buffer: Buffer) -> Scored:
         job, weights = brief.job, brief.manifest.unpack(buffer)
         if self._trainer:
             held_out = job.data.model_copy(update={"holdout": ALL, "max_examples": None})

@@ -25,5 +25,5 @@ def alone_accuracy(job_file: Path, data_folder: Path) -> float:
         weights = brief.manifest.unpack(bytearray(submission.weights))
         own = DataSource(Path(watch), job.data, spec).load().train
         train_examples(brief, weights, own, settings, job.seed)
-        accuracies.append(score_examples(brief, weights, held_out)["accuracy"][0])
+        accuracies.append(score_examples(brief, weights, held_out).scores["accuracy"][0])
     return sum(accuracies) / len(accuracies)

@@ -27,6 +27,9 @@ class RunResult:
     metrics: MetricValues  # of the final model
     # With `out`: "history", "report", "weights" and, for an ONNX job, "model".
     paths: dict[str, Path]
+    # The final model's `classes` and `matrix`, on the devices' held-out data and on `test`.
+    confusion: dict[str, Any] | None = field(repr=False)
+    test_confusion: dict[str, Any] | None = field(repr=False)
 
 
 def output_paths(out: Path, onnx: bool, inputs: Iterable[Path | None]) -> dict[str, Path]:
@@ -72,4 +75,6 @@ def conclude(
     frozen = brief.frozen_weights()
     weights = frozen | brief.manifest.unpack(bytearray(buffer))
     history = [line.model_dump(exclude_none=True) for line in lines]
-    return RunResult(history, weights, metrics, paths)
+    return RunResult(
+        history, weights, metrics, paths, status["confusion"], status["test_confusion"]
+    )

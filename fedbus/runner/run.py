@@ -38,6 +38,7 @@ from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.settings.job import Job
 
@@ -180,12 +181,10 @@ def _server_options(job: Job, test: Path | None, trainers: Trainers) -> list[str
     return options
 
 
-def _in_turn(
-    evaluator: Evaluator, trainers: Trainers
-) -> Callable[[Brief, Buffer], dict[str, float]]:
+def _in_turn(evaluator: Evaluator, trainers: Trainers) -> Callable[[Brief, Buffer], Scored]:
     """Wraps the evaluator so that it never runs at the same time as the user's trainer."""
 
-    def score(brief: Brief, weights: Buffer) -> dict[str, float]:
+    def score(brief: Brief, weights: Buffer) -> Scored:
         with trainers.turn:
             return evaluator.or_nothing(brief, weights)
 

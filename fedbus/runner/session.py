@@ -9,16 +9,17 @@ from fedbus.client.callbacks import Watcher
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus.client.history import Follower, newest_metrics
-from fedbus.client.status import FleetStatus, status_of
+from fedbus.client.status import FleetStatus, confusions, status_of
 from fedbus.job.submission import Submission
 from fedbus.runner.daemons import Daemons
 from fedbus.runner.devices import BROKER_SECONDS, Devices
 from fedbus.runner.watchdog import Watchdog, explain
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
+from fedbus_core.metrics.names import TEST
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.protocol.control import Summary
 from fedbus_core.protocol.reasons import Waiting
-from fedbus_core.values import MetricValues
 
 if TYPE_CHECKING:
     from fedbus_fl_server.kinds.kind import Evaluate
@@ -63,9 +64,8 @@ class Session:
             async for line in follower:
                 if self.evaluate:
                     model = await self._fetch(client, Blob(digest=line.digest, size=len(weights)))
-                    line = line.model_copy(
-                        update={"metrics": line.metrics | await self._test(model)}
-                    )
+                    tested = (await self._test(model)).metrics(brief.job, TEST)
+                    line = line.model_copy(update={"metrics": line.metrics | tested})
                 lines.append(line)
                 self.watcher.line(line)
                 watchdog.on_line(line)
@@ -75,16 +75,19 @@ class Session:
             self.watcher.end()
             if job.phase != "finished":
                 raise FedbusError("The job was ended with `fedbus stop`.")
-            if job.notice:
-                self.watcher.note(job.notice)
+            for notice in job.notices:
+                self.watcher.note(notice)
             model = await self._fetch(client, job.weights)
-            metrics = newest_metrics(job) | await self._test(model)
-            return model, lines, status_of(client) | {"metrics": metrics}
+            scored = await self._test(model)
+            if scored.tally:
+                job = job.model_copy(update={"test_confusion": scored.tally.confusion(brief.job)})
+            metrics = newest_metrics(job) | scored.metrics(brief.job, TEST)
+            return model, lines, status_of(client) | {"metrics": metrics} | confusions(job)
 
-    async def _test(self, model: Buffer) -> MetricValues:
+    async def _test(self, model: Buffer) -> Scored:
         if self.evaluate is None:
-            return {}
-        return dict(await asyncio.to_thread(self.evaluate, self.submission.brief, model))
+            return Scored()
+        return await asyncio.to_thread(self.evaluate, self.submission.brief, model)
 
     def _explain_faults(self, line: Summary, explained: set[str]) -> None:
         """Once for each kind. History has only the kind, since the text may quote data."""

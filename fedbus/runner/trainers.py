@@ -8,13 +8,14 @@ from typing import Any
 
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
-from fedbus_core.task import Result, Scores, Task, Trainer
+from fedbus_core.metrics.scored import Scored
+from fedbus_core.task import Result, Task, Trainer
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.training.custom_trainer import CustomTrainer
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
 Train = Callable[[Weights, Task], Result]
-Evaluate = Callable[[Weights, Task], Mapping[str, Any] | None]
+Evaluate = Callable[[Weights, Task], Scored | Mapping[str, Any] | None]
 
 
 class Trainers:
@@ -60,7 +61,7 @@ class DeviceTrainer:
         with self._calling():
             return self._trainer.train(brief, weights, task)
 
-    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scored:
         with self._calling():
             return self._trainer.score(brief, weights, task)
 

@@ -42,7 +42,7 @@ def explain(error: BaseException) -> str:
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     after = [at for at, frame in enumerate(frames) if frame.filename.endswith("custom_trainer.py")]
-    own = frames[after[0] + 1 :] if after else []
+    own = frames[after[-1] + 1 :] if after else []
     last = [frame for frame in own if frame.filename == own[0].filename][-1:]
     place = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in last)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"

@@ -58,8 +58,7 @@ class Device:
         return gradients
 
     def score(self, x, y=None):
-        scores = score_examples(self.brief, self.weights, Arrays(x, y))
-        return {name: value for name, (value, _) in scores.items()}
+        return score_examples(self.brief, self.weights, Arrays(x, y)).metrics(self.brief.job)
 
     def file(self, **scores):
         return self.brief.plan.inference_file(self.weights, scores)

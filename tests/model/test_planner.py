@@ -69,7 +69,8 @@ def test_binary_loss_with_a_weight_for_faults(last):
     p = 1 / (1 + np.exp(-(X @ tensors["w"] + tensors["b"])))
     assert device.brief.plan.example.target == "values"
     assert_close(device.gradients(X, y)["w"], X.T @ ((p - y) * np.where(y, 5, 5 / 9)) / len(X))
-    assert device.score(X, y) == pytest.approx(
+    scores = device.score(X, y)
+    assert {n: scores[n] for n in ("loss", "accuracy", "recall_0", "recall_1")} == pytest.approx(
         {
             "loss": -np.log(np.where(y, p, 1 - p)).mean(),
             "accuracy": ((p > 0.5) == y).mean(),
@@ -93,7 +94,10 @@ def test_mae():
     device, y = Device(dense(), loss="mae"), numbers(12, 3)
     error = X @ DENSE["w"] + DENSE["b"] - y
     assert_close(device.gradients(X, y)["w"], X.T @ np.sign(error) / error.size)
-    assert device.score(X, y) == pytest.approx(dict.fromkeys(["loss", "mae"], np.abs(error).mean()))
+    assert device.score(X, y) == pytest.approx(
+        dict.fromkeys(["loss", "mae"], np.abs(error).mean())
+        | {"rmse": np.sqrt((error**2).mean(0)).mean()}
+    )
 
 
 def test_dropout_follows_the_seed_and_is_off_in_scoring():

@@ -87,7 +87,7 @@ def test_a_stop_metric_that_nobody_reports_is_pointed_out():
     fleet = Fleet(evaluate=distance_from_three)
     fleet.start().submit(9, job={"stop": {"metric": "los"}})
     fleet.wait(lambda: fleet.job.round == 2)
-    assert "'los'. There are: loss" in fleet.state.warnings[0]
+    assert "'los', so it stops nothing. There are: loss" in fleet.state.warnings[0]
 
 
 def own_weight(weights, task):

@@ -8,6 +8,7 @@ from fedbus_core import limits
 from fedbus_core.blob import Blob, Digest
 from fedbus_core.consensus.vote import Ballot
 from fedbus_core.job_state import Duty, RoundOf
+from fedbus_core.metrics.scored import LARGEST_METRIC
 from fedbus_core.protocol.features import Features
 from fedbus_core.protocol.transfer import ChunkSize, Pull
 from fedbus_core.protocol.wire import Message
@@ -16,7 +17,6 @@ from fedbus_core.screening import Norm, UpdateStats
 from fedbus_core.values import Count, Id, MetricName, Value
 
 Reason = Annotated[str, Field(pattern="^[A-Za-z0-9_:.]{1,64}$")]
-LARGEST_METRIC = 1e30
 Score = tuple[Annotated[float, Field(ge=-LARGEST_METRIC, le=LARGEST_METRIC)], Norm]
 
 
@@ -124,6 +124,9 @@ class Announcement(RoundMessage):
     scores: Annotated[dict[MetricName, Score], Field(max_length=limits.METRICS)] = Field(
         default_factory=dict
     )
+    held_out: Count | None = None  # the examples that it scored, if it knows
+    unweighed: bool | None = None  # it knows of no examples to weigh its scores by
+    tally: bytes | None = None  # read apart, so that a malformed one does not cost the update
     data: bytes | None = None
 
     @property

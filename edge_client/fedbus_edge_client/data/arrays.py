@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from fedbus_edge_client.data.source import CachedSource
 # One process may run many devices, so a source is kept for each path.
 _sources = defaultdict[Path, CachedSource](CachedSource)
 _lock = threading.Lock()
+# While a user's function runs: the held-out examples that it was handed, from each path.
+handed_out: ContextVar[dict[Path, int]] = ContextVar("handed_out")
 
 
 class Arrays(NamedTuple):
@@ -37,6 +40,8 @@ def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool
     with _lock:
         dataset = _sources[path].load(path, settings, None)
     examples = dataset.held_out if held_out else dataset.train
+    if held_out:
+        handed_out.get({})[path] = len(examples)
     batch = examples.take(np.arange(len(examples)))
     x, y = batch[X].astype(np.float32, copy=False), batch.get(Y)
     for numbers, apply in (settings.mean, np.subtract), (settings.scale, np.divide):

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import structlog
 
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
+from fedbus_core.errors import DeviceError
 from fedbus_core.protocol.device import Announcement, Invite
 from fedbus_core.task import Task
 from fedbus_core.tensors.weights import Weights
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,16 @@ class Update:
             return None
         changes = {"round": invite.round, "staleness": invite.round - old.trained}
         return Update(old.model_copy(update=changes), self.data)
+
+
+def failure_of(error: BaseException, device: str) -> str:
+    """Logs the error, and returns its kind. Only that is sent: the text may quote data."""
+    if isinstance(error, DeviceError):
+        log.error("cannot train", device=device, kind=error.kind, cause=str(error))
+        return error.kind
+    log.error("the trainer failed", device=device, exc_info=error)
+    name = type(error).__name__
+    return f"trainer_error:{name}"[:64] if name.isascii() else "trainer_error"
 
 
 class DeviceKind(Protocol):

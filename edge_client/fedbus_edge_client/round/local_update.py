@@ -2,21 +2,16 @@
 
 from pathlib import Path
 
-import structlog
-
 from fedbus_core import sampling
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
-from fedbus_core.errors import DeviceError
 from fedbus_core.job_state import SCORE, TRAIN
 from fedbus_core.protocol.device import Invite
 from fedbus_core.task import Task, Trainer
 from fedbus_edge_client.kinds.evaluation import Evaluation
-from fedbus_edge_client.kinds.kind import DeviceInput, DeviceKind, Update
+from fedbus_edge_client.kinds.kind import DeviceInput, DeviceKind, Update, failure_of
 from fedbus_edge_client.kinds.training import Training
 from fedbus_edge_client.round.compression import Compression
-
-log = structlog.get_logger()
 
 
 class LocalUpdate:
@@ -32,7 +27,7 @@ class LocalUpdate:
         self._device, self._data = device, data
 
     def run(self, invite: Invite, brief: Brief, model: Buffer) -> Update:
-        """Never raises. Of an error, only the kind leaves the device: its text may quote data."""
+        """Never raises."""
         job = brief.job
         try:
             seed = sampling.key(f"{job.seed}/{invite.round}/{self._device}") >> 32
@@ -40,11 +35,5 @@ class LocalUpdate:
             task = Task(invite.round, self._device, self._data, config, seed, job.data)
             model = self.compression.expand(invite, brief, model)
             return self.kinds[invite.duty].run(DeviceInput(invite, brief, model, task))
-        except DeviceError as error:
-            kind = error.kind
-            log.error("cannot train", device=self._device, kind=kind, cause=str(error))
         except (Exception, SystemExit) as error:
-            name = type(error).__name__
-            kind = f"trainer_error:{name}"[:64] if name.isascii() else "trainer_error"
-            log.error("the trainer failed", device=self._device, exc_info=error)
-        return Update.failed(invite, kind)
+            return Update.failed(invite, failure_of(error, self._device))

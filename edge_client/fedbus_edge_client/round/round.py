@@ -119,7 +119,8 @@ class DeviceRound:
         if self.update is None:
             return
         announcement, data = self.update.announcement, self.update.data
-        if first and 0 < len(data) <= self.invite.credit:
+        room = min(self.invite.credit, self.invite.chunk - len(announcement.tally or b""))
+        if first and 0 < len(data) <= room:
             announcement = announcement.model_copy(update={"data": bytes(data)})
         self._role.publish(self._topic("update"), announcement)
         self._repeats = 0 if first else self._repeats + 1

@@ -4,14 +4,19 @@ import importlib.util
 import itertools
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError, FedbusError
-from fedbus_core.task import BY_EXAMPLES, Result, Scores, Task
+from fedbus_core.metrics.scored import BY_EXAMPLES, Scored
+from fedbus_core.task import Result, Task
 from fedbus_core.tensors.weights import Weights
+from fedbus_edge_client.data.arrays import handed_out
+
+T = TypeVar("T")
 
 _copies = itertools.count()
 
@@ -21,7 +26,9 @@ class CustomTrainer:
     """Adapts the user's `train` and `evaluate` functions to the `Trainer` protocol."""
 
     train_function: Callable[[Weights, Task], Result]
-    evaluate_function: Callable[[Weights, Task], Mapping[str, Any] | None] | None = None
+    evaluate_function: Callable[[Weights, Task], Scored | Mapping[str, Any] | None] | None = None
+    # What `load_data` last handed each device, for a trainer that loads once and keeps the arrays.
+    _held_out: dict[str, int] = field(default_factory=dict, init=False)
 
     @classmethod
     def load(cls, spec: str) -> "CustomTrainer":
@@ -44,7 +51,7 @@ class CustomTrainer:
         return cls(function, getattr(module, "evaluate", None))
 
     def train(self, brief: Brief, weights: Weights, task: Task) -> Result:
-        result = self.train_function(weights, task)
+        result = self._call(self.train_function, weights, task)
         if not isinstance(result, Result) or not isinstance(result.weights, Mapping):
             raise DeviceError(
                 "wrong_result",
@@ -53,11 +60,45 @@ class CustomTrainer:
             )
         return result
 
-    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scored:
         if self.evaluate_function is None:
-            return {}
-        metrics = self.evaluate_function({name: w.copy() for name, w in weights.items()}, task)
-        if not isinstance(metrics, Mapping | None):
-            kind = type(metrics).__name__
-            raise DeviceError("wrong_result", f"`evaluate` returned {kind}, not a dict of numbers.")
-        return {name: (value, BY_EXAMPLES) for name, value in (metrics or {}).items()}
+            return Scored(examples=None)
+        copies = {name: array.copy() for name, array in weights.items()}
+        returned = self._call(self.evaluate_function, copies, task)
+        if isinstance(returned, Scored):
+            return returned
+        if not isinstance(returned, Mapping | None):
+            raise DeviceError(
+                "wrong_result",
+                f"`evaluate` returned {type(returned).__name__}. Return a dict of numbers, or the "
+                "result of `fedbus.score`.",
+            )
+        metrics = dict(returned or {})
+        # With nothing held out for it by `load_data`, `evaluate` has scored examples of its own.
+        examples = metrics.pop("examples", self._held_out.get(task.device) or None)
+        if examples is not None:
+            examples = count_of(examples)
+        if not metrics or examples == 0:
+            return Scored()
+        weight = BY_EXAMPLES if examples is None else float(examples)
+        return Scored({name: (value, weight) for name, value in metrics.items()}, examples)
+
+    def _call(self, function: Callable[[Weights, Task], T], weights: Weights, task: Task) -> T:
+        handed: dict[Path, int] = {}
+        token = handed_out.set(handed)
+        try:
+            return function(weights, task)
+        finally:
+            handed_out.reset(token)
+            if handed:
+                self._held_out[task.device] = sum(handed.values())
+
+
+def count_of(examples: Any) -> int:
+    """The `examples` that a trainer has returned."""
+    whole = isinstance(examples, Integral) or (
+        isinstance(examples, float) and examples.is_integer()
+    )
+    if not whole or examples < 0:
+        raise DeviceError("wrong_result", f"`examples` is {examples!r}, not a count.")
+    return min(int(examples), 2**62)

@@ -1,66 +1,194 @@
-"""The built-in trainer's scores, gathered batch by batch."""
+"""From a model's outputs to its scores, for the built-in trainer and for `fedbus.score`."""
 
-import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from fedbus_core import limits
+from fedbus_core.errors import DeviceError
+from fedbus_core.metrics.scored import Scored
+from fedbus_core.metrics.tally import Tally
 from fedbus_core.onnx.plan import THRESHOLD, ExampleSpec
-from fedbus_core.settings.job import Job
-from fedbus_core.task import Scores
+from fedbus_core.settings.model import ModelSettings
 
-RECALLS = limits.METRICS - 8  # leaves room for the other metrics of an update
+Array = NDArray[Any]
 
 
-class Metrics:
-    """Adds up the loss, the accuracy or error, and each class's recall over batches."""
+class Metrics(ABC):
+    """Gathers a few numbers for each example, batch by batch, so that no outputs pile up."""
 
-    def __init__(self, job: Job, spec: ExampleSpec) -> None:
-        self._job, self._spec = job, spec
-        self._is_binary = job.model.loss == "binary_cross_entropy" and spec.target == "values"
-        classes = 2 if self._is_binary and math.prod(spec.outputs) == 1 else 0
-        if spec.target == "class":
-            classes = spec.outputs[0]
-        self._seen, self._found = np.zeros(classes), np.zeros(classes)
-        self._losses: list[NDArray[np.float32]] = []
-        self._total = 0.0  # of each example's accuracy, or of its absolute error
+    def __init__(self) -> None:
+        self._batches: dict[str, list[Array]] = {}
 
-    def add(self, losses: NDArray[Any], output: NDArray[Any], y: NDArray[Any] | None) -> None:
-        self._losses.append(losses)
-        if y is None:
-            each = np.abs(output)
-        elif self._spec.target == "class":
-            each = output.argmax(1) == y
-        elif self._is_binary:
-            y = y.reshape(output.shape) > 0.5
-            each = (output > 0) == y
+    @abstractmethod
+    def add(self, losses: Array, outputs: Array, y: Array | None) -> None:
+        """`outputs` has a row for each example."""
+
+    @abstractmethod
+    def scored(self) -> Scored: ...
+
+    def _keep(self, **arrays: Array) -> None:
+        for name, array in arrays.items():
+            self._batches.setdefault(name, []).append(array)
+
+    def _all(self, name: str) -> Array:
+        return np.concatenate(self._batches[name])
+
+    def _scored(self, errors: Array, tally: Tally | None, **means: float) -> Scored:
+        loss = float(self._all("losses").mean(dtype=np.float64))
+        check_finite(loss)
+        count = len(errors)
+        scores = {name: (float(v), float(count)) for name, v in {"loss": loss, **means}.items()}
+        return Scored(scores, count, tally, errors)
+
+
+class ClassMetrics(Metrics):
+    """For a logit for each class, or one logit for the second of two."""
+
+    def add(self, losses: Array, outputs: Array, y: Array | None) -> None:
+        assert y is not None
+        if outputs.shape[1] == 1:
+            outputs, y = np.c_[np.zeros_like(outputs), outputs], y.ravel() > 0.5
+        self._classes = outputs.shape[1]
+        self._keep(losses=losses, truth=y.astype(np.intp), predicted=outputs.argmax(1))
+        if self._classes == 2:
+            self._keep(odds=outputs[:, 1].astype(np.float64) - outputs[:, 0])
+
+    def scored(self) -> Scored:
+        truth, predicted = self._all("truth"), self._all("predicted")
+        odds = self._all("odds") if self._classes == 2 else None
+        tally = Tally.of_classes(truth, predicted, self._classes, odds)
+        errors = (truth != predicted).astype(np.float32)
+        scored = self._scored(errors, tally, accuracy=np.mean(truth == predicted))
+        return replace(scored, truth=truth, predicted=predicted)
+
+
+class LabelMetrics(Metrics):
+    """For a logit for each of several labels. An example's error is its share of wrong labels."""
+
+    def add(self, losses: Array, outputs: Array, y: Array | None) -> None:
+        assert y is not None
+        self._keep(
+            losses=losses, errors=((outputs > 0) != (y.reshape(outputs.shape) > 0.5)).mean(1)
+        )
+
+    def scored(self) -> Scored:
+        errors = self._all("errors")
+        return self._scored(errors, None, accuracy=1 - errors.mean())
+
+
+class ValueMetrics(Metrics):
+    """For predicted numbers."""
+
+    _squares: Any = 0.0
+
+    def add(self, losses: Array, outputs: Array, y: Array | None) -> None:
+        assert y is not None
+        errors = outputs.astype(np.float64) - y.reshape(outputs.shape)
+        self._squares += np.square(errors).sum(0)
+        self._keep(losses=losses, errors=np.abs(errors).mean(1))
+
+    def scored(self) -> Scored:
+        errors = self._all("errors")
+        return self._scored(errors, Tally.of_values(len(errors), self._squares), mae=errors.mean())
+
+
+class AutoencoderMetrics(Metrics):
+    """For an autoencoder, whose outputs are its errors and whose loss is the anomaly score."""
+
+    def __init__(self, quantile: float) -> None:
+        super().__init__()
+        self._quantile = quantile
+
+    def add(self, losses: Array, outputs: Array, y: Array | None) -> None:
+        self._keep(losses=losses, absolute=np.abs(outputs).mean(1, np.float64))
+
+    def scored(self) -> Scored:
+        losses = self._all("losses")
+        threshold = np.quantile(losses, self._quantile, method="weibull")
+        return self._scored(
+            losses, None, mae=self._all("absolute").mean(), **{THRESHOLD: threshold}
+        )
+
+
+def check_finite(loss: float) -> None:
+    if not np.isfinite(loss):
+        raise DeviceError(
+            "diverged",
+            "The loss is not finite. Lower [train] learning_rate, or set [data] mean and scale.",
+        )
+
+
+def metrics_for(model: ModelSettings, spec: ExampleSpec) -> Metrics:
+    if spec.target == "input":
+        return AutoencoderMetrics(model.anomaly_quantile)
+    if spec.target == "values" and model.loss != "binary_cross_entropy":
+        return ValueMetrics()
+    several = spec.target == "values" and np.prod(spec.outputs) > 1
+    return LabelMetrics() if several else ClassMetrics()
+
+
+def score(
+    y: ArrayLike,
+    *,
+    logits: ArrayLike | None = None,
+    probabilities: ArrayLike | None = None,
+    values: ArrayLike | None = None,
+    extra: Mapping[str, float] | None = None,
+) -> Scored:
+    """What `evaluate` returns to get all of the built-in trainer's metrics, pooled over the fleet.
+
+    Give the model's outputs for the held-out examples in one of three forms. `logits` and
+    `probabilities` have a column for each class, or one number for the second of two, and `y` then
+    holds the classes' numbers. `values` are predictions of `y`. `extra` are means of your own.
+    """
+    given = [form for form in (logits, probabilities, values) if form is not None]
+    if len(given) != 1:
+        raise _misuse("Give it one of logits=, probabilities= and values=.")
+    y, outputs = np.asarray(y), np.asarray(given[0], np.float64)
+    if not y.ndim or y.shape[:1] != outputs.shape[:1]:
+        raise _misuse(f"`y` has the shape {y.shape}, and the outputs {outputs.shape}.")
+    if not len(y):
+        return Scored()
+    outputs = outputs.reshape(len(y), -1)
+    with np.errstate(all="ignore"):
+        if values is not None:
+            scored = _score_values(y, outputs)
         else:
-            each = np.abs(output - y.reshape(output.shape))
-        self._total += float(each.mean(dtype=np.float64)) * len(losses)
-        if y is not None and (classes := len(self._seen)):
-            self._seen += np.bincount(y.ravel(), minlength=classes)
-            self._found += np.bincount(y.ravel(), each.ravel(), classes)
+            scored = _score_classes(y, outputs if probabilities is None else _logits(outputs))
+    own = {name: (value, float(len(y))) for name, value in (extra or {}).items()}
+    return replace(scored, scores=scored.scores | own)
 
-    def scores(self) -> Scores:
-        losses = np.concatenate(self._losses)
-        count = float(len(losses))
-        name = "accuracy" if self._is_binary or self._spec.target == "class" else "mae"
-        scores = {"loss": (float(losses.mean(dtype=np.float64)), count)}
-        scores[name] = self._total / count, count
-        if self._spec.target == "input":
-            threshold = np.quantile(losses, self._job.model.anomaly_quantile, method="weibull")
-            scores[THRESHOLD] = float(threshold), count
-        for index in np.flatnonzero(self._seen[:RECALLS]).tolist():
-            seen = float(self._seen[index])
-            scores[self._recall_name(index)] = float(self._found[index]) / seen, seen
-        return scores
 
-    def _recall_name(self, index: int) -> str:
-        classes = self._job.data.classes
-        name = f"recall_{classes[index] if classes else index}"
-        if len(name) <= limits.METRIC_NAME_LENGTH:
-            return name
-        ending = f"~{index}"  # keeps apart long names that begin alike
-        return name[: limits.METRIC_NAME_LENGTH - len(ending)] + ending
+def _score_values(y: Array, values: Array) -> Scored:
+    if y.size != values.size:
+        raise _misuse(f"`y` has {y.size} numbers, and `values` has {values.size}.")
+    metrics = ValueMetrics()
+    metrics.add(np.square(values - y.reshape(values.shape)).mean(1), values, y)
+    return metrics.scored()
+
+
+def _score_classes(y: Array, logits: Array) -> Scored:
+    if logits.shape[1] == 1:
+        logits = np.c_[np.zeros_like(logits), logits]
+    if y.size != len(y) or not np.isin(y, np.arange(logits.shape[1])).all():
+        raise _misuse(f"`y` must hold a class from 0 to {logits.shape[1] - 1} for each example.")
+    y, metrics = y.ravel().astype(np.intp), ClassMetrics()
+    metrics.add(np.logaddexp.reduce(logits, 1) - logits[np.arange(len(y)), y], logits, y)
+    return metrics.scored()
+
+
+def _logits(probabilities: Array) -> Array:
+    if (probabilities < 0).any() or (probabilities > 1).any():
+        raise _misuse("Probabilities lie from 0 to 1. Give other scores as logits=.")
+    if probabilities.shape[1] == 1:
+        probabilities = np.c_[1 - probabilities, probabilities]
+    logits: Array = np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
+    return logits
+
+
+def _misuse(cause: str) -> DeviceError:
+    return DeviceError("wrong_metrics", f"`fedbus.score` cannot score this. {cause}")

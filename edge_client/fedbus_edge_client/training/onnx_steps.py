@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.onnx.plan import GAIN, LOSS, NOISE, NOISE_LENGTH, OUTPUT, UPDATE, Batch, Plan, X, Y
 from fedbus_core.onnx.session import Session, open_session
 from fedbus_core.settings.train import TrainSettings
-from fedbus_core.task import Scores
 from fedbus_core.tensors.weights import Manifest, TensorKind, Weights
 from fedbus_edge_client.data.dataset import Examples
-from fedbus_edge_client.training.metrics import Metrics
+from fedbus_edge_client.training.metrics import check_finite, metrics_for
 from fedbus_edge_client.training.optimisers import Optimiser
 
 FETCH_NUMBERS = 65_536  # input numbers fetched at a time: few calls, yet little memory
@@ -52,27 +52,26 @@ def train_examples(
             order = random.permutation(len(examples))
             for batch in _batches(examples, order, settings.batch_size, stepper.has_statistics):
                 total += stepper.step(batch) * len(batch[X])
-    _check_finite(total)
+    check_finite(total)
     for name, tensor in stepper.weights.items():
         weights[name][...] = tensor  # costs nothing unless the stepper had to make a copy
     return total / (settings.epochs * len(examples))
 
 
-def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: int = 1) -> Scores:
+def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: int = 1) -> Scored:
     """The model's metrics on these examples, or none if there are none."""
     plan = plan_of(brief)
     if not len(examples):
-        return {}
-    session, metrics = _session(plan, threads, training=False), Metrics(brief.job, plan.example)
+        return Scored()
+    session = _session(plan, threads, training=False)
+    metrics = metrics_for(brief.job.model, plan.example)
     size = max(_fetch_size(examples) // 4, brief.job.train.batch_size)
     with _runtime_errors(), np.errstate(all="ignore"):
         for start in range(0, len(examples), size):
             batch = examples.take(np.arange(start, min(start + size, len(examples))))
             losses, output = session.run([LOSS, OUTPUT], weights | batch)
             metrics.add(losses, output, batch.get(Y))
-        scores = metrics.scores()
-    _check_finite(scores["loss"][0])
-    return scores
+        return metrics.scored()
 
 
 class _Stepper:
@@ -178,11 +177,3 @@ def _runtime_errors(kind: str = "bad_data") -> Iterator[None]:
         if not isinstance(error, RuntimeError) and "onnxruntime" not in type(error).__module__:
             raise
         raise DeviceError(kind, f"The model cannot run: {error}") from error
-
-
-def _check_finite(loss: float) -> None:
-    if not np.isfinite(loss):
-        raise DeviceError(
-            "diverged",
-            "The loss is not finite. Lower [train] learning_rate, or set [data] mean and scale.",
-        )

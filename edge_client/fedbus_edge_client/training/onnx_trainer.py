@@ -2,8 +2,10 @@
 
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
+from fedbus_core.metrics.names import SKIPPED_ROWS
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.onnx.session import require_onnxruntime
-from fedbus_core.task import SKIPPED_ROWS, Result, Scores, Task
+from fedbus_core.task import Result, Task
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.data.dataset import Dataset
 from fedbus_edge_client.data.source import CachedSource
@@ -27,7 +29,7 @@ class OnnxTrainer:
         skipped = {SKIPPED_ROWS: data.skipped_rows} if data.skipped_rows else {}
         return Result(weights, len(data.train), {"train_loss": loss, **skipped})
 
-    def score(self, brief: Brief, weights: Weights, task: Task) -> Scores:
+    def score(self, brief: Brief, weights: Weights, task: Task) -> Scored:
         return score_examples(brief, weights, self._load(brief, task).held_out, self._threads)
 
     def _load(self, brief: Brief, task: Task) -> Dataset:

@@ -40,6 +40,7 @@ def submit(
     from fedbus.client.history import Follower, newest_metrics
     from fedbus.client.jobs import find_job
     from fedbus.client.models import fetch_brief, fetch_model
+    from fedbus.client.status import confusions
     from fedbus.job.file import read_job
     from fedbus.job.submission import Submission, prepare, unnamed_data
     from fedbus.job.warm_start import warm_start
@@ -89,10 +90,10 @@ def submit(
     progress.note(submitted)
     end = asyncio.run(follow())
     metrics = newest_metrics(end)
-    if end.notice:
-        progress.note(end.notice)
+    for notice in end.notices:
+        progress.note(notice)
     output.result(
-        known | {"phase": end.phase, "rounds": end.committed, "metrics": metrics},
+        known | {"phase": end.phase, "rounds": end.committed, "metrics": metrics} | confusions(end),
         f"{end.phase.capitalize()} after {count(end.committed, 'round')}. {figures(metrics)}",
         f"Save the model with `fedbus export model.{'onnx' if submission.brief.plan else 'npz'}`.",
     )

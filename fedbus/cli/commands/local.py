@@ -109,7 +109,12 @@ def run(
             **asdict(connection),
         )
         output.result(
-            {"metrics": result.metrics, "paths": result.paths},
+            {
+                "metrics": result.metrics,
+                "confusion": result.confusion,
+                "test_confusion": result.test_confusion,
+                "paths": result.paths,
+            },
             "",
             f"Final model: {figures(result.metrics) or 'no metrics'}",
             f"Wrote {', '.join(map(str, result.paths.values()))}.",

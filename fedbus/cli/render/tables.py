@@ -67,7 +67,8 @@ def job_line(status: FleetStatus) -> str:
 def history_lines(lines: Sequence[Summary]) -> Iterator[str]:
     if not lines:
         return iter(["No round has ended yet."])
-    names = headline({name: None for line in lines for name in line.metrics})
+    by_round = sorted(lines, key=lambda line: line.round)
+    names = headline({name: value for line in by_round for name, value in line.metrics.items()})
     rows: list[Sequence[object]] = [
         ("round", "outcome", "closed by", "updates", "seconds", *names, "refused")
     ]

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from fedbus_core.metrics.names import IMBALANCE, PER_CLASS, RECALL, TEST
+
 HEADLINE = ("accuracy", "test_accuracy", "mae", "test_mae", "loss", "test_loss", "train_loss")
+LAST = ("auc", "test_auc", "f1", "test_f1", "rmse", "test_rmse")  # after the user's own metrics
+UNEVEN = 2  # the imbalance ratio from which accuracy can hide a class that is missed
 UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
@@ -24,14 +28,28 @@ def ago(seconds: float | None) -> str:
     return f"{seconds // size:.0f} {unit} ago"
 
 
-def headline(metrics: Mapping[str, object], most: int = 4) -> list[str]:
-    """The names of the metrics that are most worth a place on a line."""
-    others = sorted(n for n in metrics if n not in HEADLINE and "recall_" not in n)
-    return [*(name for name in HEADLINE if name in metrics), *others][:most]
+def headline(metrics: Mapping[str, float], most: int = 4) -> list[str]:
+    """The names of the metrics that are most worth a place on a line.
+
+    Where classes are uneven, the worst class's recall follows an accuracy, on top of `most`.
+    """
+    others = sorted(n for n in metrics if n not in HEADLINE + LAST and not _is_detail(n))
+    names = [name for name in (*HEADLINE, *others, *LAST) if name in metrics][:most]
+    for scorer in "", TEST:
+        recalls = [name for name in metrics if name.startswith(scorer + RECALL)]
+        accuracy = scorer + "accuracy"
+        if recalls and accuracy in names and metrics.get(scorer + IMBALANCE, 1) >= UNEVEN:
+            names.insert(names.index(accuracy) + 1, min(recalls, key=metrics.__getitem__))
+    return names
+
+
+def _is_detail(name: str) -> bool:
+    return name.removeprefix(TEST).startswith((*PER_CLASS, IMBALANCE))
 
 
 def figure(name: str, value: float) -> str:
-    return f"{value:.1%}" if name.endswith("accuracy") and 0 <= value <= 1 else f"{value:.4g}"
+    is_share = name.endswith("accuracy") or name.removeprefix(TEST).startswith(RECALL)
+    return f"{value:.1%}" if is_share and 0 <= value <= 1 else f"{value:.4g}"
 
 
 def figures(metrics: Mapping[str, float], most: int = 4) -> str:

@@ -3,6 +3,7 @@
 const ROUNDS_SHOWN = 10;
 const CURVES_SHOWN = 3;
 const HEADLINE = ["accuracy", "mae", "loss"];
+const DETAIL = /^(recall_|precision_|f1_|imbalance_ratio$)/; // too many, or too dull, for a chart
 const SCORERS = { "": "held out", test_: "test", train_: "training" };
 
 class Rounds {
@@ -34,7 +35,7 @@ class Rounds {
   // The metrics most worth a chart, each with the names that it has for its scorers.
   families() {
     const bases = new Set([...this.metrics.keys()].map((name) => name.replace(/^(test|train)_(?=.)/, "")));
-    const others = [...bases].filter((base) => !HEADLINE.includes(base) && !base.includes("recall_"));
+    const others = [...bases].filter((base) => !HEADLINE.includes(base) && !DETAIL.test(base));
     return [...HEADLINE.filter((base) => bases.has(base)), ...others.sort()].slice(0, CURVES_SHOWN).map((base) => {
       const prefixes = Object.keys(SCORERS).filter((prefix) => this.metrics.has(prefix + base));
       return { base, members: prefixes.map((prefix) => ({ name: prefix + base, label: SCORERS[prefix] })) };

@@ -31,6 +31,9 @@ class Aggregate(Protocol):
 
     size: int  # bytes in the body
 
+    def add_scores(self, device: str, announcement: Announcement) -> None:
+        """Once for each device that scored the round's model, whatever becomes of its update."""
+
     def add(self, contribution: Contribution, update: Buffer) -> str | None:
         """Returns the reason to refuse the update, if there is one."""
 

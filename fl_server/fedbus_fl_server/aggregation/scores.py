@@ -1,44 +1,156 @@
-"""The devices' metrics, as sums that add."""
+"""The devices' scores in a round, as a value that adds."""
 
-import math
+import operator
+from collections.abc import Iterable
+from functools import reduce
 
-from fedbus_core import limits
 from fedbus_core.blob import Buffer
-from fedbus_core.screening import MOST_EXAMPLES
-from fedbus_core.task import SKIPPED_ROWS
+from fedbus_core.metrics import names
+from fedbus_core.metrics.scored import Scores, imbalance
+from fedbus_core.metrics.tally import Confusion, Tally
+from fedbus_core.onnx.plan import THRESHOLD
+from fedbus_core.protocol.device import Announcement
+from fedbus_core.settings.job import Job
+from fedbus_fl_server.aggregation import means
 from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.round_stats import MOST_FAULTS
+
+FAVOURED = ("loss", "accuracy", "mae", "train_loss", names.SKIPPED_ROWS, THRESHOLD)
+APART = 16  # the largest devices, whose tallies are kept apart so that each can be left out
+
+DeviceScores = dict[str, tuple[float, float]]  # each device's value and weight in one metric
 
 
 class ScoreSums:
-    """An aggregate of metrics. The fleet's figure is the weighted mean of its devices' values."""
+    """An aggregate of scores, which gives the metrics of all devices' held-out data together."""
 
     size = 0
 
-    def __init__(self) -> None:
-        self._sums: dict[str, tuple[float, float]] = {}  # of weighted values, and of weights
+    def __init__(self, job: Job) -> None:
+        self.examples = 0  # held out, as far as devices say or their weights show
+        self.scorers = 0  # devices that scored the model
+        self.without_data = 0  # devices that say they have nothing held out
+        self.malformed: list[str] = []  # some of the devices whose tally was unusable
+        watched = [job.stop.metric] if job.stop else []
+        self._job, self._means = job, means.Means({*FAVOURED, *watched})
+        # Decisions must withstand one device, so for their metrics each device has a record.
+        self._records: dict[str, dict[str, tuple[float, float | None]]] = {
+            name: {} for name in (THRESHOLD, *watched)
+        }
+        self._tallied = 0  # the scorers that sent a tally
+        self._apart: dict[str, Tally] = {}
+        self._rest: Tally | None = None
+
+    def add_scores(self, device: str, announcement: Announcement) -> None:
+        scores, held_out = announcement.scores, announcement.held_out
+        if held_out == 0:
+            self.without_data += 1
+            self._means.add(scores, means.TRAINED)
+            return
+        if tally := self._tally_of(device, announcement):
+            self._tallied += 1
+            self._add_tallies({device: tally})
+            scores = scores | tally.recalls(self._job)
+        weights = [weight for name, (_, weight) in scores.items() if _may_be_held_out(name)]
+        if weights or held_out:
+            self.scorers += 1
+            self.examples += held_out or int(max(weights))
+        if unweighed := announcement.unweighed:
+            self._means.add(_only(scores, names.SKIPPED_ROWS), means.WEIGHED)
+            scores = {n: (v, 1.0) for n, (v, _) in scores.items() if n != names.SKIPPED_ROWS}
+        self._means.add(scores, means.UNWEIGHED if unweighed else means.WEIGHED)
+        for name, records in self._records.items():
+            value, weight = scores.get(name, (0, 0))
+            if weight > 0:
+                records[device] = value, None if unweighed else weight
 
     def add(self, contribution: Contribution, update: Buffer = b"") -> None:
-        baseline = contribution.baseline
-        heaviest = MOST_EXAMPLES * baseline.examples if baseline else math.inf
-        for name, (value, weight) in contribution.announcement.scores.items():
-            weight = 1 if name == SKIPPED_ROWS else min(weight, heaviest)
-            self._add(name, value * weight, weight)
+        """A round of scoring has no updates."""
 
     def merge(self, other: Encoded) -> None:
-        for name, (total, weight) in other.head.items():
-            self._add(name, total, weight)
+        counts, malformed, rows, left_out, records, apart, rest = other.head
+        self.examples += int(counts[0])
+        self.scorers += counts[1]
+        self.without_data += counts[2]
+        self._tallied += counts[3]
+        self.malformed = sorted(self.malformed + malformed)[:MOST_FAULTS]
+        self._means.merge(rows, left_out)
+        for name, devices in records.items():
+            self._records[name] |= devices
+        self._rest = _sum([self._rest, Tally.decode(rest) if rest else None])
+        self._add_tallies({device: Tally.decode(data) for device, data in apart.items()})
 
     def encode(self) -> Encoded:
-        return Encoded(self._sums)
+        counts = float(self.examples), self.scorers, self.without_data, self._tallied
+        apart = {device: tally.encode() for device, tally in self._apart.items()}
+        named = self._means.rows, self._means.left_out, self._records
+        return Encoded((counts, self.malformed, *named, apart, self._rest and self._rest.encode()))
 
     def clear(self) -> None:
         pass
 
-    def metrics(self) -> dict[str, float]:
-        sums = sorted(self._sums.items())
-        return {n: total / (1 if n == SKIPPED_ROWS else w) for n, (total, w) in sums if w > 0}
+    @property
+    def left_out(self) -> str | None:
+        """A metric that is not reported, since the devices have too many between them."""
+        return self._means.left_out
 
-    def _add(self, name: str, total: float, weight: float) -> None:
-        if name in self._sums or len(self._sums) < limits.METRICS:
-            old_total, old_weight = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = old_total + total, old_weight + weight
+    def tally(self, without: str | None = None) -> Tally | None:
+        """None unless every scorer sent one: part of a fleet would give wrong metrics."""
+        if self._tallied < self.scorers:
+            return None
+        return _sum([self._rest, *(t for device, t in self._apart.items() if device != without)])
+
+    def metrics(self, detailed: int = names.DETAILED) -> dict[str, float]:
+        scores, tally = self._means.scores(), self.tally()
+        metrics = {name: value for name, (value, _) in scores.items()}
+        metrics |= tally.metrics(self._job, detailed) if tally else {}
+        metrics |= imbalance([w for n, (_, w) in scores.items() if n.startswith(names.RECALL)])
+        return dict(sorted(metrics.items()))
+
+    def confusion(self) -> Confusion | None:
+        tally = self.tally()
+        return tally.confusion(self._job) if tally else None
+
+    def by_device(self, name: str) -> DeviceScores:
+        """Of the anomaly threshold, or of the [stop] metric. Empty unless that is a mean."""
+        if not (records := self._records[name]):
+            return {}
+        usual = self._means.usual_weight(name)
+        return {device: (v, weight or usual) for device, (v, weight) in sorted(records.items())}
+
+    def without_each(self, name: str) -> list[float]:
+        """A metric of the tally, as it would be without each of the largest devices in turn."""
+        tallies = filter(None, map(self.tally, self._apart))
+        values = (tally.metrics(self._job, detailed=0).get(name) for tally in tallies)
+        return [value for value in values if value is not None]
+
+    def _tally_of(self, device: str, announcement: Announcement) -> Tally | None:
+        if announcement.tally is None:
+            return None
+        try:
+            tally = Tally.decode(announcement.tally)
+            if tally.examples == announcement.held_out and tally.adds_up():
+                return tally
+        except ValueError:
+            pass
+        self.malformed = sorted([*self.malformed, device])[:MOST_FAULTS]
+        return None
+
+    def _add_tallies(self, tallies: dict[str, Tally]) -> None:
+        self._apart |= tallies
+        while len(self._apart) > APART:
+            least = min(self._apart, key=lambda device: (self._apart[device].examples, device))
+            self._rest = _sum([self._rest, self._apart.pop(least)])
+
+
+def _may_be_held_out(name: str) -> bool:
+    return name != names.SKIPPED_ROWS and not name.startswith(names.TRAIN)
+
+
+def _only(scores: Scores, name: str) -> Scores:
+    return {name: scores[name]} if name in scores else {}
+
+
+def _sum(tallies: Iterable[Tally | None]) -> Tally | None:
+    present = [tally for tally in tallies if tally]
+    return reduce(operator.add, present) if present else None

@@ -18,14 +18,19 @@ from fedbus_fl_server.aggregation.scores import ScoreSums
 class UpdateSum:
     """A running sum of weighted deltas, with a row for each of the aggregator's groups."""
 
-    def __init__(self, manifest: Manifest, codec: UpdateCodec, aggregator: FedAvg) -> None:
+    def __init__(
+        self, manifest: Manifest, codec: UpdateCodec, aggregator: FedAvg, scores: ScoreSums
+    ) -> None:
         self.size = 8 * aggregator.groups * manifest.count
         self.sums: Numbers | None = None
         self.weights = [0.0] * aggregator.groups  # of each group's updates
         self.group_examples = [0] * aggregator.groups
-        self.scores = ScoreSums()
+        self.scores = scores
         self._manifest, self._codec, self._aggregator = manifest, codec, aggregator
         self._shape = aggregator.groups, manifest.count
+
+    def add_scores(self, device: str, announcement: Announcement) -> None:
+        self.scores.add_scores(device, announcement)
 
     def add(self, contribution: Contribution, update: Buffer) -> str | None:
         checked = self._check(update, contribution.announcement)
@@ -37,7 +42,6 @@ class UpdateSum:
         self._add(delta, group, tuple(weight * factor for factor in factors))
         self.weights[group] += weight
         self.group_examples[group] += contribution.announcement.examples
-        self.scores.add(contribution)
         return None
 
     def merge(self, other: Encoded) -> None:

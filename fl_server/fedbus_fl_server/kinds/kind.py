@@ -13,6 +13,7 @@ from fedbus_core.blob import Blob, Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.consensus.record import Record
 from fedbus_core.job_state import JobState
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.protocol.control import OpenRound
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.release import Release
@@ -21,7 +22,7 @@ from fedbus_fl_server.aggregation.aggregate import Aggregate
 from fedbus_fl_server.aggregation.privacy import Entropy
 from fedbus_fl_server.aggregation.round_stats import RoundStats
 
-Evaluate = Callable[[Brief, Buffer], Mapping[str, float]]  # a model's metrics on the server's data
+Evaluate = Callable[[Brief, Buffer], Scored]  # a model's scores on the server's data
 A = TypeVar("A", bound=Aggregate)
 
 

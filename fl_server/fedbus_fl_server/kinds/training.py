@@ -1,16 +1,17 @@
 """Training a network: devices return updates, and the primary moves the model by their total."""
 
-from fedbus_core.blob import Blob, Buffer
 from fedbus_core.job_state import Budget, JobState
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.tensors.update_codec import UpdateCodec
-from fedbus_fl_server.aggregation import early_stopping, optimisers, privacy, staleness
+from fedbus_fl_server.aggregation import optimisers, privacy, staleness
 from fedbus_fl_server.aggregation.fedavg import FedAvg, Groups
 from fedbus_fl_server.aggregation.median import GeometricMedian
 from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
 from fedbus_fl_server.aggregation.participation_counts import ParticipationCounts, entries
+from fedbus_fl_server.aggregation.scores import ScoreSums
 from fedbus_fl_server.aggregation.update_sum import UpdateSum
 from fedbus_fl_server.kinds.kind import JobChanges, RoundInput, RoundResult
+from fedbus_fl_server.kinds.scoring import Model, Scoring
 
 
 class Training:
@@ -26,7 +27,8 @@ class Training:
         self.download = None if precision == "none" else precision
 
     def aggregate(self) -> UpdateSum:
-        return UpdateSum(self._manifest, self._codec, self._aggregator(self._input.job, None))
+        aggregator = self._aggregator(self._input.job, None)
+        return UpdateSum(self._manifest, self._codec, aggregator, ScoreSums(self._settings))
 
     def refusal(self, announcement: Announcement) -> str | None:
         if announcement.update is None or announcement.update.size > self.update_size:
@@ -47,8 +49,8 @@ class Training:
         if budget:
             self._spend(budget, counts, result, changes)
         else:
-            changes.examples, changes.metrics = sum(total.group_examples), total.scores.metrics()
-        self._score(result, changes)
+            changes.examples = sum(total.group_examples)
+        self._score(total.scores, result, changes)
         return changes
 
     def _aggregator(self, job: JobState, budget: Budget | None) -> FedAvg:
@@ -103,29 +105,16 @@ class Training:
         if left < result.opening.min_updates:
             changes.end(f"The job ended early: only {left} devices have privacy budget left.")
 
-    def _score(self, result: RoundResult, changes: JobChanges) -> None:
+    def _score(self, total: ScoreSums, result: RoundResult, changes: JobChanges) -> None:
         """Devices scored the model before the round, and the server scores the one after."""
-        job, stop = result.job, self._settings.stop
-        before: tuple[int, Blob] = job.round, job.weights
-        after, weights = before, self._input.weights
+        scoring, stop = Scoring(self._input, total, result), self._settings.stop
         # Under privacy, nothing that follows from an uncommitted draw of noise may be published.
         if changes.committed and not self._settings.privacy:
-            after = result.opening.number, changes.job.weights
-            weights = changes.blobs[changes.job.weights.digest]
-        tested = self._test(weights)
-        changes.metrics |= tested
-        if not (changes.committed and stop):
-            return
-        round, blob = after if stop.metric in tested else before
-        best = early_stopping.best_of(stop, job.best, round, blob, changes.metrics)
-        changes.set(best=best)
-        if reason := early_stopping.reason_to_stop(stop, best, job.past_target):
+            new = changes.job.weights
+            scoring.test(Model(result.opening.number, new), changes.blobs[new.digest])
+        else:
+            scoring.test(Model(result.job.round, result.job.weights), self._input.weights)
+        changes.metrics = scoring.metrics
+        if changes.committed and stop and (reason := scoring.keep_best(stop, changes)):
             changes.end(reason)
-        elif not changes.job.closing:
-            known = ", ".join(list(changes.metrics)[:8]) or "none"
-            lacking = f"No round has the [stop] metric {stop.metric!r}. There are: {known}."
-            changes.set(notice=None if best else lacking)
-
-    def _test(self, weights: Buffer) -> dict[str, float]:
-        evaluate = self._input.host.evaluate
-        return dict(evaluate(self._input.brief, weights)) if evaluate else {}
+        scoring.report(changes)

@@ -45,6 +45,7 @@ class Updates:
         self._participants, self._uploads, self._decided = participants, uploads, decided
         self._baseline: Baseline | None = None
         self._final = False
+        self._scored: set[str] = set()
 
     def set_limits(self, baseline: Baseline | None, final: bool) -> None:
         if (baseline, final) != (self._baseline, self._final):
@@ -63,6 +64,7 @@ class Updates:
             if participant.announcement.update == announcement.update:
                 return
             self._withdraw(participant)  # it lost its update, and has trained again
+        self._add_scores(participant.id, announcement)
         refusal = announcement.failure or self._kind.refusal(announcement)
         if refusal or announcement.trained < oldest:
             self._decide(participant, refusal or "stale")
@@ -93,6 +95,14 @@ class Updates:
         self.withdraw_all()
         self._decided = lambda _: None
         self._role.work(self.aggregate.clear, size=0)
+
+    def _add_scores(self, device: str, announcement: Announcement) -> None:
+        """They count once, whatever becomes of the update. Late ones are of an older model."""
+        reported = announcement.scores or announcement.held_out is not None
+        if reported and device not in self._scored and announcement.staleness <= self._skips:
+            self._scored.add(device)
+            add = partial(self.aggregate.add_scores, device, announcement)
+            self._role.work(add, size=len(announcement.tally or b""))
 
     def _withdraw(self, participant: Participant) -> None:
         self._participants.withdraw(participant)

@@ -9,6 +9,8 @@ from onnx import TensorProto, helper
 
 from fedbus_core import limits
 from fedbus_core.errors import DeviceError
+from fedbus_core.metrics.names import DETAILED
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.onnx.plan import Template
 from fedbus_core.task import Task
 from fedbus_edge_client.training import onnx_steps
@@ -40,7 +42,7 @@ def flat(result):
 def test_device_learns_from_its_file_and_scores_what_it_held_out(data):
     device = Device(MLP, train={"epochs": 20}, data={"holdout": 0.2})
     result = trained(device, data)
-    scores = OnnxTrainer().score(device.brief, result.weights, Task(1, "d", data, {}))
+    scores = OnnxTrainer().score(device.brief, result.weights, Task(1, "d", data, {})).scores
     assert list(result.metrics) == ["train_loss"]
     assert scores["accuracy"][0] > 0.85
     assert result.examples + scores["accuracy"][1] == len(X)
@@ -48,7 +50,7 @@ def test_device_learns_from_its_file_and_scores_what_it_held_out(data):
 
 def test_nothing_held_out_gives_no_scores(data):
     device = Device(MLP, data={"holdout": 0})
-    assert OnnxTrainer().score(device.brief, device.weights, Task(1, "d", data, {})) == {}
+    assert OnnxTrainer().score(device.brief, device.weights, Task(1, "d", data, {})) == Scored()
 
 
 def test_seed_and_the_rounds_config_decide_the_result(data):
@@ -93,15 +95,18 @@ def test_adam_has_its_own_default_learning_rate():
 def test_recall_is_weighted_by_each_classs_count():
     device = Device(MLP, data={"classes": ["ok", "worn", "unseen"]})
     y, guesses = np.minimum(Y, 1), predict(MLP, X)[0].argmax(1)
-    scores = score_examples(device.brief, device.weights, Arrays(X, y))
-    assert list(scores) == ["loss", "accuracy", "recall_ok", "recall_worn"]
+    scored = score_examples(device.brief, device.weights, Arrays(X, y))
+    assert (scored.examples, scored.errors.tolist()) == (len(y), (guesses != y).tolist())
+    assert (scored.truth.tolist(), scored.predicted.tolist()) == (y.tolist(), guesses.tolist())
+    scores = scored.tally.recalls(device.brief.job)
+    assert list(scores) == ["recall_ok", "recall_worn"]
     assert scores["recall_worn"] == pytest.approx(((guesses[y == 1] == 1).mean(), y.sum()))
 
 
 def test_many_long_class_names_stay_within_the_limits():
     classes = [f"{'x' * 70}{number}" for number in range(200)]
     scores = Device(networks.mlp([4, 200]), data={"classes": classes}).score(X, np.arange(200))
-    assert 100 < len(scores) <= limits.METRICS
+    assert 100 < len(scores) <= limits.METRICS + 3 * DETAILED
     assert max(map(len, scores)) == limits.METRIC_NAME_LENGTH
 
 
@@ -175,6 +180,8 @@ import os, sys
 from pathlib import Path
 os.environ.pop("ORT_DISABLE_TELEMETRY", None)
 from fedbus_core.brief import Brief
+from fedbus_core.metrics.scored import Scored
+from fedbus_core.metrics.names import DETAILED
 from fedbus_core.task import Task
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 print("onnxruntime" in sys.modules)

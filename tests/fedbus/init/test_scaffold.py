@@ -27,7 +27,7 @@ def learn(told):
     if "--trainer" not in options:
         trainer = OnnxTrainer()
         trainer.train(brief, weights, task)
-        return {name: value for name, (value, _) in trainer.score(brief, weights, task).items()}
+        return trainer.score(brief, weights, task).metrics(brief.job)
     module = runpy.run_path(options["--trainer"].removesuffix(":train"))
     return module["evaluate"](module["train"](weights, task).weights, task)
 

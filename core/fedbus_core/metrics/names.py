@@ -1,0 +1,27 @@
+"""The names of metrics, and which classes get metrics of their own."""
+
+from collections.abc import Sequence
+
+from fedbus_core import limits
+
+SKIPPED_ROWS = "skipped_rows"  # the one metric that is summed
+IMBALANCE = "imbalance_ratio"  # the examples of the commonest class over those of the rarest
+TRAIN, TEST = "train_", "test_"  # before a metric of training, and one of a server's test file
+RECALL, PRECISION, F1 = PER_CLASS = "recall_", "precision_", "f1_"
+
+# Every state message carries the newest metrics, so not all of 1,000 classes can have their own.
+RECALLS = 120  # the first classes, which have a recall
+DETAILED = 16  # the classes of lowest recall, which have a recall, a precision and an F1
+
+
+def label(classes: Sequence[str] | None, index: int) -> str:
+    """`classes` are the job's. Without them a class goes by its number."""
+    return classes[index] if classes and index < len(classes) else str(index)
+
+
+def of_class(prefix: str, classes: Sequence[str] | None, index: int) -> str:
+    name = prefix + label(classes, index)
+    if len(name) <= limits.METRIC_NAME_LENGTH:
+        return name
+    ending = f"~{index}"  # keeps apart long names that begin alike
+    return name[: limits.METRIC_NAME_LENGTH - len(ending)] + ending

@@ -1,0 +1,163 @@
+"""What the primary makes of a round's scores: metrics, the best model, and warnings."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import msgpack
+from pydantic import Field
+
+from fedbus_core import limits
+from fedbus_core.blob import Blob, Buffer
+from fedbus_core.job_state import Best
+from fedbus_core.metrics import names
+from fedbus_core.metrics.scored import Scored
+from fedbus_core.metrics.tally import Confusion
+from fedbus_core.onnx.plan import THRESHOLD
+from fedbus_core.protocol.wire import pack
+from fedbus_core.settings.stop import StopSettings
+from fedbus_core.values import Value
+from fedbus_fl_server.aggregation import outliers
+from fedbus_fl_server.aggregation.early_stopping import Judge, Standing
+from fedbus_fl_server.aggregation.scores import DeviceScores, ScoreSums
+from fedbus_fl_server.kinds.kind import JobChanges, RoundInput, RoundResult
+
+SECTION = "best"
+NAMED = 5  # devices in a warning
+
+
+class Model(NamedTuple):
+    """One of a job's models, and the round that made it."""
+
+    round: int
+    weights: Blob
+
+
+class BestDetails(Value):
+    """What is known of the best model and is too large for the job's state."""
+
+    devices: DeviceScores = Field(default_factory=dict)
+    confusion: Confusion | None = None
+
+
+class Scoring:
+    """One round's scores. Devices scored the model that it began with."""
+
+    def __init__(
+        self,
+        input: RoundInput,
+        total: ScoreSums,
+        result: RoundResult,
+        detailed: int = names.DETAILED,
+    ) -> None:
+        self._input, self._result, self._settings = input, result, input.brief.job
+        # Metrics take no noise, so under privacy none of the devices' is published.
+        self._total = total = ScoreSums(self._settings) if self._settings.privacy else total
+        self._scored = Model(result.job.round, result.job.weights)
+        self._far: dict[str, Collection[str]] = {}  # devices, by metric
+        self._tested: dict[str, float] = {}
+        self._tested_model = self._scored
+        self._of_devices = total.metrics(detailed)
+        if thresholds := total.by_device(THRESHOLD):
+            self._of_devices[THRESHOLD], self._far[THRESHOLD] = outliers.anomaly_threshold(
+                thresholds
+            )
+        stored = input.section(SECTION)
+        self.details = BestDetails(**msgpack.unpackb(stored)) if stored else BestDetails()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self._of_devices | self._tested
+
+    def test(self, model: Model, weights: Buffer) -> Scored | None:
+        """Scores a model on the server's test file, if it has one."""
+        if (evaluate := self._input.host.evaluate) is None:
+            return None
+        scored = evaluate(self._input.brief, weights)
+        self._tested_model, self._tested = model, scored.metrics(self._settings, names.TEST)
+        return scored
+
+    def metrics_of(self, weights: Blob) -> dict[str, float]:
+        """Those of this round's metrics that are of that model."""
+        of_devices = self._of_devices if weights == self._scored.weights else {}
+        return of_devices | (self._tested if weights == self._tested_model.weights else {})
+
+    def keep_best(self, stop: StopSettings, changes: JobChanges) -> str | None:
+        """Sets the job's best model. Returns the reason to end the job, if there is one."""
+        job, name, total = changes.job, stop.metric, self._total
+        if name not in self.metrics:
+            return None
+        model, standing = self._tested_model, Standing(self.metrics[name])
+        if name not in self._tested:
+            devices = total.by_device(name)
+            others = () if devices else total.without_each(name)
+            model, standing = self._scored, Standing(standing.value, devices, others)
+        best, details = job.best, self.details
+        judge = Judge(stop, standing, best.first_size if best else 0)
+        self._far[name] = judge.far
+        marks = judge.best_marks(best.marks if best else ())
+        if best is None or judge.beats(Standing(best.scores[name], details.devices)):
+            size = best.first_size if best and best.first_size else judge.size
+            best = Best(round=model.round, weights=model.weights, scores={}, first_size=size)
+            details = BestDetails(devices=standing.devices)
+        else:
+            unbeaten = 0 if best.marks and marks != best.marks else best.unbeaten + 1
+            best = best.model_copy(update={"unbeaten": unbeaten})
+        # Devices score a model a round after the server does.
+        scores = best.scores | self.metrics_of(best.weights)
+        changes.set(best=best.model_copy(update={"scores": scores, "marks": marks}))
+        if best.weights == self._scored.weights:
+            details = details.model_copy(update={"confusion": total.confusion()})
+        if details is not self.details:
+            self.details = details
+            changes.set_section(SECTION, pack(details.model_dump()))
+        if stop.target is not None and not job.past_target and judge.meets(stop.target):
+            return f"The job ended early: {name} reached {scores[name]:.4g} in round {best.round}."
+        if stop.patience and best.unbeaten >= stop.patience:
+            return f"The job ended early: no better {name} since round {best.round}."
+        return None
+
+    def report(self, changes: JobChanges) -> None:
+        """Names the devices whose scores are amiss, and sets the job's warnings."""
+        faults = dict.fromkeys(self._total.malformed, "wrong_tally")
+        faults |= {device: "far_off" for far in self._far.values() for device in sorted(far)}
+        for device, fault in faults.items():
+            if device not in self._result.stats.faults:
+                self._result.stats.name(device, fault)
+        if changes.committed or self._result.job.closing:
+            changes.set(score_warnings=tuple(self._warnings(changes.job.best)))
+
+    def _warnings(self, best: Best | None) -> Iterator[str]:
+        total, stop, stats = self._total, self._settings.stop, self._result.stats
+        built_in = self._input.brief.plan and stats.updates > stats.late
+        expected = (total.without_data or built_in) and not self._settings.privacy
+        if expected and not (total.scorers or self._tested):
+            yield (
+                "The model is not scored, since no device that took part holds out any examples. "
+                "Raise [data] holdout, or give the devices more data."
+            )
+        if stop and best is None:
+            known = sorted(self.metrics, key=lambda name: name.startswith(names.PER_CLASS))
+            yield (
+                f"No round has the [stop] metric {stop.metric!r}, so it stops nothing. "
+                f"There are: {_some(known, 12) or 'none'}."
+            )
+        if total.left_out:
+            yield (
+                f"The devices report more than {limits.METRICS} metrics between them, so some are "
+                f"left out, such as {total.left_out!r}. Use the same names on every device."
+            )
+        if total.malformed:
+            yield (
+                f"The tally of {_some(total.malformed)} is malformed, so precision, F1, AUC and "
+                "RMSE are left out. Mend the agent there."
+            )
+        for name, far in self._far.items():
+            if far:
+                yield (
+                    f"The {name} of {_some(sorted(far))} is far from the other devices', and does "
+                    "not decide for the fleet. Check the data there."
+                )
+
+
+def _some(items: list[str], most: int = NAMED) -> str:
+    return ", ".join(items[:most]) + (" and others" if len(items) > most else "")
