@@ -28,7 +28,4 @@ def train(weights, task):
 @torch.no_grad()
 def evaluate(weights, task):
     x, y = map(torch.from_numpy, fedbus.load_data(task.data, task.data_settings, held_out=True))
-    if not len(x):
-        return {}
-    output = network_with(weights).eval()(x)
-    return {"accuracy": (output.argmax(dim=1) == y).float().mean().item()}
+    return fedbus.score(y, logits=network_with(weights).eval()(x))

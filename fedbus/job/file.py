@@ -31,7 +31,9 @@ def job_from(mapping: Mapping[str, Any], *, source: str = "The job") -> Job:
     try:
         plain = _plain(mapping, ())
         _check_keys(plain, (), keys)
-        return Job.model_validate(plain)
+        job = Job.model_validate(plain)
+        job.train.check_extra()
+        return job
     except ValidationError as error:
         raise FedbusError(f"{source}: {_explain(error, plain, keys)}") from None
     except FedbusError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fedbus.job.model_files import read_weights
@@ -51,9 +52,14 @@ def prepare(job: Job, folder: Path) -> Submission:
                 f"[model] freeze needs an ONNX file. Leave the frozen tensors out of {path.name}, "
                 "and load them in your trainer."
             )
-        manifest = Manifest.of(weights)
+        manifest = Manifest.of(weights, _marked(job.model.statistics, list(weights)))
         return Submission(Brief(job=job, manifest=manifest), manifest.pack(weights))
 
+    if job.model.statistics:
+        raise FedbusError(
+            f"[model] statistics is for bare weights: the graph of {path.name} says which tensors "
+            "are statistics. Remove it."
+        )
     from fedbus_model.planner import make_plan  # imports onnx
 
     planned = make_plan(path, job)
@@ -75,6 +81,19 @@ def unnamed_data(job: Job) -> str | None:
     opening = "Devices with CSV files will refuse this job until it has, under [data]:"
     cure = "`fedbus init DIR --data SAMPLE.csv --target COLUMN` writes these lists."
     return "\n".join([opening, *lines, cure])
+
+
+def _marked(patterns: Sequence[str], names: Sequence[str]) -> dict[str, TensorKind]:
+    kinds: dict[str, TensorKind] = {}
+    for pattern in patterns:
+        found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not found:
+            raise FedbusError(
+                f"[model] statistics: {pattern!r} matches no tensor. Use * for any text; the names "
+                f"begin with {', '.join(names[:NAMES_SHOWN])}."
+            )
+        kinds |= dict.fromkeys(found, TensorKind.STATISTIC)
+    return kinds
 
 
 def _line(title: str, names: Sequence[str], counts: dict[str, int]) -> str:

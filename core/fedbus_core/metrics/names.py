@@ -14,13 +14,14 @@ RECALLS = 120  # the first classes, which have a recall
 DETAILED = 16  # the classes of lowest recall, which have a recall, a precision and an F1
 
 
-def label(classes: Sequence[str] | None, index: int) -> str:
-    """`classes` are the job's. Without them a class goes by its number."""
-    return classes[index] if classes and index < len(classes) else str(index)
+def is_tallied(name: str) -> bool:
+    """Whether a metric of this name can follow from a tally."""
+    return name in ("f1", "auc", "rmse", IMBALANCE) or name.startswith(PER_CLASS)
 
 
 def of_class(prefix: str, classes: Sequence[str] | None, index: int) -> str:
-    name = prefix + label(classes, index)
+    """`classes` are the job's. Without them a class goes by its number."""
+    name = f"{prefix}{classes[index] if classes and index < len(classes) else index}"
     if len(name) <= limits.METRIC_NAME_LENGTH:
         return name
     ending = f"~{index}"  # keeps apart long names that begin alike

@@ -1,13 +1,11 @@
 """What comes of scoring a model on some examples."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
 from fedbus_core import limits
-from fedbus_core.metrics import names
 from fedbus_core.metrics.tally import Tally
 from fedbus_core.settings.job import Job
 
@@ -34,16 +32,8 @@ class Scored:
         recalls = self.tally.recalls(job) if self.tally else {}
         metrics = {name: float(value) for name, (value, _) in (self.scores | recalls).items()}
         metrics |= self.tally.metrics(job) if self.tally else {}
-        metrics |= imbalance([examples for _, examples in recalls.values()])
         return {
             prefix + name: value
             for name, value in metrics.items()
             if len(prefix + name) <= limits.METRIC_NAME_LENGTH and abs(value) <= LARGEST_METRIC
         }
-
-
-def imbalance(examples: Collection[float]) -> Mapping[str, float]:
-    """The metric that says how uneven classes with these examples are."""
-    if len(examples) < 2:
-        return {}
-    return {names.IMBALANCE: max(examples) / max(min(examples), 1)}

@@ -4,6 +4,7 @@ The mean of the devices' F1 is not the fleet's F1. Their tallies add, and the su
 scikit-learn would on all their examples together.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -167,6 +168,13 @@ class Tally:
         )
 
 
+def imbalance(examples: Collection[float]) -> dict[str, float]:
+    """The metric that says how uneven classes with these examples are."""
+    if len(examples) < 2:
+        return {}
+    return {names.IMBALANCE: max(examples) / max(min(examples), 1)}
+
+
 def _class_metrics(classes: Numbers, job: Job, detailed: int) -> dict[str, float]:
     """As in scikit-learn, a class counts if it is present or predicted, and 0 / 0 is 0."""
     examples, predictions, right = classes
@@ -175,7 +183,7 @@ def _class_metrics(classes: Numbers, job: Job, detailed: int) -> dict[str, float
     known = np.flatnonzero(examples + predictions)
     worst_first = known[np.argsort(np.where(examples, recall, 2)[known], kind="stable")].tolist()
     watched = job.stop.metric.removeprefix(names.TEST) if job.stop else ""
-    metrics = {"f1": float(f1[known].mean())}
+    metrics = {"f1": float(f1[known].mean())} | imbalance(examples[examples > 0].tolist())
     for prefix, values in zip(names.PER_CLASS, (recall, precision, f1), strict=True):
         for rank, index in enumerate(worst_first[: None if prefix in watched else detailed]):
             name = names.of_class(prefix, job.data.classes, index)

@@ -25,6 +25,9 @@ class ModelSettings(Section):
     as `{ fault = 20 }`, where a class that is left out counts 1."""
     freeze: tuple[str, ...] = ()
     """Tensors of an ONNX file that stay as they are, as patterns such as `"features.*"`."""
+    statistics: tuple[str, ...] = ()
+    """Tensors of your own trainer that are only averaged, such as a running variance, as patterns
+    such as `"*.sigma"`. Those of BatchNorm in PyTorch, Keras, Flax and Haiku are known by name."""
 
     @property
     def is_onnx(self) -> bool:

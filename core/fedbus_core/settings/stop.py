@@ -11,13 +11,14 @@ class StopSettings(Section):
     """When a job ends early, and which of its models it keeps."""
 
     metric: str = Field(default="loss", min_length=1)
-    """The metric to watch. The job ends with the model that was best by it."""
+    """The metric to watch. The job ends with the model that was best by it. A device whose
+    value is far off is named, and does not decide."""
     goal: Literal["min", "max"] | None = None
     """By default `"min"` if the name has loss, error, mae or mse in it, else `"max"`."""
     target: float | None = None
-    """Stop when the metric reaches this."""
+    """Stop when the metric reaches this, also without the most favourable device."""
     patience: int | None = Field(default=None, ge=1)
-    """Stop after this many rounds without a better model."""
+    """Stop after this many rounds in which neither the fleet nor its median device improves."""
 
     def better(self, value: float, than: float) -> bool:
         lower = any(word in self.metric.lower() for word in ("loss", "error", "mae", "mse"))

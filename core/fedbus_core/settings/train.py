@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
+from fedbus_core.errors import FedbusError
 from fedbus_core.values import Section
 
 
@@ -27,7 +28,8 @@ class TrainSettings(Section):
     proximal: float = Field(default=0, ge=0)
     """FedProx's mu: pulls a device toward the global model, for fleets whose data differs a lot."""
     extra: dict[str, JsonValue] = Field(default={})
-    """Further keys for your own trainer, which finds them in `task.config`."""
+    """Further keys for your own trainer, which finds them in `task.config`. None may have the
+    name of a key of `[train]`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,6 +42,14 @@ class TrainSettings(Section):
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum is for optimizer = "sgd"; Adam has its own, so remove it')
         return self
+
+    def check_extra(self) -> None:
+        """For a job that is being submitted. One that is stored must still open, and go on."""
+        if shadowing := sorted(self.extra.keys() & type(self).model_fields.keys() - {"extra"}):
+            raise FedbusError(
+                f"{shadowing[0]} under [train.extra] would override the setting of that name. "
+                "Move it under [train], or give it another name."
+            )
 
     def config(self, round: int = 1) -> dict[str, Any]:
         """What a trainer finds in `task.config`."""

@@ -1,6 +1,7 @@
 """Weights as one flat little-endian buffer, and deltas as one float32 vector."""
 
 import math
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,7 +26,16 @@ Dtype = Literal[
 ]  # fmt: skip
 
 BLOCK = 32_768  # numbers handled at a time, so that temporaries stay in the cache
-STATISTIC_ENDINGS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+# How frameworks name the statistics of batch normalisation.
+STATISTIC_NAME = re.compile(
+    r"""
+      (running_(mean|var)|moving_(mean|variance))(:\d+)?$     # PyTorch and Keras
+    | (^|\W)batch_stats\W                                     # Flax
+    | (^|\W)(bn|batch_?norm)\w*\W(mean|var)(\Wvalue)?$        # Flax NNX
+    | (^|\W)(mean|var)_ema\W                                  # Haiku
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 class TensorKind(IntEnum):
@@ -176,5 +186,5 @@ def _describe(name: str, array: NDArray[Any], kind: TensorKind | None) -> Tensor
     if array.dtype.kind != "f":
         kind = TensorKind.COUNTER
     elif kind is None:
-        kind = TensorKind.STATISTIC if name.endswith(STATISTIC_ENDINGS) else TensorKind.TRAINED
+        kind = TensorKind.STATISTIC if STATISTIC_NAME.search(name) else TensorKind.TRAINED
     return Tensor(name=name, shape=array.shape, dtype=array.dtype.name, kind=kind)

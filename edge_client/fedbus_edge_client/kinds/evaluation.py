@@ -5,7 +5,7 @@ from typing import Any
 
 from fedbus_core import limits
 from fedbus_core.errors import DeviceError
-from fedbus_core.metrics.names import TRAIN
+from fedbus_core.metrics.names import TRAIN, is_tallied
 from fedbus_core.metrics.scored import BY_EXAMPLES, LARGEST_METRIC, Scored, Scores
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.task import Trainer
@@ -42,7 +42,8 @@ class Evaluation:
         """With the part of `scored` that may leave the device, and the metrics of its training."""
         scores = dict(scored.scores)
         for name, value in of_training.items():
-            scores[f"{TRAIN}{name}" if name in scores else name] = value, BY_EXAMPLES
+            taken = name in scores or (scored.tally and is_tallied(str(name)))
+            scores[f"{TRAIN}{name}" if taken else name] = value, BY_EXAMPLES
         # Where the held-out examples are unknown, they are most likely a share of the others.
         trained = 1.0 if self._examples is None else float(self._examples)
         unweighed = scores and scored.examples is None and self._examples is None

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedbus_core.errors import DeviceError
+from fedbus_core.metrics.names import is_tallied
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.metrics.tally import Tally
 from fedbus_core.onnx.plan import THRESHOLD, ExampleSpec
@@ -148,6 +149,8 @@ def score(
     given = [form for form in (logits, probabilities, values) if form is not None]
     if len(given) != 1:
         raise _misuse("Give it one of logits=, probabilities= and values=.")
+    if taken := [name for name in extra or () if is_tallied(str(name))]:
+        raise _misuse(f"It works out {taken[0]} itself. Give yours in `extra` another name.")
     y, outputs = np.asarray(y), np.asarray(given[0], np.float64)
     if not y.ndim or y.shape[:1] != outputs.shape[:1]:
         raise _misuse(f"`y` has the shape {y.shape}, and the outputs {outputs.shape}.")

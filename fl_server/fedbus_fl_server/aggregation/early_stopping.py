@@ -10,6 +10,7 @@ is seldom that far, and a broken sensor mostly is.
 - A target must also be met without the most favourable device.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ class Standing:
     value: float  # as it is reported
     devices: DeviceScores = field(default_factory=dict)  # where the metric is a mean
     without_each: Sequence[float] = ()  # or else its value without each of the largest devices
+    squared: bool = False  # `devices` has squared errors, of whose mean the metric is the root
 
 
 class Judge:
@@ -51,7 +53,8 @@ class Judge:
         self._assured = worst([*values, mean(honest)] if honest else values)
 
     def meets(self, target: float) -> bool:
-        return not self._settings.better(target, self._assured)
+        assured = math.sqrt(max(self._assured, 0)) if self._standing.squared else self._assured
+        return not self._settings.better(target, assured)
 
     def beats(self, best: Standing) -> bool:
         new, old = self._standing.devices, best.devices

@@ -10,6 +10,7 @@ from fedbus_core.settings.aggregate import AggregateSettings
 from fedbus_core.tensors.weights import Manifest, TensorKind
 
 SECTION = "optimiser"
+ROUNDING = 2.0**-22
 Numbers = NDArray[np.float64]
 # For each optimiser: the moments that it stores, and its default learning rate and momentum.
 TABLE = {
@@ -53,6 +54,9 @@ class Optimiser:
                     if run.kind == TensorKind.TRAINED:
                         step = self._step(part, step)
                     step += old[here]
+                    if run.kind == TensorKind.STATISTIC:
+                        # Deltas are float32. Their rounding must not take a variance past 0.
+                        step[(step < 0) & (step >= -ROUNDING * old[here].astype(np.float64))] = 0
                     new[here] = step
                     if not np.isfinite(new[here]).all():
                         return None

@@ -6,8 +6,8 @@ from functools import reduce
 
 from fedbus_core.blob import Buffer
 from fedbus_core.metrics import names
-from fedbus_core.metrics.scored import Scores, imbalance
-from fedbus_core.metrics.tally import Confusion, Tally
+from fedbus_core.metrics.scored import Scores
+from fedbus_core.metrics.tally import Confusion, Tally, imbalance
 from fedbus_core.onnx.plan import THRESHOLD
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.settings.job import Job
@@ -37,7 +37,9 @@ class ScoreSums:
         self._records: dict[str, dict[str, tuple[float, float | None]]] = {
             name: {} for name in (THRESHOLD, *watched)
         }
+        self.squared_errors: DeviceScores = {}  # their mean on each device, if [stop] watches rmse
         self._tallied = 0  # the scorers that sent a tally
+        self._without_recalls = 0  # those that sent neither a tally nor recalls by name
         self._apart: dict[str, Tally] = {}
         self._rest: Tally | None = None
 
@@ -51,9 +53,13 @@ class ScoreSums:
             self._tallied += 1
             self._add_tallies({device: tally})
             scores = scores | tally.recalls(self._job)
+            if tally.squares is not None and "rmse" in self._records:
+                mean = float(tally.squares.mean()) / tally.examples
+                self.squared_errors[device] = mean, float(tally.examples)
         weights = [weight for name, (_, weight) in scores.items() if _may_be_held_out(name)]
         if weights or held_out:
             self.scorers += 1
+            self._without_recalls += not (tally or any(n.startswith(names.RECALL) for n in scores))
             self.examples += held_out or int(max(weights))
         if unweighed := announcement.unweighed:
             self._means.add(_only(scores, names.SKIPPED_ROWS), means.WEIGHED)
@@ -68,22 +74,30 @@ class ScoreSums:
         """A round of scoring has no updates."""
 
     def merge(self, other: Encoded) -> None:
-        counts, malformed, rows, left_out, records, apart, rest = other.head
+        counts, malformed, rows, left_out, records, squared_errors, apart, rest = other.head
         self.examples += int(counts[0])
         self.scorers += counts[1]
         self.without_data += counts[2]
         self._tallied += counts[3]
+        self._without_recalls += counts[4]
         self.malformed = sorted(self.malformed + malformed)[:MOST_FAULTS]
         self._means.merge(rows, left_out)
         for name, devices in records.items():
             self._records[name] |= devices
+        self.squared_errors |= squared_errors
         self._rest = _sum([self._rest, Tally.decode(rest) if rest else None])
         self._add_tallies({device: Tally.decode(data) for device, data in apart.items()})
 
     def encode(self) -> Encoded:
-        counts = float(self.examples), self.scorers, self.without_data, self._tallied
+        counts = (
+            float(self.examples),
+            self.scorers,
+            self.without_data,
+            self._tallied,
+            self._without_recalls,
+        )
         apart = {device: tally.encode() for device, tally in self._apart.items()}
-        named = self._means.rows, self._means.left_out, self._records
+        named = self._means.rows, self._means.left_out, self._records, self.squared_errors
         return Encoded((counts, self.malformed, *named, apart, self._rest and self._rest.encode()))
 
     def clear(self) -> None:
@@ -102,9 +116,14 @@ class ScoreSums:
 
     def metrics(self, detailed: int = names.DETAILED) -> dict[str, float]:
         scores, tally = self._means.scores(), self.tally()
+        recalls = {name: scores[name][1] for name in scores if name.startswith(names.RECALL)}
         metrics = {name: value for name, (value, _) in scores.items()}
-        metrics |= tally.metrics(self._job, detailed) if tally else {}
-        metrics |= imbalance([w for n, (_, w) in scores.items() if n.startswith(names.RECALL)])
+        if tally:
+            metrics |= tally.metrics(self._job, detailed)
+        elif self._tallied and self._without_recalls:
+            metrics = {name: value for name, value in metrics.items() if name not in recalls}
+        else:
+            metrics |= imbalance(recalls.values())
         return dict(sorted(metrics.items()))
 
     def confusion(self) -> Confusion | None:

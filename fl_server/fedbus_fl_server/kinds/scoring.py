@@ -86,11 +86,8 @@ class Scoring:
         job, name, total = changes.job, stop.metric, self._total
         if name not in self.metrics:
             return None
-        model, standing = self._tested_model, Standing(self.metrics[name])
-        if name not in self._tested:
-            devices = total.by_device(name)
-            others = () if devices else total.without_each(name)
-            model, standing = self._scored, Standing(standing.value, devices, others)
+        model = self._tested_model if name in self._tested else self._scored
+        standing = self._standing(name)
         best, details = job.best, self.details
         judge = Judge(stop, standing, best.first_size if best else 0)
         self._far[name] = judge.far
@@ -126,6 +123,16 @@ class Scoring:
         if changes.committed or self._result.job.closing:
             changes.set(score_warnings=tuple(self._warnings(changes.job.best)))
 
+    def _standing(self, name: str) -> Standing:
+        value, total = self.metrics[name], self._total
+        if name in self._tested:
+            return Standing(value)
+        if devices := total.by_device(name):
+            return Standing(value, devices)
+        if total.squared_errors:
+            return Standing(value, total.squared_errors, squared=True)
+        return Standing(value, without_each=total.without_each(name))
+
     def _warnings(self, best: Best | None) -> Iterator[str]:
         total, stop, stats = self._total, self._settings.stop, self._result.stats
         built_in = self._input.brief.plan and stats.updates > stats.late
@@ -136,7 +143,8 @@ class Scoring:
                 "Raise [data] holdout, or give the devices more data."
             )
         if stop and best is None:
-            known = sorted(self.metrics, key=lambda name: name.startswith(names.PER_CLASS))
+            unlike = tuple(prefix for prefix in names.PER_CLASS if prefix not in stop.metric)
+            known = [n for n in self.metrics if not n.removeprefix(names.TEST).startswith(unlike)]
             yield (
                 f"No round has the [stop] metric {stop.metric!r}, so it stops nothing. "
                 f"There are: {_some(known, 12) or 'none'}."
@@ -148,8 +156,8 @@ class Scoring:
             )
         if total.malformed:
             yield (
-                f"The tally of {_some(total.malformed)} is malformed, so precision, F1, AUC and "
-                "RMSE are left out. Mend the agent there."
+                f"The tally of {_some(total.malformed)} is malformed, so the metrics of classes "
+                "and the RMSE are left out. Mend the agent there."
             )
         for name, far in self._far.items():
             if far:

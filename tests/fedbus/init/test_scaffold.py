@@ -29,7 +29,7 @@ def learn(told):
         trainer.train(brief, weights, task)
         return trainer.score(brief, weights, task).metrics(brief.job)
     module = runpy.run_path(options["--trainer"].removesuffix(":train"))
-    return module["evaluate"](module["train"](weights, task).weights, task)
+    return module["evaluate"](module["train"](weights, task).weights, task).metrics(job)
 
 
 @pytest.fixture(params=["onnx", "numpy", "torch"])
