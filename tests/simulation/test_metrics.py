@@ -152,14 +152,20 @@ def test_scores_count_once_whatever_becomes_of_the_update(step):
 
 
 def test_a_device_that_announces_a_second_update_is_scored_once():
+    announced = []
+
     def forge(topic, fields):
         """Its first update cannot be fetched, so the server sees the repeat as another."""
-        if fields["type"] == "announcement" and topic.endswith("/d2") and fields.pop("data", None):
-            fields["update"]["digest"] = "0" * 32
+        if fields["type"] == "announcement" and topic.endswith("/d2") and "update" in fields:
+            if not announced:
+                fields.pop("data", None)
+                fields["update"]["digest"] = "0" * 32
+            announced.append(fields["update"]["digest"])
 
     data = classified(3)
     rewrite(fleet := fleet_with(data), forge)
     [line] = fleet.run(1)
+    assert len(set(announced)) == 2
     assert (line["updates"], line["metrics"]) == (4, pytest.approx(expected(data)))
 
 

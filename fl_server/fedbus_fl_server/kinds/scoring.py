@@ -144,7 +144,9 @@ class Scoring:
             )
         if stop and best is None:
             unlike = tuple(prefix for prefix in names.PER_CLASS if prefix not in stop.metric)
-            known = [n for n in self.metrics if not n.removeprefix(names.TEST).startswith(unlike)]
+            known = sorted(
+                self.metrics, key=lambda n: n.removeprefix(names.TEST).startswith(unlike)
+            )
             yield (
                 f"No round has the [stop] metric {stop.metric!r}, so it stops nothing. "
                 f"There are: {_some(known, 12) or 'none'}."
