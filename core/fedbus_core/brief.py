@@ -65,7 +65,7 @@ class Brief(Value):
 
     def requires(self) -> Requirements:
         """The features without which a peer would do something else than the job says."""
-        both = (features.NAMED_ARRAYS,) if self.plan and self.plan.example.others else ()
+        both = (features.NAMED_ARRAYS,) if self.plan and self.plan.has_named_arrays else ()
         return Requirements(devices=both, daemons=both)
 
     def frozen_weights(self) -> Weights:

@@ -4,6 +4,7 @@ KIB = 1024
 MIB = 1024 * KIB
 
 MODEL_BYTES = 1024 * MIB
+ARRAYS = 64  # inputs and targets of one model
 TENSORS = 20_000
 METRICS = 128  # by name, in one update and in one round
 CLASSES = 1024  # for precision, recall and F1

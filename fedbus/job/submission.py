@@ -64,9 +64,18 @@ def prepare(job: Job, folder: Path) -> Submission:
 
     planned = make_plan(path, job)
     manifest = Manifest.of(planned.weights, planned.kinds)
-    brief = Brief(job=job, manifest=manifest, plan=planned.plan)
+    brief = Brief(job=planned.job, manifest=manifest, plan=planned.plan)
     packed = manifest.pack(planned.weights)
     return Submission(brief, packed, planned.frozen, planned.untrainable, planned.notes)
+
+
+def with_model_classes(job: Job, folder: Path) -> Job:
+    """The job, with the labels that its model gives its outputs, if it names none itself."""
+    if job.data.classes or not job.model.is_onnx:
+        return job
+    from fedbus_model.planner import complete_classes  # imports onnx
+
+    return complete_classes(folder / Path(job.model.file).expanduser(), job)
 
 
 def unnamed_data(job: Job) -> str | None:

@@ -5,19 +5,35 @@ import json
 import logging
 import os
 import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from fedbus.job.model_files import replacing
+from fedbus.job.torch_noise import exportable_noise
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.session import open_session
+from fedbus_model.graph import DETACH, EVAL_MODE
+from fedbus_model.noise import switch_noise_off
 from fedbus_model.probing import cause
 from fedbus_model.reading import NOTES
 from fedbus_model.writing import OPSET
 
 
-def export_torch(module: Any, example: Any, path: str | os.PathLike[str]) -> None:
+def export_torch(
+    module: Any,
+    example: Any,
+    path: str | os.PathLike[str],
+    *,
+    output_names: Sequence[str] | None = None,
+) -> None:
     """Write `module` as an ONNX file with a free batch size. `example` is a batch of its input.
+
+    For several inputs, `example` is a tuple of batches, or a dict by the arguments' names. Outputs
+    are named by `output_names`, or else by the keys of a dict that the module returns.
 
     Dropout, BatchNorm and the names of `state_dict()` are kept, and a parameter without
     `requires_grad` does not train. The file is an ordinary inference model; `module` is unchanged.
@@ -30,33 +46,118 @@ def export_torch(module: Any, example: Any, path: str | os.PathLike[str]) -> Non
             f"export_torch needs {error.name}: pip install torch onnxscript"
         ) from error
 
-    module = copy.deepcopy(module).cpu()
-    example = torch.as_tensor(example).cpu()
-    if example.is_floating_point():
-        example = example.float()
-    if not example.ndim or not len(example):
-        raise FedbusError("export_torch needs a batch as its example, such as x[:2].")
-    batch = torch.cat([example[:1], example[-1:]])  # the exporter would take a size of 1 as fixed
+    module, call = copy.deepcopy(module).cpu(), _Arguments.of(torch, example)
+    with torch.enable_grad(), exportable_noise(torch, at_mean=True):
+        returned = module.eval()(*call.by_place, **call.by_name)
+        expected = _tensors(torch, returned)
+        parameters = _trained_parameters(module, expected)
+    names = list(output_names or _own_names(returned, len(expected)))
+    if output_names and not len(expected) == len(names) == len(set(names)):
+        raise FedbusError(f"The module has {len(expected)} outputs. Give a name to each.")
 
-    with torch.no_grad():
-        expected = module.eval()(batch)
-    expected = expected[0] if isinstance(expected, tuple | list) else expected
-    if not isinstance(expected, torch.Tensor):
-        raise FedbusError("The module must return a tensor, or a tuple that begins with one.")
-    module.train()  # only then does it show its Dropout to the exporter
+    model = _export(torch, module.train(), call, names)  # only in training does Dropout show
+    _keep_training_behaviour(model)
+    notes = {
+        "parameters": parameters,
+        "padding_rows": {
+            f"{name}.weight": layer.padding_idx
+            for name, layer in module.named_modules(remove_duplicate=False)
+            if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None
+        },
+    }
+    model.metadata_props.add(key=NOTES, value=json.dumps(notes))
+    data = model.SerializeToString()
+    batches = [batch.numpy() for batch in (*call.by_place, *call.by_name.values())]
+    try:
+        feed = dict(zip((info.name for info in model.graph.input), batches, strict=True))
+        outputs = open_session(data).run(None, feed)
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise FedbusError(f"onnxruntime cannot run the exported model: {cause(error)}") from error
+    for output, wanted in zip(outputs, expected, strict=False):
+        if output.shape != wanted.shape or not torch.allclose(
+            torch.tensor(output).float(), wanted.detach().float(), 1e-2, 1e-3, True
+        ):
+            raise FedbusError(
+                "The exported model predicts otherwise than the module does in eval mode. Only "
+                "Dropout, BatchNorm and Gaussian noise may differ in training; remove other noise "
+                "and uses of self.training."
+            )
+    with replacing(Path(path)) as file:
+        file.write(data)
 
+
+@dataclass(frozen=True)
+class _Arguments:
+    """A module's inputs as batches of two, since the exporter would take a size of 1 as fixed."""
+
+    by_place: tuple[Any, ...]
+    by_name: dict[str, Any]
+
+    @classmethod
+    def of(cls, torch: Any, example: Any) -> "_Arguments":
+        def pair(given: Any) -> Any:
+            try:
+                batch = torch.as_tensor(given).detach().cpu()
+                batch = torch.stack([batch[0], batch[-1]])
+            except (IndexError, RuntimeError, TypeError, ValueError) as error:
+                raise FedbusError(
+                    "export_torch needs a batch of each input as its example, such as x[:2] or "
+                    "(ids[:2], mask[:2])."
+                ) from error
+            return batch.float() if batch.is_floating_point() else batch
+
+        if isinstance(example, Mapping):
+            return cls((), {name: pair(given) for name, given in example.items()})
+        return cls(tuple(map(pair, example if isinstance(example, tuple) else [example])), {})
+
+
+def _tensors(torch: Any, returned: Any) -> list[Any]:
+    """In the exporter's order."""
+    leaves = torch.utils._pytree.tree_leaves(returned)
+    if not (tensors := [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]):
+        raise FedbusError("The module must return a tensor, or a tuple or dict of tensors.")
+    return tensors
+
+
+def _own_names(returned: Any, count: int) -> list[str]:
+    fields = returned._asdict() if hasattr(returned, "_asdict") else returned
+    if not isinstance(fields, Mapping):
+        return []
+    names = [str(name) for name, value in fields.items() if value is not None]
+    return names if len(names) == count else []
+
+
+def _trained_parameters(module: Any, outputs: list[Any]) -> list[str]:
+    """Those that PyTorch would find a gradient for, and so none that is used under `no_grad`."""
+    reached: set[int] = set()
+    seen, pending = {None}, [output.grad_fn for output in outputs]
+    while pending:
+        if (function := pending.pop()) not in seen:
+            seen.add(function)
+            reached.add(id(getattr(function, "variable", None)))
+            pending += [earlier for earlier, _ in function.next_functions]
+    parameters = module.named_parameters(remove_duplicate=False)
+    return [name for name, parameter in parameters if id(parameter) in reached]
+
+
+def _export(torch: Any, module: Any, call: _Arguments, output_names: list[str]) -> ModelProto:
+    free = torch.export.ShapesCollection()
+    for batch in *call.by_place, *call.by_name.values():
+        free[batch] = {0: torch.export.Dim.DYNAMIC}
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), _plain_channel_dropout(torch):
-            model = torch.onnx.export(
+        with warnings.catch_warnings(action="ignore"), exportable_noise(torch, at_mean=False):
+            model: ModelProto = torch.onnx.export(
                 module,
-                (batch,),
+                call.by_place,
+                kwargs=call.by_name,
+                output_names=output_names or None,
                 dynamo=True,
                 optimize=False,  # it would merge equal tensors and fold BatchNorm into Conv
                 opset_version=OPSET,
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                dynamic_shapes=free.dynamic_shapes(module, call.by_place, call.by_name),
                 verbose=False,
             ).model_proto
     except torch.onnx.OnnxExporterError as error:
@@ -66,51 +167,19 @@ def export_torch(module: Any, example: Any, path: str | os.PathLike[str]) -> Non
         ) from error
     finally:
         logger.setLevel(level)
+    return model
 
+
+def _keep_training_behaviour(model: ModelProto) -> None:
+    """Makes an inference model of it, with marks on what differs in training."""
     for node in model.graph.node:
+        notes = {entry.key: entry.value for entry in node.metadata_props}
+        source = notes.get("pkg.torch.onnx.fx_node", "")
         del node.metadata_props[:]  # stack traces, with the paths of the user's machine
         if node.op_type == "Dropout":
             del node.input[2:]
-    parameters = module.named_parameters(remove_duplicate=False)
-    notes = {
-        "parameters": [name for name, parameter in parameters if parameter.requires_grad],
-        "padding_rows": {
-            f"{name}.weight": layer.padding_idx
-            for name, layer in module.named_modules(remove_duplicate=False)
-            if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None
-        },
-    }
-    model.metadata_props.add(key=NOTES, value=json.dumps(notes))
-    data = model.SerializeToString()
-    try:
-        [output, *_] = open_session(data).run(None, {model.graph.input[0].name: batch.numpy()})
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise FedbusError(f"onnxruntime cannot run the exported model: {cause(error)}") from error
-    if not torch.allclose(torch.from_numpy(output).float(), expected.float(), 1e-2, 1e-3, True):
-        raise FedbusError(
-            "The exported model predicts otherwise than the module does in eval mode. Only Dropout "
-            "and BatchNorm may differ in training; remove other noise and uses of self.training."
-        )
-    with replacing(Path(path)) as file:
-        file.write(data)
-
-
-def _plain_channel_dropout(torch: Any) -> Any:
-    """A context in which Dropout1d, 2d and 3d are built from plain Dropout.
-
-    They would otherwise export as random ops, which would stay on in the finished model.
-    """
-    functional = torch.nn.functional
-    by_channel = functional.dropout1d, functional.dropout2d, functional.dropout3d
-
-    class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-        """Intercepts the calls to channel dropout."""
-
-        def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if call not in by_channel:
-                return call(*args, **kwargs or {})
-            x = args[0]
-            ones = x.new_ones(*x.shape[:2], *[1] * (x.ndim - 2))
-            return x * functional.dropout(ones, kwargs["p"], kwargs["training"])
-
-    return Mode()
+        elif node.op_type == "Identity" and "aten.detach" in source:
+            node.name = DETACH + node.name
+        elif node.op_type == "BatchNormalization" and "no_training.default" in source:
+            node.name = EVAL_MODE + node.name
+    switch_noise_off(model.graph)

@@ -17,7 +17,7 @@ from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon import logs
 from fedbus.daemon.evaluator import Evaluator
 from fedbus.job.file import job_from, read_job
-from fedbus.job.submission import prepare
+from fedbus.job.submission import prepare, with_model_classes
 from fedbus.runner import shared_broker
 from fedbus.runner.daemons import COORDINATOR, Daemons
 from fedbus.runner.devices import Devices
@@ -95,7 +95,7 @@ def run(
             numbered_devices(devices or DEFAULT_DEVICES)
         )
         if data:
-            settings = complete_job(settings, data)
+            settings = complete_job(with_model_classes(settings, folder), data)
             shares = device_data(
                 data.absolute(),
                 devices=devices,

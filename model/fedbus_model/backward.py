@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fedbus_core.errors import FedbusError
-from fedbus_model.graph import Edge, Node, Unsupported, op, stored_behind
+from fedbus_model.graph import DETACH, Edge, Node, Unsupported, op, stored_behind
 from fedbus_model.rules.table import RULES, GradientRule
 
 
 def gradient_inputs(node: Node) -> list[tuple[int, Edge]]:
     """The inputs that the loss's gradient would flow to."""
+    if node.name.startswith(DETACH):
+        return []
     rule = RULES.get(node.op)
     inputs = node.inputs[: rule.inputs] if rule else node.inputs + node.captured
     # A node's output that has no dtype is a sequence or a map.
@@ -22,18 +24,22 @@ def gradient_inputs(node: Node) -> list[tuple[int, Edge]]:
 
 def differentiate(
     nodes: Sequence[Node],
-    output: Edge,
-    gradient: Edge,
+    losses: Sequence[tuple[Edge, Edge]],
     trained: Sequence[Edge],
     own: dict[Node, GradientRule],
 ) -> list[Edge]:
-    """The gradient of each of `trained`. `own` holds the rules of nodes that differ in training."""
+    """The gradient of each of `trained`, from each loss's edge and its gradient there.
+
+    `own` holds the rules of nodes that differ in training.
+    """
     affected = set(trained)
     for node in nodes:
         if any(edge in affected for _, edge in gradient_inputs(node)):
             affected.update(node.outputs)
 
-    terms: dict[Edge, list[Edge]] = defaultdict(list, {output: [gradient]})
+    terms: dict[Edge, list[Edge]] = defaultdict(list)
+    for output, gradient in losses:
+        terms[output].append(gradient)
     for node in reversed(nodes):
         wanted = [(index, edge) for index, edge in gradient_inputs(node) if edge in affected]
         if not wanted or not any(edge in terms for edge in node.outputs):

@@ -28,6 +28,7 @@ class Edge:
     value: NDArray[Any] | None = None  # set for a stored tensor, and where the probe found it fixed
     shape: Shape = ()
     dtype: str = ""
+    probed_shape: tuple[int, ...] = ()  # as it was in the probe's first run
 
     @property
     def rank(self) -> int:
@@ -40,6 +41,10 @@ class Edge:
     def redefine(self, source: "Edge") -> None:
         """Makes this edge a copy of `source`, so that every node that reads it gets that value."""
         self.node, self.value = Node("Identity", [source], [self]), None
+
+    def store(self, value: NDArray[Any]) -> None:
+        """Makes this edge a stored tensor."""
+        self.node, self.value, self.shape, self.dtype = None, value, value.shape, value.dtype.name
 
     def __add__(self, other: Operand) -> "Edge":
         return op("Add", self, other)
@@ -82,6 +87,10 @@ class Edge:
         return op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
+# fedbus.export_torch begins a node's name so, where ONNX cannot say how PyTorch would train it.
+DETACH = "fedbus/detach/"  # an Identity that no gradient passes
+EVAL_MODE = "fedbus/eval/"  # a BatchNorm that keeps to its running statistics in training
+
 ABSENT = Edge()  # an optional input or output that is left out
 
 
@@ -97,6 +106,7 @@ class Node:
     domain: str = ""
     captured: list[Edge] = field(default_factory=list)  # what its subgraphs read from outside
     body: tuple[list[Edge], list[Edge]] | None = None  # inputs and outputs, for a Scan of ours
+    place: int = 0  # in the user's file, whose order is that in which the model made its calls
 
     def __str__(self) -> str:
         return f"{self.op} (node {self.name or self.outputs[0].name!r})"
@@ -123,7 +133,7 @@ class Node:
         """The same op on other inputs."""
         output = op(self.op, *inputs)
         assert output.node
-        output.node.attributes = self.attributes
+        output.node.attributes, output.node.domain = self.attributes, self.domain
         return output
 
 
@@ -178,11 +188,17 @@ def stored_behind(outputs: Iterable[Edge]) -> list[Edge]:
 class Network:
     """The user's model as a graph, with what its file says about it."""
 
-    input: Edge
+    input: Edge  # the first, which is the data's x
+    other_inputs: list[Edge]
     outputs: list[Edge]
-    types: dict[str, Any]  # the ValueInfoProto of the input and of each output, by name
+    types: dict[str, Any]  # the ValueInfoProto of each input and output, by name
     metadata: dict[str, str]
     producer: str
     # Where the file says so: the names of the tensors that its author trains.
     parameters: set[str] | None = None
+    fixed_batch: int | None = None  # the size that the file declares
     padding_rows: dict[str, int] = field(default_factory=dict)  # embedding rows that never train
+
+    @property
+    def inputs(self) -> list[Edge]:
+        return [self.input, *self.other_inputs]

@@ -1,21 +1,38 @@
 """From a user's ONNX file and a job to the plan. One network is changed into each graph in turn."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.onnx.plan import LOSS, OUTPUT, THRESHOLD, UPDATE, Frozen, Plan, Template, X
+from fedbus_core.onnx.plan import (
+    ARRAY,
+    LOSS,
+    MEAN,
+    OUTPUT,
+    THRESHOLD,
+    UPDATE,
+    Frozen,
+    Plan,
+    Template,
+    X,
+)
 from fedbus_core.onnx.session import open_session
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import TensorKind, Weights
 from fedbus_model.backward import differentiate
+from fedbus_model.classes import with_own_classes
+from fedbus_model.fixed_batch import probe_with_free_batch
 from fedbus_model.graph import Edge, Network, nodes_behind, op, stored_behind
-from fedbus_model.objective import Objective, main_output, objective
-from fedbus_model.probing import cause, probe
+from fedbus_model.ml_ops import expand_ml_ops
+from fedbus_model.objective import Objective, objective
+from fedbus_model.outputs import note_on_choice
+from fedbus_model.probing import cause
 from fedbus_model.reading import NOTES, check_valid, read_network
 from fedbus_model.repairs import repair, set_inference_mode
 from fedbus_model.rules.shapes import indices, reshape_like
@@ -32,6 +49,7 @@ INLINE_BYTES = 256  # a larger constant is sent once, not inside each of the gra
 class Planned:
     """A plan and its first weights, with what to tell the user about them."""
 
+    job: Job  # with the classes that the model names itself
     plan: Plan
     weights: Weights
     kinds: dict[str, TensorKind]
@@ -41,8 +59,19 @@ class Planned:
 
 
 def make_plan(path: Path, job: Job) -> Planned:
-    try:
+    with _blaming_the_file(path):
         return _plan(read_network(path), job)
+
+
+def complete_classes(path: Path, job: Job) -> Job:
+    with _blaming_the_file(path):
+        return with_own_classes(job, read_network(path))
+
+
+@contextmanager
+def _blaming_the_file(path: Path) -> Iterator[None]:
+    try:
+        yield
     except FedbusError:
         raise
     except Exception:
@@ -52,13 +81,17 @@ def make_plan(path: Path, job: Job) -> Planned:
 
 def _plan(network: Network, job: Job) -> Planned:
     _check_order(network, job)
+    job = submitted = with_own_classes(job, network)
     job = job.model_copy(update={"data": unwrap(network, job.data)})
-    _fix_free_axes(network.input, job.data)
+    if not network.other_inputs:
+        _fix_free_axes(network.input, job.data)
     set_inference_mode(network)
+    expand_ml_ops(network)
     notes = repair(network)
-    probe(network)
+    probe_with_free_batch(network)
     goal = objective(network, job)
-    chosen = select(network, goal.output, job.model.freeze)
+    notes += note_on_choice(network, job.model, goal.main.output.name)
+    chosen = select(network, goal.sources, job.model.freeze)
     changing = chosen.trained + chosen.statistics
     fixed = _fixed(network, chosen)
 
@@ -69,14 +102,19 @@ def _plan(network: Network, job: Job) -> Planned:
         _add_anomaly_score(network, goal, scaling)
     metadata = _metadata(network, chosen, job.data)
     inference = write(
-        [raw], network.outputs, holes=changing + fixed, types=network.types, metadata=metadata
+        [raw, *network.other_inputs],
+        network.outputs,
+        holes=changing + fixed,
+        types=network.types,
+        metadata=metadata,
     )
 
-    x = Edge(X, shape=raw.shape, dtype=raw.dtype)
-    raw.redefine(x)
-    simplify(goal.output)
-    inputs = [x, *goal.inputs, *changing]
-    scoring = write(inputs, [_named(goal.losses, LOSS), _named(goal.errors, OUTPUT)], holes=fixed)
+    fed = [_fed_as(raw, X), *(_fed_as(edge, ARRAY + edge.name) for edge in goal.other_inputs)]
+    simplify(goal.sources)
+    inputs, means = [*fed, *goal.targets, *changing], goal.other_metrics()
+    scores = [_named(goal.main.losses, LOSS), _named(goal.main.scored, OUTPUT)]
+    scores += [_named(edge, MEAN + name) for name, edge in means.items()]
+    scoring = write(inputs, scores, holes=fixed)
     training, dropouts = _training_graph(network, goal, chosen, inputs, fixed, job)
 
     frozen = tuple(
@@ -90,6 +128,7 @@ def _plan(network: Network, job: Job) -> Planned:
         inference=inference,
         frozen=frozen,
         dropouts=dropouts,
+        means=tuple(means),
     )
     _check_loads(plan)
     kinds = {edge.name: TensorKind.TRAINED for edge in chosen.trained}
@@ -97,7 +136,7 @@ def _plan(network: Network, job: Job) -> Planned:
     if job.model.autoencoder and not job.data.holdout:
         notes.append("With holdout = 0 the model gets no anomaly threshold.")
     names = [[edge.name for edge in group] for group in (chosen.frozen, chosen.untrainable)]
-    return Planned(plan, _values(changing), kinds, names[0], names[1], notes)
+    return Planned(submitted, plan, _values(changing), kinds, names[0], names[1], notes)
 
 
 def _check_order(network: Network, job: Job) -> None:
@@ -114,6 +153,13 @@ def _named(edge: Edge, name: str) -> Edge:
     output = op("Identity", edge)
     output.name = name
     return output
+
+
+def _fed_as(input: Edge, name: str) -> Edge:
+    """The input of the training and scoring graphs that takes the place of the user's."""
+    fed = Edge(name, shape=input.shape, dtype=input.dtype)
+    input.redefine(fed)
+    return fed
 
 
 def _fix_free_axes(x: Edge, data: DataSettings) -> None:
@@ -153,10 +199,10 @@ def _insert_scaling(network: Network, scaling: Scaling) -> Edge:
 
 def _add_anomaly_score(network: Network, goal: Objective, scaling: Scaling | None) -> None:
     """An application gets the reconstruction in raw units, and a score for the threshold."""
-    outer = inner = main_output(network)
+    outer = inner = goal.main.output.edge
     if scaling:
         outer = reshape_like(scaling.undo(reshape_like(inner, network.input)), inner)
-    score = _named(goal.losses, ANOMALY_SCORE)
+    score = _named(goal.main.losses, ANOMALY_SCORE)
     score.shape, score.dtype = (None,), "float32"
     others = [edge for edge in network.outputs if edge is not inner]
     network.outputs = [_named(outer, inner.name), *others, score]
@@ -184,9 +230,10 @@ def _training_graph(
     fixed: list[Edge],
     job: Job,
 ) -> tuple[Template, int]:
-    nodes = nodes_behind([goal.output])
+    nodes = nodes_behind(goal.sources)
     mode = set_training_mode(nodes, chosen.statistics, job.train.batch_size)
-    gradients = differentiate(nodes, goal.output, goal.gradient, chosen.trained, mode.rules)
+    losses = [(term.source, term.gradient) for term in goal.terms]
+    gradients = differentiate(nodes, losses, chosen.trained, mode.rules)
     updates = dict(zip(chosen.trained, gradients, strict=True)) | mode.statistics
     for edge in chosen.trained:
         if (row := network.padding_rows.get(edge.name)) is not None and edge.value is not None:
@@ -194,7 +241,7 @@ def _training_graph(
             updates[edge] *= op("Not", op("Equal", rows, [row])).cast().reshape(-1, 1)
     outputs = [_named(update, UPDATE + edge.name) for edge, update in updates.items()]
     inputs = [*inputs, goal.gain, *([mode.noise] if mode.dropouts else [])]
-    return write(inputs, [_named(goal.loss, LOSS), *outputs], holes=fixed), mode.dropouts
+    return write(inputs, [_named(goal.loss(), LOSS), *outputs], holes=fixed), mode.dropouts
 
 
 def _check_loads(plan: Plan) -> None:

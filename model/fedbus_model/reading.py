@@ -13,6 +13,7 @@ from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.protobuf import DOMAINS
 from fedbus_model.graph import ABSENT, Edge, Network, Node, constant
+from fedbus_model.noise import switch_noise_off
 from fedbus_model.writing import OPSET, UNNAMED
 
 NOTES = "fedbus.training"  # metadata, as JSON: {"parameters": [name], "padding_rows": {name: row}}
@@ -21,17 +22,15 @@ NOTES = "fedbus.training"  # metadata, as JSON: {"parameters": [name], "padding_
 def read_network(path: Path) -> Network:
     model = _at_our_opset(_load(path), path)
     graph = model.graph
+    switch_noise_off(graph)
     edges = {t.name: constant(numpy_helper.to_array(t), t.name) for t in graph.initializer}
     inputs = [info for info in graph.input if info.name not in edges]
-    if len(inputs) != 1:
-        raise FedbusError(
-            f"{path.name} has {len(inputs)} inputs ({', '.join(i.name for i in inputs[:5])}), and "
-            "Fedbus feeds one. Export it with one input, and with its weights inside."
-        )
-    edges |= {"": ABSENT, inputs[0].name: _input(inputs[0])}
+    if not inputs:
+        raise FedbusError(f"{path.name} has no input. Export it again.")
+    edges |= {"": ABSENT} | {info.name: _input(info) for info in inputs}
     try:
-        for node in graph.node:
-            _link(node, edges)
+        for place, node in enumerate(graph.node):
+            _link(node, place, edges)
         outputs = [edges[info.name] for info in graph.output]
     except KeyError as error:
         raise FedbusError(f"{path.name} is damaged: it reads {error} before making it.") from None
@@ -40,7 +39,9 @@ def read_network(path: Path) -> Network:
             edge.name = ""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     types = {i.name: helper.make_value_info(i.name, i.type) for i in [*inputs, *graph.output]}
-    network = Network(edges[inputs[0].name], outputs, types, metadata, model.producer_name)
+    first, *others = (edges[info.name] for info in inputs)
+    network = Network(first, others, outputs, types, metadata, model.producer_name)
+    network.fixed_batch = max(inputs[0].type.tensor_type.shape.dim[0].dim_value, 0) or None
     if NOTES in metadata:
         notes = json.loads(metadata[NOTES])
         network.parameters, network.padding_rows = set(notes["parameters"]), notes["padding_rows"]
@@ -115,7 +116,7 @@ def _at_our_opset(model: ModelProto, path: Path) -> ModelProto:
 def _input(info: onnx.ValueInfoProto) -> Edge:
     tensor = info.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "list"
-    if dtype not in ("float32", "int64", "int32", "uint8"):
+    if dtype not in ("float32", "int64", "int32", "uint8", "bool"):
         raise FedbusError(
             f"The model's input {info.name!r} is {dtype}. Export it with float32 input and "
             "weights, or with whole numbers for an embedding."
@@ -128,11 +129,11 @@ def _input(info: onnx.ValueInfoProto) -> Edge:
     return Edge(info.name, shape=(None, *shape[1:]), dtype=dtype)
 
 
-def _link(proto: NodeProto, edges: dict[str, Edge]) -> None:
+def _link(proto: NodeProto, place: int, edges: dict[str, Edge]) -> None:
     inputs = [edges[name] for name in proto.input]
     attributes = {attribute.name: attribute for attribute in proto.attribute}
     domain = "" if proto.domain == "ai.onnx" else proto.domain
-    node = Node(proto.op_type, inputs, [], attributes, proto.name, domain)
+    node = Node(proto.op_type, inputs, [], attributes, proto.name, domain, place=place)
     node.captured = [edges[name] for name in _read_by_subgraphs(proto) if name and name in edges]
     node.outputs = [Edge(name, node) if name else ABSENT for name in proto.output]
     edges |= zip(proto.output, node.outputs, strict=True)

@@ -3,25 +3,44 @@
 from collections import defaultdict
 
 import numpy as np
+from onnx.numpy_helper import to_array
 
-from fedbus_model.graph import ABSENT, Edge, Network, Node, constant, nodes_behind, op
+from fedbus_model.graph import (
+    ABSENT,
+    Edge,
+    Network,
+    Node,
+    constant,
+    nodes_behind,
+    op,
+    stored_behind,
+)
 from fedbus_model.reading import NOTES
 
 
 def set_inference_mode(network: Network) -> None:
     """A model that was exported while training must still score and predict as a finished one."""
+    updated: dict[Edge, Edge] = {}  # a BatchNorm's next statistics, which its second use reads
     for node in nodes_behind(network.outputs):
         if node.op == "Dropout":
             del node.inputs[2:]
         elif node.op == "BatchNormalization":
             node.attributes.pop("training_mode", None)
+            node.inputs[3:] = [updated.get(edge, edge) for edge in node.inputs[3:]]
+            updated |= zip(node.outputs[1:3], node.inputs[3:], strict=False)
             del node.outputs[1:]
 
 
 def repair(network: Network) -> list[str]:
     """Returns what the user should know."""
-    if NOTES in network.metadata:  # Fedbus wrote the file, with every tensor as it should be
-        return []
+    # If Fedbus wrote the file, every tensor is as it should be.
+    notes = [] if NOTES in network.metadata else _restore_tensors(network)
+    _share_statistics(network)
+    return notes
+
+
+def _restore_tensors(network: Network) -> list[str]:
+    _store_constants(network)
     notes = []
     if separated := _separate_aliases(network) + _separate_equal_tensors(network):
         notes.append(f"Separated {separated} tensors that the exporter had merged for being equal.")
@@ -43,16 +62,40 @@ def _readers(network: Network) -> dict[Edge, list[tuple[Node, int]]]:
     return readers
 
 
+def _share_statistics(network: Network) -> None:
+    """A BatchNorm that is used twice reads a copy of its statistics the second time."""
+    for node in nodes_behind(network.outputs):
+        if node.op == "BatchNormalization":
+            for index in 3, 4:
+                while (copy := node.inputs[index].node) and copy.op == "Identity":
+                    node.inputs[index] = copy.inputs[0]
+
+
+def _store_constants(network: Network) -> None:
+    """Some exporters write weights as Constant nodes.
+
+    Where PyTorch's file has stored weights, its Constant nodes are what they say.
+    """
+    if network.producer == "pytorch" and any(
+        edge.rank and edge.dtype == "float32" for edge in stored_behind(network.outputs)
+    ):
+        return
+    for node in nodes_behind(network.outputs):
+        if node.op == "Constant" and node.attributes.keys() & {"value", "value_floats"}:
+            given = node.get("value_floats")
+            value = np.array(given, np.float32) if given else to_array(node.get("value"))
+            if value.ndim and value.dtype.kind == "f" and node.outputs[0] not in network.outputs:
+                node.outputs[0].store(value)
+
+
 def _separate_aliases(network: Network) -> int:
     """PyTorch's TorchScript exporter writes a tensor that equals another as its Identity."""
     if network.producer != "pytorch" or network.parameters is not None:
         return 0
     count = 0
     for node in nodes_behind(network.outputs):
-        if node.op == "Identity" and (source := node.inputs[0]).is_stored:
-            alias = node.outputs[0]
-            alias.node, alias.value = None, source.value
-            alias.shape, alias.dtype = source.shape, source.dtype
+        if node.op == "Identity" and (value := node.inputs[0].value) is not None:
+            node.outputs[0].store(value)
             count += 1
     return count
 

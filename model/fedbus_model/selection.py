@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 
 from fedbus_core.errors import FedbusError
 from fedbus_model.backward import gradient_inputs
-from fedbus_model.graph import Edge, Network, Node, nodes_behind, stored_behind
+from fedbus_model.graph import EVAL_MODE, Edge, Network, Node, nodes_behind, stored_behind
+from fedbus_model.ml_ops import WITHOUT_GRADIENT
 from fedbus_model.reading import NOTES
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU")
@@ -24,9 +25,9 @@ class Selection:
     untrainable: list[Edge]  # buffers, constants, and weights that no gradient reaches
 
 
-def select(network: Network, output: Edge, patterns: Sequence[str]) -> Selection:
-    nodes = nodes_behind([output])
-    uses: dict[Edge, list[tuple[Node, int]]] = defaultdict(list, {output: []})
+def select(network: Network, outputs: list[Edge], patterns: Sequence[str]) -> Selection:
+    nodes = nodes_behind(outputs)
+    uses: dict[Edge, list[tuple[Node, int]]] = defaultdict(list, {edge: [] for edge in outputs})
     for node in reversed(nodes):
         if any(edge in uses for edge in node.outputs):
             for index, edge in gradient_inputs(node):
@@ -45,7 +46,9 @@ def select(network: Network, output: Edge, patterns: Sequence[str]) -> Selection
     frozen = {edge for pattern in patterns for edge in _matches(pattern, stored)}
     trained = [edge for edge in weights if edge not in frozen]
     if not trained:
-        cure = "Freeze less." if weights else "Export it with its weights as initializers."
+        cure = "Freeze less." if weights else "Export it with its weights inside, as float32."
+        if other := next((n for n in nodes if n.op.startswith(WITHOUT_GRADIENT)), None):
+            cure = f"{other} has no gradient. Of scikit-learn's models, MLPs and linear ones train."
         raise FedbusError(f"The model has no tensor left to train. {cure}")
     # A BatchNorm that is frozen, or was folded into constants, keeps its statistics too.
     statistics: list[Edge] = []
@@ -53,7 +56,7 @@ def select(network: Network, output: Edge, patterns: Sequence[str]) -> Selection
         affine, pair = node.inputs[1:3], node.inputs[3:]
         if frozen.issuperset(affine) or frozen.intersection(pair):
             frozen.update(running.intersection(pair))
-        elif running.issuperset(pair):
+        elif running.issuperset(pair) and not node.name.startswith(EVAL_MODE):
             statistics += [edge for edge in pair if edge not in statistics]
     placed = {*trained, *statistics, *frozen}
     return Selection(

@@ -3,8 +3,8 @@
 from fedbus_model.graph import Edge, Node, constant, nodes_behind
 
 
-def simplify(output: Edge) -> None:
-    for node in nodes_behind([output]):
+def simplify(outputs: list[Edge]) -> None:
+    for node in nodes_behind(outputs):
         result = node.outputs[0]
         is_known = result.dtype and result.shape.count(None) <= 1 and 0 not in result.shape
         if is_known and node.op in ("Reshape", "Squeeze", "Flatten"):
@@ -16,7 +16,7 @@ def simplify(output: Edge) -> None:
         elif is_known and node.op == "SequenceAt":
             _slice_instead(node)
         for edge in node.outputs:  # arithmetic on shapes would otherwise run at every step
-            if edge.value is not None and edge is not output:
+            if edge.value is not None and edge not in outputs:
                 edge.node = None
 
 

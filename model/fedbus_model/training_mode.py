@@ -1,5 +1,6 @@
 """Nodes that run differently in training get new forward edges here, and rules to match."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import NOISE, NOISE_LENGTH
-from fedbus_model.graph import Edge, Node, op
+from fedbus_model.graph import EVAL_MODE, Edge, Node, op
+from fedbus_model.noise import IS_TRAINING, NORMAL, UNIFORM
 from fedbus_model.rules.convolution import small_conv
 from fedbus_model.rules.normalisation import Channels
 from fedbus_model.rules.pooling import tiled_max_pool
@@ -19,21 +21,37 @@ _FASTER = {"Conv": small_conv, "MaxPool": tiled_max_pool}
 
 @dataclass
 class TrainingMode:
-    """What training changes in a graph: dropout's noise, new statistics, and gradient rules."""
+    """What training changes in a graph: noise, new statistics, and gradient rules."""
 
     noise: Edge
     dropouts: int = 0
     rules: dict[Node, GradientRule] = field(default_factory=dict)
     statistics: dict[Edge, Edge] = field(default_factory=dict)  # each one's value after the step
 
+    def draw(self, like: Edge) -> Edge:
+        """Uniform numbers: as many as `like` has, or NOISE_LENGTH if that is fewer.
+
+        The trainer brings them, since onnxruntime's own do not follow the task's seed.
+        """
+        row = op("Gather", self.noise, np.array(self.dropouts))
+        self.dropouts += 1
+        return op("Slice", row, [0], op("Size", like).reshape(1))
+
 
 def set_training_mode(nodes: Sequence[Node], statistics: list[Edge], batch: int) -> TrainingMode:
     mode = TrainingMode(Edge(NOISE, shape=(None, NOISE_LENGTH), dtype="float32"))
     mode.statistics = {edge: edge for edge in statistics}
-    for node in nodes:
+    # In the file's order, since a BatchNorm that is used twice updates its statistics in turn.
+    for node in sorted(nodes, key=lambda node: node.place):
         if node.op == "Dropout":
             _dropout(node, mode)
+        elif node.op in NORMAL + UNIFORM:
+            _random(node, mode)
+        elif node.op == "Where" and node.inputs[0].name == IS_TRAINING:
+            node.outputs[0].redefine(node.inputs[1])
         elif node.op == "BatchNormalization" and node.inputs[3] in mode.statistics:
+            if node.name.startswith(EVAL_MODE):
+                continue
             if batch == 1 and set(node.inputs[0].shape[2:]) <= {1}:
                 raise FedbusError(f"{node} needs several examples. Raise [train] batch_size.")
             _batch_norm(node, mode)
@@ -43,20 +61,33 @@ def set_training_mode(nodes: Sequence[Node], statistics: list[Edge], batch: int)
 
 
 def _dropout(node: Node, mode: TrainingMode) -> None:
-    """The trainer brings the random numbers: onnxruntime's own do not follow the task's seed."""
     x, given = node.inputs[0], node.input(1)
     if given.value is not None and not given.value.any():
         return
     ratio = given.cast() if given.name else op("Identity", 0.5)
-    count = op("Size", x).reshape(1)
-    noise = op("Gather", mode.noise, np.array(mode.dropouts))
-    kept = op("GreaterOrEqual", op("Slice", noise, [0], count), ratio).cast()
-    kept = kept * op("Reciprocal", op("Max", 1 - ratio, 1e-30))
-    repeats = (count + [NOISE_LENGTH - 1]) / [NOISE_LENGTH]  # noqa: RUF005
-    mask = reshape_like(op("Slice", op("Tile", kept, repeats), [0], count), x)
+    kept = op("GreaterOrEqual", mode.draw(x), ratio).cast()
+    mask = _repeated(kept * op("Reciprocal", op("Max", 1 - ratio, 1e-30)), x)
     node.outputs[0].redefine(x * mask)
     mode.rules[node] = GradientRule(lambda _, dy: [dy * mask], 1)
-    mode.dropouts += 1
+
+
+def _random(node: Node, mode: TrainingMode) -> None:
+    y = node.outputs[0]
+    like = node.inputs[0] if node.inputs else op("ConstantOfShape", node.get("shape"))
+    like.shape = y.shape
+    if node.op in UNIFORM:
+        low = node.get("low", 0.0)
+        numbers = mode.draw(like) * (node.get("high", 1.0) - low) + low
+    else:  # the Box-Muller transform
+        radius = op("Sqrt", op("Log", 1 - mode.draw(like)) * -2) * node.get("scale", 1.0)
+        numbers = radius * op("Cos", mode.draw(like) * math.tau) + node.get("mean", 0.0)
+    y.redefine(_repeated(numbers, like).cast(y.dtype))
+
+
+def _repeated(numbers: Edge, like: Edge) -> Edge:
+    count = op("Size", like).reshape(1)
+    repeats = (count + [NOISE_LENGTH - 1]) / [NOISE_LENGTH]  # noqa: RUF005
+    return reshape_like(op("Slice", op("Tile", numbers, repeats), [0], count), like)
 
 
 def _batch_norm(node: Node, mode: TrainingMode) -> None:

@@ -22,9 +22,9 @@ def write(
     types: Mapping[str, ValueInfoProto] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> Template:
-    """Stored edges are written with their values, unless they are among `inputs` or `holes`."""
+    """The nodes between `inputs` and `outputs`, and their stored edges' values but for `holes`."""
     writer = _Writer(set(holes), types or {})
-    graph = writer.graph(inputs, outputs)
+    graph = writer.graph(inputs, outputs, inputs)
     opsets = [helper.make_opsetid("", OPSET)]
     if any(node.domain == "ai.onnx.ml" for node in graph.node):
         opsets.append(helper.make_opsetid("ai.onnx.ml", ML_OPSET))

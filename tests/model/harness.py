@@ -44,41 +44,51 @@ class Device:
         self.brief = Brief.decode(self.submission.brief.encode())
         self.weights = self.brief.manifest.unpack(bytearray(self.submission.weights))
 
-    def train(self, x, y=None, seed=0, **changes):
+    def train(self, x, y=None, seed=0, others=None, **changes):
         settings = self.brief.job.train.model_copy(update={"batch_size": len(x), **changes})
-        return train_examples(self.brief, self.weights, Arrays(x, y), settings, seed)
+        return train_examples(self.brief, self.weights, Arrays(x, y, others or {}), settings, seed)
 
-    def gradients(self, x, y=None):
+    def gradients(self, x, y=None, others=None):
         """Read off one step so long that the weights' own rounding is lost in it."""
         before = {name: array.copy() for name, array in self.weights.items()}
-        self.train(x, y, learning_rate=1024, epochs=1)
+        self.train(x, y, others=others, learning_rate=1024, epochs=1)
         gradients = {name: (before[name] - self.weights[name]) / 1024 for name in before}
         for name, array in before.items():
             self.weights[name][...] = array
         return gradients
 
-    def score(self, x, y=None):
-        return score_examples(self.brief, self.weights, Arrays(x, y)).metrics(self.brief.job)
+    def score(self, x, y=None, others=None):
+        return score_examples(self.brief, self.weights, Arrays(x, y, others or {})).metrics(
+            self.brief.job
+        )
 
     def file(self, **scores):
         return self.brief.plan.inference_file(self.weights, scores)
 
 
-def predict(file, x):
+def predict(file, *inputs):
     session = open_session(file)
-    return session.run(None, {session.get_inputs()[0].name: x})
+    names = [info.name for info in session.get_inputs()]
+    return session.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def onnx_file(nodes, shape, tensors, *, opset=20, batch="batch", producer="", outputs=None):
+def onnx_file(
+    nodes, shape, tensors, *, opset=20, batch="batch", producer="", outputs=None, inputs=()
+):
     """A graph from the input `x` to the output `y`."""
     graph = helper.make_graph(
         nodes,
         "test",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, [batch, *shape])],
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, *sizes])
+            for name, sizes in {"x": shape, **dict(inputs)}.items()
+        ],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, outputs)],
         [numpy_helper.from_array(np.asarray(array), name) for name, array in tensors.items()],
     )
     opsets = [helper.make_opsetid("", opset)]
+    if any(node.domain for node in nodes):
+        opsets.append(helper.make_opsetid("ai.onnx.ml", 3))
     return helper.make_model(
         graph, opset_imports=opsets, producer_name=producer
     ).SerializeToString()

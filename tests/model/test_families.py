@@ -69,7 +69,7 @@ def exported(module, x, folder):
 def torch_onnx_export(module, x, *, dynamo, free=(0,), **options):
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
-            shapes = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
+            shapes = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),) if free else None
             program = torch.onnx.export(
                 module.eval(), (torch.tensor(x),), dynamic_shapes=shapes, verbose=False, **options
             )
@@ -203,7 +203,7 @@ def test_export_keeps_dropout_for_training_and_is_an_inference_model(tmp_path):
 
 class Noisy(nn.Linear):
     def forward(self, x):
-        return super().forward(x + torch.randn_like(x) if self.training else x)
+        return super().forward(x + torch.rand_like(x) if self.training else x)
 
 
 def test_export_refuses_noise_that_would_stay_in_the_finished_model(tmp_path):

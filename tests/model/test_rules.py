@@ -66,6 +66,21 @@ def padded(x, pads, value=0.0, mode="constant"):
 
 UNARY = [
     ("Abs", {}, torch.abs),
+    ("Acos", {}, torch.acos),
+    ("Acosh", {}, torch.acosh),
+    ("Asin", {}, torch.asin),
+    ("Asinh", {}, torch.asinh),
+    ("Atan", {}, torch.atan),
+    ("Atanh", {}, torch.atanh),
+    ("Celu", {"alpha": 0.7}, lambda x: F.celu(x, 0.7)),
+    ("Cosh", {}, torch.cosh),
+    ("Shrink", {"lambd": 0.3, "bias": 0.3}, lambda x: F.softshrink(x, 0.3)),
+    ("Sinh", {}, torch.sinh),
+    ("Tan", {}, torch.tan),
+    ("ThresholdedRelu", {"alpha": 0.4}, lambda x: F.threshold(x, 0.4, 0)),
+    ("LpNormalization", {"axis": 1}, F.normalize),
+    ("LpNormalization", {"p": 1}, lambda x: F.normalize(x, 1, -1)),
+    ("Trilu", {}, torch.triu),
     ("Clip", {}, lambda x: x * 1),
     ("Cos", {}, torch.cos),
     ("Elu", {"alpha": 0.7}, lambda x: F.elu(x, 0.7)),
@@ -102,6 +117,12 @@ UNARY = [
 @pytest.mark.parametrize(("kind", "attributes", "reference"), UNARY, ids=[u[0] for u in UNARY])
 def test_op_of_one_input(kind, attributes, reference):
     positive = kind in ("Log", "Sqrt", "Reciprocal")
+    if kind in ("Acos", "Acosh", "Asin", "Atanh", "Tan"):  # they take only some numbers
+        start = np.float32(1.5 if kind == "Acosh" else -0.5)
+        nodes = [node("Sigmoid", ["a"], ["s"]), node("Add", ["s", "start"], ["b"])]
+        nodes.append(node(kind, ["b"], ["y"]))
+        check(nodes, (3,), lambda x: reference(x.sigmoid() + start), start=start)
+        return
     check(of(kind, **attributes), (3, 4, 5), reference, positive=positive)
 
 
@@ -116,6 +137,13 @@ WITH_SETTINGS = [
     ("Unsqueeze", [[-1]], {}, lambda x: x.unsqueeze(-1)),
     ("Expand", [[1, 1, 3, 1]], {}, lambda x: x.expand(-1, -1, 3, -1)),
     ("Tile", [[1, 2, 3, 1]], {}, lambda x: x.repeat(1, 2, 3, 1)),
+    ("CumSum", [1], {}, lambda x: x.cumsum(1)),
+    ("CumSum", [-1], {"exclusive": 1, "reverse": 1}, lambda x: x.sum(3, True) - x.cumsum(3)),
+    ("ReduceL1", [[1, 3]], {}, lambda x: x.abs().sum((1, 3), True)),
+    ("ReduceLogSumExp", [[1]], {"keepdims": 0}, lambda x: x.logsumexp(1)),
+    ("ReduceProd", [[3]], {"keepdims": 0}, lambda x: x.prod(3)),
+    ("Trilu", [1], {"upper": 0}, lambda x: x.tril(1)),
+    ("ArrayFeatureExtractor", [[4, 0]], {"domain": "ai.onnx.ml"}, lambda x: x[..., [4, 0]]),
     ("Gather", [-2], {"axis": 3}, lambda x: x[..., -2]),
     ("Gather", [[3, 0, 3]], {"axis": 1}, lambda x: x[:, [3, 0, 3]]),
 ]
@@ -443,6 +471,70 @@ def test_recurrent_layer_with_a_trained_first_state(kind, direction, steps, last
     ]
     weights = [(count, width, 3), (count, width, 2), (count, 2 * width), (count, 1, 2)]
     check(nodes, (steps, 3), reference, weights, one=[1])
+
+
+def test_product_with_zeros_among_its_factors():
+    nodes = [node("Sub", ["w0", "start"], ["b"]), node("Add", ["b", "offset"], ["c"])]
+    nodes += [node("ReduceProd", ["c", "axes"], ["d"]), of("Mul", "d")]
+    offset, start = f32([2, 3, 4], [0, 5, 6], [0, 0, 7]), numbers(3, 3, seed=2)
+
+    def reference(x, w):
+        return x * (w - torch.tensor(start) + torch.tensor(offset)).prod(1, True)
+
+    check(nodes, (3, 3), reference, [(3, 3)], offset=offset, start=start, axes=[1])
+
+
+def test_ops_of_positive_numbers():
+    check(of("Pow", "w0"), (3, 4), torch.pow, [(4,)], positive=True)
+    check(of("ReduceLogSum", "at"), (3, 4), lambda x: x.sum(1, True).log(), positive=True, at=[1])
+
+
+def test_mean_of_several():
+    check(of("Mean", "w0", "a"), (3,), lambda x, w: (2 * x + w) / 3, [(3,)])
+
+
+def test_largest_few():
+    top = node("TopK", ["a", "k"], ["y", "places"], axis=1)
+    check(top, (4, 3), lambda x: x.topk(2, 1).values, k=[2])
+
+
+def test_pixel_shuffles():
+    check(of("DepthToSpace", blocksize=2, mode="CRD"), (8, 2, 3), lambda x: F.pixel_shuffle(x, 2))
+    by_place = torch.arange(8).reshape(4, 2).T.ravel()
+    check(of("DepthToSpace", blocksize=2), (8, 2, 3), lambda x: F.pixel_shuffle(x[:, by_place], 2))
+    back = by_place.argsort()
+    check(of("SpaceToDepth", blocksize=2), (2, 4, 6), lambda x: F.pixel_unshuffle(x, 2)[:, back])
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize(("kind", "at"), [("ScatterElements", [3, 1]), ("ScatterND", [[3], [1]])])
+def test_writing_into_a_tensor(kind, at, reduction):
+    def reference(x, w, updates):
+        return x * w.index_put([torch.tensor([3, 1])], updates, reduction == "add")
+
+    nodes = [node(kind, ["w0", "at", "w1"], ["b"], reduction=reduction), of("Mul", "b")]
+    check(nodes, (4,), reference, [(4,), (2,)], at=at)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "mean", "deviation"),
+    [
+        ("RandomNormalLike", {"mean": 3.0, "scale": 2.0}, 3, 2),
+        ("RandomNormal", {"shape": [5000]}, 0, 1),
+        ("RandomUniformLike", {"low": 1.0, "high": 4.0}, 2.5, 0.75**0.5),
+    ],
+)
+def test_noise_has_its_distribution_and_follows_the_seed(kind, options, mean, deviation):
+    nodes = [node("Add", ["x", "w"], ["a"]), node("Add", ["a", "noise"], ["y"])]
+    nodes.insert(1, node(kind, ["a"] if "Like" in kind else [], ["noise"], **options))
+    x = np.zeros((1, 5000), np.float32)
+    device = Device(onnx_file(nodes, (5000,), {"w": x[0]}), loss="mse")
+    noise = device.gradients(x, x)["w"] * 5000 / 2
+    assert (noise.mean(), noise.std()) == pytest.approx((mean, deviation), abs=0.05 * deviation)
+    assert (device.gradients(x, x)["w"] * 5000 / 2 == noise).all()
+    if "Normal" in kind:
+        assert (np.abs(noise - mean) < deviation).mean() == pytest.approx(0.683, abs=0.02)
+        assert device.score(x, x)["mae"] == mean
 
 
 def test_every_rule_is_tested_here():

@@ -21,6 +21,7 @@ NOISE = "fedbus/noise"  # training: float32 [dropouts, NOISE_LENGTH], uniform in
 NOISE_LENGTH = 8191  # a prime, so that a mask that repeats lines up with no axis
 LOSS = "fedbus/loss"  # training: of the batch. Scoring: of each example
 OUTPUT = "fedbus/output"  # scoring: logits, predicted values, or an autoencoder's errors
+MEAN = "fedbus/mean/"  # scoring, before a name of `Plan.means`: that metric of the batch
 UPDATE = "fedbus/update/"  # training, before a tensor's name: its gradient, or a statistic's next
 THRESHOLD = "anomaly_threshold"  # a score, and a key in the inference file's metadata
 
@@ -87,7 +88,12 @@ class Plan(Value):
     scoring: Template
     inference: Template
     frozen: tuple[Frozen, ...] = ()
-    dropouts: Count = 0
+    dropouts: Count = 0  # rows of NOISE
+    means: tuple[str, ...] = ()  # the metrics of the outputs beside the main one
+
+    @property
+    def has_named_arrays(self) -> bool:
+        return bool(self.example.others or self.means)
 
     def frozen_weights(self) -> Weights:
         return {t.name: np.frombuffer(t.data, t.dtype).reshape(t.shape) for t in self.frozen}

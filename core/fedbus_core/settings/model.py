@@ -1,12 +1,13 @@
 """The job file's [model] table."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from fedbus_core.values import Positive, Section
 
 Loss = Literal["cross_entropy", "binary_cross_entropy", "mse", "mae"]
+OutputLoss = Literal[Loss, "penalty"]
 
 
 class ModelSettings(Section):
@@ -16,6 +17,14 @@ class ModelSettings(Section):
     """An ONNX file, or initial weights (.npz, .safetensors) for your own trainer."""
     loss: Loss = "cross_entropy"
     """What the built-in trainer minimises. For an autoencoder the default is `"mse"`."""
+    output: str | None = None
+    """The output that `loss` judges. By default, the first that is no hidden layer of another."""
+    losses: dict[str, OutputLoss] = Field(default_factory=dict)
+    """In place of `loss` and `output`, a loss for each of several outputs, such as
+    `{ state = "cross_entropy", life = "mse" }`. The first is the main one. `"penalty"` is for an
+    output that is a loss itself."""
+    loss_weights: dict[str, Positive] = Field(default_factory=dict)
+    """How much each of `losses` counts, such as `{ life = 0.1 }`. One that is left out counts 1."""
     autoencoder: bool = False
     """The input is the target, so the data needs no labels."""
     anomaly_quantile: float = Field(default=0.99, gt=0, le=1)
@@ -36,5 +45,18 @@ class ModelSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_loss(cls, table: Any) -> Any:
-        is_autoencoder = isinstance(table, dict) and table.get("autoencoder") is True
-        return {"loss": "mse", **table} if is_autoencoder else table
+        if not isinstance(table, dict):
+            return table
+        if isinstance(losses := table.get("losses"), dict) and losses:
+            if (main := next(iter(losses.values()))) == "penalty":
+                raise ValueError('the first of losses needs a target. Put "penalty" after it')
+            return {"loss": main, **table} if main in get_args(Loss) else table
+        return {"loss": "mse", **table} if table.get("autoencoder") is True else table
+
+    @model_validator(mode="after")
+    def _losses_agree(self) -> Self:
+        if self.losses and (self.output or self.loss != next(iter(self.losses.values()))):
+            raise ValueError("losses takes the place of loss and output. Remove those")
+        if unknown := sorted(self.loss_weights.keys() - self.losses.keys()):
+            raise ValueError(f"loss_weights names {unknown[0]!r}, which is not in losses. Add it")
+        return self

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
@@ -12,7 +13,19 @@ from numpy.typing import NDArray
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
 from fedbus_core.metrics.scored import Scored
-from fedbus_core.onnx.plan import GAIN, LOSS, NOISE, NOISE_LENGTH, OUTPUT, UPDATE, Batch, Plan, X, Y
+from fedbus_core.onnx.plan import (
+    GAIN,
+    LOSS,
+    MEAN,
+    NOISE,
+    NOISE_LENGTH,
+    OUTPUT,
+    UPDATE,
+    Batch,
+    Plan,
+    X,
+    Y,
+)
 from fedbus_core.onnx.session import Session, open_session
 from fedbus_core.settings.train import TrainSettings
 from fedbus_core.tensors.weights import Manifest, TensorKind, Weights
@@ -66,12 +79,19 @@ def score_examples(brief: Brief, weights: Weights, examples: Examples, threads: 
     session = _session(plan, threads, training=False)
     metrics = metrics_for(brief.job.model, plan.example)
     size = max(_fetch_size(examples) // 4, brief.job.train.batch_size)
+    wanted = [LOSS, OUTPUT, *(MEAN + name for name in plan.means)]
+    sums = np.zeros(len(plan.means))
     with _runtime_errors(), np.errstate(all="ignore"):
         for start in range(0, len(examples), size):
             batch = examples.take(np.arange(start, min(start + size, len(examples))))
-            losses, output = session.run([LOSS, OUTPUT], weights | batch)
+            losses, output, *means = session.run(wanted, weights | batch)
             metrics.add(losses, output, batch.get(Y))
-        return metrics.scored()
+            sums += np.array(means) * len(losses)
+        scored, count = metrics.scored(), float(len(examples))
+    others = {
+        name: (total / count, count) for name, total in zip(plan.means, sums.tolist(), strict=True)
+    }
+    return replace(scored, scores=scored.scores | others)
 
 
 class _Stepper:

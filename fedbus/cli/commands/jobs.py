@@ -63,7 +63,7 @@ def submit(
                 brief = Brief.decode(await fetch_brief(client, earlier))
                 submission = warm_start(submission, brief, weights)
             progress.note(submission.describe())
-            if advice := unnamed_data(job):
+            if advice := unnamed_data(submission.brief.job):
                 progress.note(advice)
             return await client.submit(submission.brief, submission.weights)
 

@@ -48,8 +48,16 @@ def _clip(node: Node, x: Edge, _: Edge) -> Edge:
 
 SLOPES: dict[str, Slope] = {
     "Abs": lambda _, x, y: op("Sign", x),
+    "Acos": lambda _, x, y: op("Div", -1, op("Sqrt", 1 - x * x)),
+    "Acosh": lambda _, x, y: op("Reciprocal", op("Sqrt", x * x - 1)),
+    "Asin": lambda _, x, y: op("Reciprocal", op("Sqrt", 1 - x * x)),
+    "Asinh": lambda _, x, y: op("Reciprocal", op("Sqrt", x * x + 1)),
+    "Atan": lambda _, x, y: op("Reciprocal", x * x + 1),
+    "Atanh": lambda _, x, y: op("Reciprocal", 1 - x * x),
+    "Celu": lambda node, x, y: _leaky(x, y / node.get("alpha", 1.0) + 1),
     "Clip": _clip,
     "Cos": lambda _, x, y: -op("Sin", x),
+    "Cosh": lambda _, x, y: op("Sinh", x),
     "Elu": lambda node, x, y: _leaky(x, y + node.get("alpha", 1.0)),
     "Erf": lambda _, x, y: op("Exp", -(x * x)) * (2 / math.sqrt(math.pi)),
     "Exp": lambda _, x, y: y,
@@ -64,12 +72,16 @@ SLOPES: dict[str, Slope] = {
     "Reciprocal": lambda _, x, y: -(y * y),
     "Relu": lambda _, x, y: _above(y, 0),
     "Selu": _selu,
+    "Shrink": lambda node, x, y: _above(op("Abs", x), node.get("lambd", 0.5)),
     "Sigmoid": lambda _, x, y: y * (1 - y),
     "Sin": lambda _, x, y: op("Cos", x),
+    "Sinh": lambda _, x, y: op("Cosh", x),
     "Softplus": lambda _, x, y: op("Sigmoid", x),
     "Softsign": lambda _, x, y: (1 - op("Abs", y)) * (1 - op("Abs", y)),
     "Sqrt": lambda _, x, y: op("Div", 0.5, y),
+    "Tan": lambda _, x, y: y * y + 1,
     "Tanh": lambda _, x, y: 1 - y * y,
+    "ThresholdedRelu": lambda node, x, y: _above(x, node.get("alpha", 1.0)),
 }
 
 
@@ -94,6 +106,10 @@ def add(node: Node, dy: Edge) -> Gradients:
     return _to_inputs(node, *[dy] * len(node.inputs))
 
 
+def mean(node: Node, dy: Edge) -> Gradients:
+    return add(node, dy * (1 / len(node.inputs)))
+
+
 def subtract(node: Node, dy: Edge) -> Gradients:
     return _to_inputs(node, dy, -dy)
 
@@ -110,7 +126,9 @@ def divide(node: Node, dy: Edge) -> Gradients:
 
 def power(node: Node, dy: Edge) -> Gradients:
     x, exponent = node.inputs[0], node.inputs[1].cast()
-    return [unbroadcast(dy * exponent * op("Pow", x, exponent - 1), x, node.outputs[0].shape)]
+    logarithm = op("Log", op("Where", op("Equal", x, 0), 1, x))  # 0 to any power stays 0
+    dx = dy * exponent * op("Pow", x, exponent - 1)
+    return _to_inputs(node, dx, dy * node.outputs[0] * logarithm)
 
 
 def extreme(node: Node, dy: Edge) -> Gradients:

@@ -23,6 +23,22 @@ def transpose(node: Node, dy: Edge) -> Gradients:
     return [dy.transpose(*np.argsort(order).tolist())]
 
 
+def triangle(node: Node, dy: Edge) -> Gradients:
+    return [node.rerun(dy, *node.inputs[1:])]
+
+
+def shuffle(node: Node, dy: Edge) -> Gradients:
+    """DepthToSpace and SpaceToDepth undo each other, with the channels in the same order."""
+    size = node.get("blocksize")
+    if node.op == "SpaceToDepth":
+        return [op("DepthToSpace", dy, blocksize=size)]
+    dx = op("SpaceToDepth", dy, blocksize=size)
+    if node.get("mode") != "CRD":
+        return [dx]
+    [channels] = fixed(node.inputs[0], [1])
+    return [op("Gather", dx, np.arange(channels).reshape(size * size, -1).T.ravel(), axis=1)]
+
+
 def expand(node: Node, dy: Edge) -> Gradients:
     return [unbroadcast(dy, node.inputs[0], node.outputs[0].shape)]
 

@@ -60,6 +60,21 @@ def reduce(node: Node, dy: Edge) -> Gradients:
         return [hits * (dy / hits.sum(axes, keep=True))]
     if node.op == "ReduceL2":
         return [x * (dy / op("Max", y, 1e-30))]
+    if node.op == "ReduceL1":
+        return [op("Sign", x) * dy]
+    if node.op == "ReduceLogSumExp":
+        return [op("Exp", x - y) * dy]
+    if node.op == "ReduceProd":  # by each factor, the product of the others
+        zero = op("Equal", x, 0).cast()
+        alone = op("Equal", zero.sum(axes, keep=True), zero).cast()
+        return [op("ReduceProd", x + zero, axes) / (x + zero) * alone * dy]
+    if node.op == "ReduceLogSum":
+        return [op("Expand", dy * op("Exp", -y), shape_of(x))]
     if node.op == "ReduceSumSquare":
         return [x * (dy * 2)]
     return [op("Expand", dy if node.op == "ReduceSum" else dy / size_of(x, axes), shape_of(x))]
+
+
+def cumulative_sum(node: Node, dy: Edge) -> Gradients:
+    exclusive, reverse = node.get("exclusive", 0), 1 - node.get("reverse", 0)
+    return [op("CumSum", dy, node.inputs[1], exclusive=exclusive, reverse=reverse)]

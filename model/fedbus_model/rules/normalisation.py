@@ -71,3 +71,11 @@ def instance_norm(node: Node, dy: Edge) -> Gradients:
     channels = Channels(x)
     z, dx = _standardise(node, 2, dy * scale.reshape(-1, *[1] * (x.rank - 2)))
     return [reshape_like(dx, x), channels.sum(dy * z), channels.sum(dy)]
+
+
+def lp_norm(node: Node, dy: Edge) -> Gradients:
+    x, y, axes = node.inputs[0], node.outputs[0], [node.get("axis", -1)]
+    is_l1 = node.get("p", 2) == 1
+    norm = op("ReduceL1" if is_l1 else "ReduceL2", x, axes)
+    along = (op("Sign", x) if is_l1 else y) * (dy * y).sum(axes, keep=True)
+    return [(dy - along) / op("Max", norm, 1e-30)]

@@ -13,6 +13,7 @@ from fedbus_model.rules import (
     normalisation,
     pooling,
     recurrent,
+    scattering,
 )
 from fedbus_model.rules.shapes import Gradients
 
@@ -59,6 +60,10 @@ GROUPS: dict[str, dict[str, GradientRule]] = {
             every_output=True,
         ),
         "Dropout": GradientRule(elementwise.identity, 1, "Drops in training only."),
+        **_each(
+            "RandomNormalLike RandomUniformLike",
+            GradientRule(elementwise.identity, 0, "Follows the job's seed in training."),
+        ),
     },
     "Normalisation": {
         "BatchNormalization": GradientRule(
@@ -70,6 +75,7 @@ GROUPS: dict[str, dict[str, GradientRule]] = {
             normalisation.instance_norm, note="GroupNorm exports as this."
         ),
         "LayerNormalization": GradientRule(normalisation.layer_norm),
+        "LpNormalization": GradientRule(normalisation.lp_norm),
         "Softmax": GradientRule(normalisation.softmax),
         "LogSoftmax": GradientRule(normalisation.log_softmax),
     },
@@ -78,7 +84,10 @@ GROUPS: dict[str, dict[str, GradientRule]] = {
         "AveragePool": GradientRule(pooling.average_pool, note=_FIXED),
         **_each("GlobalAveragePool GlobalMaxPool", GradientRule(linear.reduce)),
         **_each("ReduceSum ReduceMean ReduceMax ReduceMin", GradientRule(linear.reduce, 1)),
-        **_each("ReduceL2 ReduceSumSquare", GradientRule(linear.reduce, 1)),
+        **_each("ReduceL1 ReduceL2 ReduceSumSquare ReduceProd", GradientRule(linear.reduce, 1)),
+        **_each("ReduceLogSum ReduceLogSumExp", GradientRule(linear.reduce, 1)),
+        "CumSum": GradientRule(linear.cumulative_sum, 1),
+        "TopK": GradientRule(scattering.top_k, 1, every_output=True),
     },
     "Activations": {
         **dict.fromkeys(elementwise.SLOPES, GradientRule(elementwise.activation, 1)),
@@ -90,7 +99,8 @@ GROUPS: dict[str, dict[str, GradientRule]] = {
         "Mul": GradientRule(elementwise.multiply),
         "Div": GradientRule(elementwise.divide),
         "Neg": GradientRule(elementwise.negate),
-        "Pow": GradientRule(elementwise.power, note="The exponent does not train."),
+        "Pow": GradientRule(elementwise.power),
+        "Mean": GradientRule(elementwise.mean),
         **_each("Max Min", GradientRule(elementwise.extreme)),
         "Where": GradientRule(elementwise.where),
     },
@@ -104,6 +114,13 @@ GROUPS: dict[str, dict[str, GradientRule]] = {
         "Slice": GradientRule(layout.slice_, 1),
         "Gather": GradientRule(layout.gather, 1, "An embedding exports as this."),
         **_each("GatherElements GatherND Tile", GradientRule(layout.pick, 1)),
+        "ArrayFeatureExtractor": GradientRule(layout.pick, 1),
+        **_each(
+            "ScatterElements ScatterND",
+            GradientRule(scattering.scatter, note="Replacing or adding, as in `x[:, 0] = y`."),
+        ),
+        **_each("DepthToSpace SpaceToDepth", GradientRule(layout.shuffle)),
+        "Trilu": GradientRule(layout.triangle, 1),
         "Pad": GradientRule(layout.pad, 1),
         "Resize": GradientRule(layout.resize, 1, "Nearest and linear, of axes with a fixed size."),
     },
