@@ -14,20 +14,15 @@ from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.machine import stored
 from fedbus_core.onnx.protobuf import check_self_contained, field_head
-from fedbus_core.protocol import control, device, operator, transfer, wire
+from fedbus_core.protocol import wire
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors import sketch
 from fedbus_core.tensors.update_codec import Malformed
 from fedbus_core.tensors.weights import Manifest
 from fedbus_model.networks import mlp
+from tests.core.protocol.examples import EXAMPLES, TYPES
 from tests.damage import VALUES, damaged, memory_cap, with_wrong_value
 
-TYPES = {
-    kind.type: kind
-    for module in (control, device, operator, transfer)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, wire.Message) and hasattr(kind, "type")
-}
 WEIGHTS = {"w": np.linspace(-1, 1, 200, dtype=np.float32), "steps": np.array([3])}
 MANIFEST = Manifest.of(WEIGHTS)
 BRIEF = Brief(job=Job(rounds=1, model={"file": "w.npz"}), manifest=MANIFEST)
@@ -35,22 +30,27 @@ SKETCH = sketch.draw(MANIFEST, "int8", MANIFEST.pack(WEIGHTS))
 many = settings(max_examples=100)
 
 
-@st.composite
-def messages(draw):
-    name = draw(st.sampled_from(sorted(TYPES)))
-    fields = draw(st.dictionaries(st.sampled_from(list(TYPES[name].model_fields) or "x"), VALUES))
-    return wire.pack({"v": wire.VERSION, "type": name, **fields})
-
-
-@many
-@given(messages() | VALUES.map(msgpack.packb) | damaged(b'{"v":1,"type":"pull","job":"a"}'))
-def test_payload_is_dropped_or_is_a_message_that_can_be_sent_on(payload):
+def assert_dropped_or_can_be_sent_on(payload):
     try:
         message = wire.decode(payload, TYPES)
     except wire.Dropped as reason:
         assert str(reason) in ("malformed", "other_version", "unexpected")
     else:
         assert wire.decode(message.encode(), TYPES) == message
+
+
+@pytest.mark.parametrize("name", TYPES)
+@given(data=st.data())
+def test_spoilt_message_is_dropped_or_can_be_sent_on(name, data):
+    good = {"v": TYPES[name].v, "type": name} | EXAMPLES[name]
+    spoilt = with_wrong_value(good).map(wire.pack) | damaged(TYPES[name](**good).encode())
+    assert_dropped_or_can_be_sent_on(data.draw(spoilt))
+
+
+@many
+@given(VALUES.map(msgpack.packb))
+def test_any_value_is_dropped_or_can_be_sent_on(payload):
+    assert_dropped_or_can_be_sent_on(payload)
 
 
 PAST_LIMITS = {
