@@ -1,5 +1,7 @@
 """Short ways to write voters, ballots, records and votes in a table."""
 
+import json
+
 from fedbus_core.blob import Blob
 from fedbus_core.consensus.record import Record, VoterId
 from fedbus_core.consensus.vote import NO_BALLOT, Ballot, Vote
@@ -50,7 +52,7 @@ def report(**fields):
 def state(attempt, committed=None, proposal=None, *, servers="ab", **step):
     """What the leader says. With a proposal it has a step, whose primary is the first server."""
     step |= {"servers": {}, "primary": servers[0], "voters": (), "proposal": proposal}
-    return State(
+    said = State(
         phase="idle",
         round=0,
         leader="leader",
@@ -65,6 +67,7 @@ def state(attempt, committed=None, proposal=None, *, servers="ab", **step):
         step=Step(**step) if proposal else None,
         committed=committed,
     )
+    return State(**json.loads(said.encode()))  # as a receiver has it, sharing no objects
 
 
 # A committed record, two rival proposals for its child, and a child of one of those.

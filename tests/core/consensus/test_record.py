@@ -1,8 +1,9 @@
+import msgpack
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from fedbus_core.blob import Blob
-from fedbus_core.consensus.record import VoterId
+from fedbus_core.consensus.record import Record, VoterId
 from fedbus_core.protocol.topics import Peer
 from tests.core.consensus.records import BASE, BLUE, LATER, RED, job, record, voters
 
@@ -54,7 +55,8 @@ def test_a_record_supersedes_the_earlier_ones_of_its_own_fleet(new, old, superse
 
 def test_a_record_follows_its_parent_alone():
     chain = [None, record("before"), BASE, RED, LATER]
-    for at, child in enumerate(chain[1:]):
+    for at, sent in enumerate(chain[1:]):
+        child = Record.model_validate(msgpack.unpackb(msgpack.packb(sent.model_dump())))
         assert [other for other in chain if child.follows(other)] == [chain[at]]
 
 

@@ -22,10 +22,17 @@ PINNED = {
 WATCHED = (
     "v type job phase round digest waiting warnings leader devices_online servers coordinators"
 )
+IGNORED = {"announcement": {"seconds"}}  # optional then, and no longer sent or read
 
 
 def plain(payload):
     return json.loads(payload) if payload.startswith(b"{") else msgpack.unpackb(payload)
+
+
+def pinned_fields(name):
+    fields = plain(PINNED[name])
+    kept = WATCHED.split() if name == "state" else fields.keys() - IGNORED.get(name, set())
+    return {key: fields[key] for key in kept}
 
 
 def known_part(found, known):
@@ -68,13 +75,11 @@ def test_a_chunk_made_without_copies_is_the_same_message():
 
 @pytest.mark.parametrize("name", sorted(PINNED.keys() - {"state"}))
 def test_the_first_releases_bytes_decode_to_the_same_values(name):
-    assert_has(wire.decode(PINNED[name], TYPES).encode(), plain(PINNED[name]))
+    assert_has(wire.decode(PINNED[name], TYPES).encode(), pinned_fields(name))
 
 
 @pytest.mark.parametrize("name", PINNED)
 def test_a_reader_of_the_first_release_finds_all_that_it_knows(name):
-    payload, fields = example(name).encode(), plain(PINNED[name])
+    payload = example(name).encode()
     assert payload.startswith(b"{") == PINNED[name].startswith(b"{")
-    assert_has(
-        payload, {key: fields[key] for key in WATCHED.split()} if name == "state" else fields
-    )
+    assert_has(payload, pinned_fields(name))

@@ -12,7 +12,7 @@ from fedbus_core.job_state import Budget
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.screening import UNSCALED
 from fedbus_core.settings.aggregate import AggregateSettings
-from fedbus_core.settings.compression import CompressionSettings
+from fedbus_core.settings.job import Job
 from fedbus_core.settings.privacy import PrivacySettings
 from fedbus_core.tensors.update_codec import UpdateCodec
 from fedbus_core.tensors.weights import Manifest
@@ -20,6 +20,7 @@ from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
 from fedbus_fl_server.aggregation.fedavg import FedAvg, Groups
 from fedbus_fl_server.aggregation.median import GeometricMedian
 from fedbus_fl_server.aggregation.privacy import PrivateMean
+from fedbus_fl_server.aggregation.scores import ScoreSums
 from fedbus_fl_server.aggregation.staleness import StaleUpdateBuffer
 from fedbus_fl_server.aggregation.update_sum import UpdateSum
 
@@ -32,14 +33,15 @@ PLAIN = AggregateSettings()
 def update(device, delta, examples=1, *, staleness=0, scales=UNSCALED, manifest=MANIFEST, **told):
     delta = np.asarray(delta, "<f4")
     data = delta.tobytes()
-    true = {"update": Blob.of(data), "examples": int(examples)}
-    told = true | told if "norms" in told else true | {"norms": manifest.norms(delta)} | told
-    announcement = Announcement(job="job", round=1, **told)
+    told.setdefault("update", Blob.of(data))
+    told.setdefault("norms", manifest.norms(delta))
+    announcement = Announcement(job="job", round=1, examples=int(examples), **told)
     return Contribution(f"d{device}", announcement, staleness, scales, None), data
 
 
 def new_sum(aggregator, manifest=MANIFEST):
-    return UpdateSum(manifest, UpdateCodec(manifest, CompressionSettings()), aggregator)
+    job = Job(rounds=1, model={"file": "w.npz"})
+    return UpdateSum(manifest, UpdateCodec(manifest, job.compression), aggregator, ScoreSums(job))
 
 
 def combine(aggregator, updates, servers=1, manifest=MANIFEST):
@@ -147,15 +149,18 @@ def test_the_private_means_noise_is_normal_with_the_stated_spread():
 
 
 def test_without_late_updates_the_buffer_is_fedavg():
-    found, _ = combine(StaleUpdateBuffer(PLAIN, None), usual(), servers=2)
+    found, _ = combine(StaleUpdateBuffer(PLAIN, None, 100), usual(), servers=2)
     assert found == pytest.approx(np.average(DELTAS, axis=0, weights=EXAMPLES))
 
 
-def test_the_buffer_gives_out_a_late_update_at_a_rate_that_falls_with_its_staleness():
+# An update of 30 examples that took 4 rounds has a weight of 120. Each round gives out a quarter
+# of what is left, or an equal share of it if the job ends sooner.
+@pytest.mark.parametrize(
+    ("rounds", "weights"), [(100, [30, 22.5, 16.875]), (5, [30, 22.5, 22.5]), (2, [60, 60])]
+)
+def test_the_buffer_spreads_a_late_update_over_the_next_rounds(rounds, weights):
     fresh, late, state = DELTAS[0], DELTAS[1], None
-    for round in range(5):
+    for round, weight in enumerate(weights):
         updates = [update(0, fresh, 10), *([] if round else [update(1, late, 30, staleness=3)])]
-        found, state = combine(StaleUpdateBuffer(PLAIN, state), updates)
-        # These weights add up to 4 times its 30 examples: one round's worth for each that it took.
-        weights = [10, 30 * 0.75**round]
-        assert found == pytest.approx(np.average([fresh, late], axis=0, weights=weights))
+        found, state = combine(StaleUpdateBuffer(PLAIN, state, rounds - round), updates)
+        assert found == pytest.approx(np.average([fresh, late], axis=0, weights=[10, weight]))

@@ -6,8 +6,8 @@ from fedbus_core.settings.privacy import PrivacySettings
 from fedbus_fl_server.aggregation import privacy
 
 
-def opening(wanted, connected):
-    return OpenRound.model_construct(wanted=wanted, connected=connected)
+def opening(sampled, connected):
+    return OpenRound.model_construct(sampled=sampled, connected=connected)
 
 
 def delta_by_integration(epsilon, participations, noise):
@@ -29,19 +29,19 @@ def test_a_device_that_never_counted_has_spent_nothing():
 
 
 @pytest.mark.parametrize(
-    ("stated", "wanted", "participations"),
+    ("stated", "sampled", "participations"),
     [(None, 100, 30), (None, 10, 3), (None, 11, 4), (7, 10, 7)],
 )
-def test_the_budget_is_spent_by_a_devices_share_of_the_rounds(stated, wanted, participations):
+def test_the_budget_is_spent_by_a_devices_share_of_the_rounds(stated, sampled, participations):
     settings = PrivacySettings(epsilon=2, clip=1, participations=stated)
-    budget = privacy.budget_for(opening(wanted, 100), None, settings, rounds=30)
-    assert (budget.participations, budget.divisor) == (participations, wanted)
+    budget = privacy.budget_for(opening(sampled, 100), None, settings, rounds=30)
+    assert (budget.participations, budget.divisor) == (participations, sampled)
     assert delta_by_integration(2, participations, budget.noise) == pytest.approx(1e-5, rel=1e-3)
 
 
-@pytest.mark.parametrize(("wanted", "divisor"), [(5, 10), (50, 50)])
-def test_later_rounds_keep_the_noise_and_never_lower_the_divisor(wanted, divisor):
+@pytest.mark.parametrize(("sampled", "divisor"), [(5, 10), (50, 50)])
+def test_later_rounds_keep_the_noise_and_never_lower_the_divisor(sampled, divisor):
     settings = PrivacySettings(epsilon=2, clip=1)
     first = privacy.budget_for(opening(10, 100), None, settings, rounds=30)
-    later = privacy.budget_for(opening(wanted, 500), first, settings, rounds=30)
+    later = privacy.budget_for(opening(sampled, 500), first, settings, rounds=30)
     assert later == first.model_copy(update={"divisor": divisor})

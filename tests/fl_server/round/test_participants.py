@@ -6,8 +6,8 @@ from fedbus_fl_server.round.participants import Participants, Stage
 
 ANNOUNCEMENT = Announcement(job="job", round=1)
 EVENTS = {
-    "decline": Participants.pass_over,
-    "request": Participants.admit,
+    "decline": lambda all, one: all.pass_over(one, "busy"),
+    "request": lambda all, one: all.admit(one, 0.0),
     "hold": lambda all, one: all.hold(one, ANNOUNCEMENT),
     "upload": lambda all, one: all.upload(one, ANNOUNCEMENT, UNSCALED),
     "add": lambda all, one: all.add(one, UNSCALED),
@@ -25,7 +25,7 @@ EVENTS = {
 def after(story):
     participants = Participants()
     participants.reopen()
-    device = participants.invite("d", 0.0)
+    device = participants.invite("d", 0.0, awaited=True)
     for event in story.split():
         EVENTS[event](participants, device)
     return participants
@@ -36,6 +36,7 @@ def after(story):
     [
         ("", Stage.INVITED, 0, 0),
         ("decline", Stage.PASSED, 0, 0),
+        ("close request", Stage.PASSED, 0, 0),
         ("decline request", Stage.WORKING, 1, 1),
         ("decline close request", Stage.PASSED, 0, 0),
         ("request request", Stage.WORKING, 1, 1),
@@ -64,8 +65,8 @@ def test_a_device_has_one_stage_and_the_counts_follow_it(story, stage, requests,
     assert participants.admitted() == ["d"] * requests
 
 
-@pytest.mark.parametrize("story", ["close", "reopen", "decline reopen"])
-def test_a_device_that_was_not_admitted_is_forgotten(story):
+@pytest.mark.parametrize("story", ["close reopen", "reopen", "decline reopen"])
+def test_a_device_that_was_not_admitted_is_forgotten_in_a_new_attempt(story):
     participants = after(story)
     assert participants.get("d") is None and not any(participants.counts())
 
