@@ -92,10 +92,12 @@ def test_a_device_whose_messages_are_mangled_stops_nobody(seed):
                 fleet.world.publish(None, Publish(topic, msgpack.packb(mangle(fields, random))))
 
     fleet.world.observers.append(meddle)
-    settings = [{}, {"compression": {"upload": "topk", "download": "int8"}}][seed % 2]
+    compression = {"upload": "topk", "topk_share": 1, "download": "int8"}  # loses nothing here
+    settings = {"compression": compression} if seed % 2 else {}
     history = fleet.run(4, job=settings, max_staleness=seed % 3)
     assert [line["outcome"] for line in history] == ["committed"] * 4
-    assert 0 < fleet.weights()["w"].max() < 12
+    assert all(line["faults"].keys() <= {"d0"} for line in history)
+    assert fleet.weights()["w"] == pytest.approx([4] * 4)  # every update adds one
 
 
 def test_unknown_fields_are_ignored():
