@@ -6,6 +6,7 @@ So a committed model shows exactly which updates counted and how often, and what
 
 import json
 import math
+from collections import defaultdict
 
 import numpy as np
 
@@ -38,6 +39,14 @@ def examples(device):
     return 10 + 7 * device
 
 
+def voter_with(disk, record):
+    """The voter whose state folder this is, if it has stored the record."""
+    for name, data in disk.files.items():
+        if name.startswith(("checkpoint-", "vote")) and f'"id":"{record["id"]}"'.encode() in data:
+            return json.loads(unframe(name, data))["voter"]
+    return None
+
+
 class Referee:
     def __init__(self, fleet, size):
         self.fleet = fleet
@@ -46,8 +55,10 @@ class Referee:
         self.records = {}  # committed, by serial
         self.models = {}  # committed, by digest
         self.lines = {}
+        self.proposed_voters = defaultdict(set)  # of every step so far, by its record's serial
         self.noisy = False  # under privacy, only the ledger shows who counted
         self._counted = set()
+        self._disks = {}  # of all who have spoken, in order. One may have been replaced since.
         self._servers = {}  # in each ballot's last step
         fleet.train = self.train
         fleet.world.observers.append(self._observe)
@@ -60,6 +71,7 @@ class Referee:
         return Result(weights, examples(number(task.device)))
 
     def _observe(self, process, topic, payload):
+        self._disks[process.disk] = None
         if topic != TOPICS.state:
             return
         state = json.loads(payload)
@@ -68,31 +80,54 @@ class Referee:
             self.committed(record, self._servers.get(ballot, 1))
         if "step" in state:
             self._servers[ballot] = len(state["step"]["servers"])
+            serial = record["serial"] + 1 if record else 0
+            self.proposed_voters[serial].add(frozenset(state["step"]["voters"]))
 
     def committed(self, record, servers):
         serial, job = record["serial"], record["job"]
         if serial == 0 and 0 in self.records and self.records[0]["id"] != record["id"]:
-            founders = [s.disk for s in self.fleet.servers if self._holds(s.disk, record)]
-            if not any(self._holds(disk, self.records[0]) for disk in founders):
+            if set(self.copies(record)).isdisjoint(self.copies(self.records[0])):
                 raise FoundedTwice
         if serial in self.records:
             require(self.records[serial]["id"] == record["id"], f"two records at serial {serial}")
             return
         self.records[serial] = record
         name = job["weights"]["digest"]
-        disks = [s.disk for s in self.fleet.servers if self._holds(s.disk, record)]
+        disks = self.copies(record)
         require(len(disks) >= min(2, servers), f"record {serial} is on {len(disks)} disks")
+        stored = {voter for disk in self._disks if (voter := voter_with(disk, record))}
+        for which, of in (("old", self.records.get(serial - 1)), ("new", record)):
+            enough = not of or len(stored.intersection(of["voters"])) > len(of["voters"]) / 2
+            require(enough, f"record {serial} lacks a majority of its {which} voters")
         self.models[name] = np.frombuffer(disks[0].files[f"blob-{name}"], np.float32)
         if job["line"]:
             line = json.loads(job["line"])
             require(self.lines.setdefault(line["round"], line) == line, "a round has two outcomes")
 
-    def _holds(self, disk, record):
+    def copies(self, record):
+        """The disks that hold the record and its model."""
         model = record["job"]["weights"]["digest"]
-        if digest(disk.files.get(f"blob-{model}", b"")) != model:
-            return False
-        files = [unframe(n, data) for n, data in disk.files.items() if n.startswith("checkpoint-")]
-        return any(f'"id":"{record["id"]}"'.encode() in content for content in files)
+        whole = [d for d in self._disks if digest(d.files.get(f"blob-{model}", b"")) == model]
+        return [disk for disk in whole if voter_with(disk, record)]
+
+    def check_ending(self, rounds, patience):
+        """Once the faults stop, the job finishes and everybody gets its model."""
+        fleet, world = self.fleet, self.fleet.world
+
+        def at_rest():
+            if not all(process.alive for process in world.processes.values()):
+                return False
+            agents = [device.machine.installer.release for device in fleet.devices]
+            servers = [s.machine.replica.has(fleet.state.committed) for s in fleet.servers]
+            return all(servers) and all(r and r.weights == fleet.job.weights for r in agents)
+
+        done = world.run(patience, lambda: fleet.state.phase == "finished" and fleet.state.settled)
+        require(done, f"the job did not finish; waiting for {fleet.state.waiting}")
+        require(world.run(patience, at_rest), "not every server and device got the final model")
+        committed = sum(line["outcome"] == "committed" for line in self.check_history())
+        require(committed == rounds or "budget" in fleet.job.notice, "wrong number of rounds")
+        self.check_nobody_trained_twice()
+        self.check_copies()
 
     def check_history(self):
         history = self.fleet.history()

@@ -38,3 +38,26 @@ def adoption(patch):
         return unfinished(committed, [vote for vote in votes if vote.accepted == vote.promised])
 
     patch(quorum, "unfinished", own_only)
+
+
+def highest_proposal(patch):
+    """A new leader proposes again the proposal of the lowest ballot."""
+    unfinished = quorum.unfinished
+
+    def lowest(committed, votes):
+        holders = [vote for vote in votes if unfinished(committed, [vote])]
+        return min(holders, key=lambda vote: vote.accepted).proposal if holders else None
+
+    patch(quorum, "unfinished", lowest)
+
+
+def new_voters(patch):
+    """The old voters commit a record, whether or not the new ones have stored it."""
+    agreed = quorum.agreed
+    patch(quorum, "agreed", lambda old, new, holders: agreed(old, old or new, holders))
+
+
+def old_voters(patch):
+    """The new voters commit a record, whether or not the old ones have stored it."""
+    agreed = quorum.agreed
+    patch(quorum, "agreed", lambda old, new, holders: agreed(None, new, holders))

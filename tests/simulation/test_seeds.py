@@ -1,16 +1,19 @@
 """Random schedules of faults. Replay one with `python -m tests.simulation SEED`."""
 
+import itertools
 import re
 from functools import partial
 
 import pytest
 
 from tests.simulation import sabotage
-from tests.simulation.referee import Broken
-from tests.simulation.schedule import play
+from tests.simulation.agreement import changing_voters, competing_proposals
+from tests.simulation.referee import Broken, require
+from tests.simulation.schedule import SCHEDULES, play
+from tests.simulation.world import World
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(320))
 def test_the_promises_hold(seed):
     play(seed)  # the referee raises if one does not
 
@@ -21,23 +24,38 @@ def test_a_seed_replays_the_same_story():
     assert first == second != []
 
 
-def findings():
-    for seed in range(1, 3000, 5):
+def findings(schedule, monkeypatch):
+    """A broken fleet may argue without end, so each seed gets only so many messages."""
+    publish = World.publish
+
+    def within_reason(*message):
+        require(next(published) < 2000, "too many messages")
+        publish(*message)
+
+    monkeypatch.setattr(World, "publish", within_reason)
+    for seed in range(SCHEDULES.index(schedule), 4000, len(SCHEDULES)):
+        published = itertools.count()
         try:
-            play(seed, patience=3)
+            play(seed, patience=10)
         except Broken as broken:
             yield str(broken)
 
 
+FORK = "two records|not committed"
+
+
 @pytest.mark.parametrize(
-    ("rule", "finding"),
+    ("rule", "schedule", "finding"),
     [
-        (sabotage.fencing, "two records|not committed"),
-        (sabotage.majority, "two records|not committed"),
-        (sabotage.adoption, "two records|not committed"),
-        (sabotage.once_only, "counted twice"),
+        (sabotage.fencing, competing_proposals, FORK),
+        (sabotage.majority, competing_proposals, "lacks a majority"),
+        (sabotage.adoption, competing_proposals, FORK),
+        (sabotage.highest_proposal, competing_proposals, FORK),
+        (sabotage.new_voters, changing_voters, "majority of its new voters"),
+        (sabotage.old_voters, changing_voters, "majority of its old voters"),
+        (sabotage.once_only, changing_voters, "counted twice"),
     ],
 )
-def test_the_simulator_catches_a_broken_rule(monkeypatch, rule, finding):
+def test_the_simulator_catches_a_broken_rule(monkeypatch, rule, schedule, finding):
     rule(partial(monkeypatch.setattr, raising=False))
-    assert any(re.search(finding, found) for found in findings())
+    assert any(re.search(finding, found) for found in findings(schedule, monkeypatch))
