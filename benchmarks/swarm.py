@@ -17,13 +17,13 @@ from fedbus_broker.local.child_process import allow_many_files
 from fedbus_broker.shell.process_tuning import prepare_process
 from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
-from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_edge_client.training.loading import load_trainer
 
 
 async def main(trainer, first, end, state=None):
     link, own, workers = (
         ConnectionOptions(os.environ["FEDBUS_BROKER"]),
-        CustomTrainer.load(trainer),
+        load_trainer(trainer),
         Workers(1),
     )
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 0)

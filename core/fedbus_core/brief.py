@@ -50,6 +50,7 @@ class Brief(Value):
     job: Job
     manifest: Manifest
     plan: Plan | None = None  # None where the job starts from bare weights
+    train_keys: tuple[str, ...] = ()  # those of [train] that the job file has, and are no defaults
 
     @model_validator(mode="after")
     def _privacy_covers_all(self) -> Self:

@@ -21,6 +21,7 @@ class Task:
     config: Mapping[str, Any]  # the job's [train] keys, with those under [train.extra]
     seed: int = 0  # follows from the job's seed, the round and the device
     data_settings: DataSettings = field(default_factory=DataSettings)  # for `fedbus.load_data`
+    state: Path | None = None  # a folder for what the user's trainer keeps on this device
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,10 @@ def _shared(
 
 Json = Annotated[bool, option("--json", None, "Print JSON lines, and nothing else.")]
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")]
-Trainer = Annotated[str | None, option("--trainer", "FILE.py:NAME", "Your own training function.")]
+Trainer = Annotated[
+    str | None,
+    option("--trainer", "FILE.py:NAME", "Your own training function, or a Flower client."),
+]
 Embedded = Annotated[
     bool, option("--embedded", None, "Use the embedded broker, even where Mosquitto is installed.")
 ]

@@ -14,7 +14,8 @@ from fedbus_core.metrics.scored import Scored
 from fedbus_core.task import Task
 from fedbus_edge_client.data.source import CachedSource
 from fedbus_edge_client.kinds.evaluation import checked
-from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_edge_client.training.flower_trainer import FlowerTrainer
+from fedbus_edge_client.training.loading import OwnTrainer
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples
 
 ALL = math.nextafter(1, 0)  # the largest share that can be held out
@@ -25,11 +26,13 @@ log = structlog.get_logger()
 class Evaluator:
     """Scores a model on the test file, with `trainer`'s `evaluate` or else the built-in metrics."""
 
-    def __init__(self, test: Path, trainer: CustomTrainer | None = None) -> None:
+    def __init__(self, test: Path, trainer: OwnTrainer | None = None) -> None:
         self._test, self._trainer = test.expanduser().absolute(), trainer
         self._source = CachedSource()
         if not os.path.exists(self._test):
             raise FedbusError(f"There is no {test}. Give --test a file that exists.")
+        if isinstance(trainer, FlowerTrainer):
+            raise FedbusError("A Flower client scores only its own data. Leave out --test.")
         if trainer and trainer.evaluate_function is None:
             raise FedbusError(
                 "--test needs a function `evaluate(weights, task)` beside your trainer. It finds "

@@ -53,7 +53,9 @@ def prepare(job: Job, folder: Path) -> Submission:
                 "and load them in your trainer."
             )
         manifest = Manifest.of(weights, _marked(job.model.statistics, list(weights)))
-        return Submission(Brief(job=job, manifest=manifest), manifest.pack(weights))
+        train_keys = tuple(sorted(job.train.model_fields_set))
+        brief = Brief(job=job, manifest=manifest, train_keys=train_keys)
+        return Submission(brief, manifest.pack(weights))
 
     if job.model.statistics:
         raise FedbusError(

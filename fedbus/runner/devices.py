@@ -19,9 +19,13 @@ class Devices:
     """Connects an agent for each device of a run, and stops them all when the block ends."""
 
     def __init__(
-        self, connection: ConnectionOptions, data: Mapping[str, Path | None], trainers: Trainers
+        self,
+        connection: ConnectionOptions,
+        data: Mapping[str, Path | None],
+        trainers: Trainers,
+        states: Path,
     ) -> None:
-        self.trainers = {id: trainers.for_device() for id in data}
+        self.trainers = trainers.for_devices(list(data), states)
         self._connection, self._data = connection, data
         self._workers = Workers(1 if trainers.is_function else None)
         self._shells: list[Shell] = []

@@ -65,7 +65,8 @@ def run(
     """Train a job on this machine, as `fedbus run` does, and return its result.
 
     `job` is a job file, or a mapping with its tables and keys. `trainer` is "FILE.py:NAME", or a
-    function, which is called for one device at a time and may have an `evaluate` beside it.
+    function or a Flower `client_fn`, which is called for one device at a time. A function may have
+    an `evaluate` beside it.
     `connection` takes the shared options, such as `fleet`, `user` and `ca`. Nothing is printed
     without `log_level` or `watcher`, and nothing is written without `out`.
     """
@@ -111,7 +112,7 @@ def run(
         local_evaluator = (
             _in_turn(evaluator, trainers) if evaluator and trainers.is_function else None
         )
-        fleet = Devices(options, shares, trainers)
+        fleet = Devices(options, shares, trainers, scratch / "trainers")
         watcher.start(len(shares), servers, place, submission.describe())
         session = Session(options, daemons, fleet, submission, watcher, local_evaluator)
         return conclude(submission.brief, *run_on_own_loop(session.run()), paths)

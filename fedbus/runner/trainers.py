@@ -1,9 +1,10 @@
 """A trainer for each device of a run."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from fedbus_core.brief import Brief
@@ -11,7 +12,7 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.task import Result, Task, Trainer
 from fedbus_core.tensors.weights import Weights
-from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_edge_client.training.loading import OwnTrainer, load_trainer, trainer_of
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
 Train = Callable[[Weights, Task], Result]
@@ -19,31 +20,40 @@ Evaluate = Callable[[Weights, Task], Scored | Mapping[str, Any] | None]
 
 
 class Trainers:
-    """Makes each device's trainer: the built-in one, or the user's file or function."""
+    """Makes each device's trainer: the built-in one, or the user's file, function or client."""
 
-    def __init__(
-        self, trainer: str | PathLike[str] | Train | None, evaluate: Evaluate | None
-    ) -> None:
-        if evaluate is not None and not callable(trainer):
+    def __init__(self, trainer: object, evaluate: Evaluate | None) -> None:
+        self.file = fspath(trainer) if isinstance(trainer, str | PathLike) else None
+        self.is_custom = trainer is not None
+        self.is_function = self.is_custom and self.file is None
+        if evaluate is not None and not self.is_function:
             raise FedbusError(
                 "`evaluate` goes with a `trainer` that is a function. "
                 "For FILE.py:NAME, put `evaluate` in that file."
             )
-        self._shared = CustomTrainer(trainer, evaluate) if callable(trainer) else None
-        self.file = None if trainer is None or callable(trainer) else fspath(trainer)
-        self.is_custom = trainer is not None
-        self.is_function = self._shared is not None
+        self._source, self._evaluate = trainer, evaluate
         # A function may close over one model, so all its calls take turns.
         self.turn: AbstractContextManager[object] = (
-            threading.Lock() if self._shared else nullcontext()
+            threading.Lock() if self.is_function else nullcontext()
         )
 
-    def custom(self) -> CustomTrainer | None:
+    def custom(
+        self, state: Path | None = None, node_config: Mapping[str, Any] | None = None
+    ) -> OwnTrainer | None:
         """The user's trainer, if any. A file is loaded anew, so that devices share no globals."""
-        return self._shared if self.file is None else CustomTrainer.load(self.file)
+        if self.file:
+            return load_trainer(self.file, state, node_config)
+        if self.is_function:
+            return trainer_of(self._source, self._evaluate, state, node_config)
+        return None
 
-    def for_device(self) -> "DeviceTrainer":
-        return DeviceTrainer(self.custom() or OnnxTrainer(), self.turn)
+    def for_devices(self, ids: Sequence[str], states: Path) -> dict[str, "DeviceTrainer"]:
+        """Each device's trainer keeps its state in a folder under `states`."""
+        trainers = {}
+        for place, id in enumerate(ids):
+            own = self.custom(states / id, {"partition-id": place, "num-partitions": len(ids)})
+            trainers[id] = DeviceTrainer(own or OnnxTrainer(), self.turn)
+        return trainers
 
 
 class DeviceTrainer:

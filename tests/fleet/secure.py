@@ -20,7 +20,7 @@ from fedbus_broker.local import start
 from fedbus_broker.mqtt.address import Address
 from fedbus_broker.shell.workers import Workers
 from fedbus_edge_client.agent import Agent
-from fedbus_edge_client.training.custom_trainer import CustomTrainer
+from fedbus_edge_client.training.loading import load_trainer
 from tests.end_to_end import toy
 from tests.end_to_end.harness import SECONDS, Fleet, wait_for
 
@@ -124,7 +124,7 @@ def devices(kits, function=toy.TRAINER):
     """Agents, all on one thread of this process."""
 
     async def run():
-        workers, shells, trainer = Workers(), [], CustomTrainer.load(function)
+        workers, shells, trainer = Workers(), [], load_trainer(function)
         for connection in (ConnectionOptions(kit=Kit.read(kit)) for kit in kits):
             shells.append(
                 connection.shell([Agent(connection.kit.id, connection.topics, trainer)], workers)

@@ -1,24 +1,19 @@
 """The user's own `train` function, and the `evaluate` beside it, as a trainer."""
 
-import importlib.util
-import itertools
-import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedbus_core.brief import Brief
-from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.errors import DeviceError
 from fedbus_core.metrics.scored import BY_EXAMPLES, Scored
 from fedbus_core.task import Result, Task
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.data.arrays import handed_out
 
 T = TypeVar("T")
-
-_copies = itertools.count()
 
 
 @dataclass
@@ -27,28 +22,9 @@ class CustomTrainer:
 
     train_function: Callable[[Weights, Task], Result]
     evaluate_function: Callable[[Weights, Task], Scored | Mapping[str, Any] | None] | None = None
+    state: Path | None = None
     # What `load_data` last handed each device, for a trainer that loads once and keeps the arrays.
     _held_out: dict[str, int] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def load(cls, spec: str) -> "CustomTrainer":
-        """From `FILE.py:NAME`. Each call runs the file anew, so that devices share no globals."""
-        file, name = (spec, "train") if spec.endswith(".py") else spec.rpartition(":")[::2]
-        path = Path(file).expanduser()
-        if path.suffix != ".py" or not path.is_file():
-            raise FedbusError(f"There is no trainer file {file or spec}. Give it as FILE.py:NAME.")
-        module_spec = importlib.util.spec_from_file_location(f"fedbus_own_{next(_copies)}", path)
-        assert module_spec and module_spec.loader
-        module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-        if (folder := str(path.resolve().parent)) not in sys.path:
-            sys.path.append(folder)  # so that it can import the files beside it
-        try:
-            module_spec.loader.exec_module(module)
-        except Exception as error:
-            raise FedbusError(f"{path} fails to load: {type(error).__name__}: {error}") from error
-        if not callable(function := getattr(module, name, None)):
-            raise FedbusError(f"{path} has no function {name!r}. Give the trainer as FILE.py:NAME.")
-        return cls(function, getattr(module, "evaluate", None))
 
     def train(self, brief: Brief, weights: Weights, task: Task) -> Result:
         result = self._call(self.train_function, weights, task)
@@ -87,7 +63,7 @@ class CustomTrainer:
         handed: dict[Path, int] = {}
         token = handed_out.set(handed)
         try:
-            return function(weights, task)
+            return function(weights, replace(task, state=self.state))
         finally:
             handed_out.reset(token)
             if handed:

@@ -1,12 +1,14 @@
 """The commands that run until they are stopped."""
 
 import os
+import re
 import subprocess
+import tomllib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fedbus.cli.options import Embedded, Trainer, option, size
 from fedbus_core.errors import FedbusError
@@ -133,9 +135,9 @@ def server(
     evaluator = None
     if test:
         from fedbus.daemon.evaluator import Evaluator
-        from fedbus_edge_client.training.custom_trainer import CustomTrainer
+        from fedbus_edge_client.training.loading import load_trainer
 
-        evaluator = Evaluator(test, CustomTrainer.load(trainer) if trainer else None).or_nothing
+        evaluator = Evaluator(test, load_trainer(trainer) if trainer else None).or_nothing
     with identity("server", connection, id, state) as me:
         role = Server(
             me.id,
@@ -159,6 +161,9 @@ def agent(
         Path | None, option("--data", "PATH", "A CSV or .npz file, or a folder of them.")
     ] = None,
     trainer: Trainer = None,
+    node_config: Annotated[
+        str, option("--node-config", "PAIRS", 'For a Flower client, as "partition-id=0 ...".')
+    ] = "",
     tag: Annotated[
         list[str] | None, option("--tag", "NAME", "For jobs that ask for tags. Give any number.")
     ] = None,
@@ -182,12 +187,17 @@ def agent(
         limit_threads(threads or 1)
     from fedbus.daemon.identity import identity
     from fedbus_edge_client.agent import Agent
-    from fedbus_edge_client.training.custom_trainer import CustomTrainer
+    from fedbus_edge_client.training.loading import load_trainer
     from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
     tags = [name.strip() for names in tag or () for name in names.split(",") if name.strip()]
-    learner = CustomTrainer.load(trainer) if trainer else OnnxTrainer(threads or 1)
+    settings = node_settings(node_config)
     with identity("agent", connection, id, state) as me:
+        learner = (
+            load_trainer(trainer, me.folder.path / "trainer", settings)
+            if trainer
+            else OnnxTrainer(threads or 1)
+        )
         limits = device_limits(only_if, daily_bytes, me.folder)
         role = Agent(
             me.id,
@@ -199,6 +209,16 @@ def agent(
             device_limits=limits,
         )
         me.serve([role])
+
+
+def node_settings(pairs: str) -> dict[str, Any]:
+    """From Flower's form: `key=value` with spaces between, and each value as in TOML."""
+    try:
+        return tomllib.loads("\n".join(re.findall(r"""(?:[^\s"']|"[^"]*"|'[^']*'|["'])+""", pairs)))
+    except tomllib.TOMLDecodeError:
+        raise FedbusError(
+            f"--node-config cannot be read: {pairs}. Write it as \"partition-id=0 site='north'\"."
+        ) from None
 
 
 def limit_threads(count: int) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from fedbus import FedbusError
-from fedbus.cli.commands.daemons import device_limits
+from fedbus.cli.commands.daemons import device_limits, node_settings
 from tests.simulation.disk import Disk
 
 
@@ -24,3 +24,10 @@ def test_daily_bytes_takes_a_size(text, size):
 def test_anything_else_is_refused(text):
     with pytest.raises(FedbusError, match="20MB"):
         device_limits(None, text, Disk())
+
+
+def test_node_config_is_written_as_for_flower():
+    pairs = node_settings("""partition-id=3  site='north "2"' path="a b" on=true""")
+    assert pairs == {"partition-id": 3, "site": 'north "2"', "path": "a b", "on": True}
+    with pytest.raises(FedbusError, match="--node-config"):
+        node_settings("site=north")
