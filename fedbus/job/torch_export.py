@@ -145,8 +145,10 @@ def _export(torch: Any, module: Any, call: _Arguments, output_names: list[str]) 
     for batch in *call.by_place, *call.by_name.values():
         free[batch] = {0: torch.export.Dim.DYNAMIC}
     logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    distribution = torch.distributions.Distribution
+    level, validates = logger.level, distribution._validate_args
     logger.setLevel(logging.ERROR)
+    distribution.set_default_validate_args(False)  # the exporter cannot follow checks of values
     try:
         with warnings.catch_warnings(action="ignore"), exportable_noise(torch, at_mean=False):
             model: ModelProto = torch.onnx.export(
@@ -167,6 +169,7 @@ def _export(torch: Any, module: Any, call: _Arguments, output_names: list[str]) 
         ) from error
     finally:
         logger.setLevel(level)
+        distribution.set_default_validate_args(validates)
     return model
 
 

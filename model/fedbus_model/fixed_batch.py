@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,8 @@ class _Freeing:
                 for edge in read:
                     if not readers[edge]:
                         self._values.pop(edge, None)
+        for edge in (y for node in self._nodes for y in node.outputs):
+            edge.shape, edge.dtype = (), ""  # they held for these two batches only
         if is_changed and spoilt:
             raise FedbusError(f"{spoilt} works only on batches of {self._batch}. {FREE_BATCH}")
         return is_changed
@@ -123,7 +126,8 @@ class _Freeing:
         for edge, one, other in zip(made, small, large, strict=True):
             if not isinstance(one, np.ndarray):
                 continue
-            edge.shape, edge.dtype = (None,) * one.ndim, one.dtype.name
+            sizes = zip_longest(one.shape, other.shape[: one.ndim])
+            edge.shape, edge.dtype = tuple(a if a == b else None for a, b in sizes), one.dtype.name
             values = self._values[edge] = _Values(one, other)
             for source in filter(None, map(self._values.get, node.inputs)):
                 if values.axis is None or source.axis is None:

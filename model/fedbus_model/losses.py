@@ -30,11 +30,6 @@ class LossTerm:
 
 def output_loss(output: JudgedOutput, gain: Edge, job: Job | None = None) -> LossTerm:
     """A loss against a target in the data. `job` is given for the output that has its classes."""
-    if None in output.edge.shape[1:]:
-        raise FedbusError(
-            f"The size of the model's output {output.name!r} is not fixed. "
-            "Only the batch may be free."
-        )
     logits = logits_of(output.edge, output.loss)
     shape = tuple(filter(None, output.edge.shape[1:])) or (1,)
     if output.loss == "cross_entropy":

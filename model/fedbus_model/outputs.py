@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.model import ModelSettings, OutputLoss
+from fedbus_model.free_axes import free_axes
 from fedbus_model.graph import Edge, Network, stored_behind
 from fedbus_model.probing import FREE_BATCH
 
@@ -23,7 +24,7 @@ def judged_outputs(network: Network, model: ModelSettings) -> list[JudgedOutput]
     outputs = float_outputs(network)
     if not outputs:
         raise FedbusError("The model has no float output. Export it without its final ArgMax.")
-    judged = []
+    judged: list[JudgedOutput] = []
     for name, loss in (model.losses or {model.output or _likeliest(outputs): model.loss}).items():
         if name not in outputs:
             raise FedbusError(
@@ -33,6 +34,13 @@ def judged_outputs(network: Network, model: ModelSettings) -> list[JudgedOutput]
         if loss != "penalty" and outputs[name].shape[:1] != (None,):
             raise FedbusError(
                 f"The model's output {name!r} has no row for each example. {FREE_BATCH}"
+            )
+        has_target = loss != "penalty" and (judged or not model.autoencoder)
+        if has_target and None in outputs[name].shape[1:]:
+            sizes = ", ".join(f"{axis} = ..." for axis in free_axes(network))
+            raise FedbusError(
+                f"The size of the model's output {name!r} is not fixed. Add a head that pools it, "
+                f"or write under [model]: axis_sizes = {{ {sizes} }}"
             )
         judged.append(JudgedOutput(name, outputs[name], loss, model.loss_weights.get(name, 1)))
     return judged

@@ -28,6 +28,7 @@ from fedbus_core.tensors.weights import TensorKind, Weights
 from fedbus_model.backward import differentiate
 from fedbus_model.classes import with_own_classes
 from fedbus_model.fixed_batch import probe_with_free_batch
+from fedbus_model.free_axes import fix_free_axes
 from fedbus_model.graph import Edge, Network, nodes_behind, op, stored_behind
 from fedbus_model.ml_ops import expand_ml_ops
 from fedbus_model.objective import Objective, objective
@@ -83,8 +84,7 @@ def _plan(network: Network, job: Job) -> Planned:
     _check_order(network, job)
     job = submitted = with_own_classes(job, network)
     job = job.model_copy(update={"data": unwrap(network, job.data)})
-    if not network.other_inputs:
-        _fix_free_axes(network.input, job.data)
+    fix_free_axes(network, job)
     set_inference_mode(network)
     expand_ml_ops(network)
     notes = repair(network)
@@ -160,16 +160,6 @@ def _fed_as(input: Edge, name: str) -> Edge:
     fed = Edge(name, shape=input.shape, dtype=input.dtype)
     input.redefine(fed)
     return fed
-
-
-def _fix_free_axes(x: Edge, data: DataSettings) -> None:
-    """If the input has one free axis beside the batch, sets its size from the job's [data]."""
-    if x.shape[1:].count(None) != 1:
-        return
-    if x.rank == 3 and data.window:
-        x.shape = (None, *(size or data.window for size in x.shape[1:]))
-    elif x.rank == 2 and data.features:
-        x.shape = (None, len(data.features) * (data.window or 1))
 
 
 def _fixed(network: Network, chosen: Selection) -> list[Edge]:

@@ -11,6 +11,8 @@ from fedbus_model.graph import EVAL_MODE, Edge, Network, Node, nodes_behind, sto
 from fedbus_model.ml_ops import WITHOUT_GRADIENT
 from fedbus_model.reading import NOTES
 
+Uses = dict[Edge, list[tuple[Node, int]]]  # the nodes that a gradient comes back from, and where
+
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "LSTM", "GRU")
 _MASKING = -1e4  # an attention mask adds 0, or at most this
 
@@ -27,7 +29,7 @@ class Selection:
 
 def select(network: Network, outputs: list[Edge], patterns: Sequence[str]) -> Selection:
     nodes = nodes_behind(outputs)
-    uses: dict[Edge, list[tuple[Node, int]]] = defaultdict(list, {edge: [] for edge in outputs})
+    uses: Uses = defaultdict(list, {edge: [] for edge in outputs})
     for node in reversed(nodes):
         if any(edge in uses for edge in node.outputs):
             for index, edge in gradient_inputs(node):
@@ -37,9 +39,7 @@ def select(network: Network, outputs: list[Edge], patterns: Sequence[str]) -> Se
     running = {edge for node in norms for edge in node.inputs[3:] if edge.is_stored}
     stored = [w for w in stored_behind(network.outputs) if w.dtype.startswith("float") and w.name]
     fixed = running | (_variances(nodes) if network.parameters is None else set())
-    weights = [
-        w for w in stored if w in uses and w not in fixed and _is_weight(w, uses[w], network)
-    ]
+    weights = [w for w in stored if w in uses and w not in fixed and _is_weight(w, uses, network)]
     if wide := next((edge for edge in weights if edge.dtype != "float32"), None):
         raise FedbusError(f"Tensor {wide.name!r} is {wide.dtype}. Export the model as float32.")
 
@@ -93,21 +93,32 @@ def _matches(pattern: str, stored: list[Edge]) -> list[Edge]:
     return found
 
 
-def _is_weight(edge: Edge, uses: list[tuple[Node, int]], network: Network) -> bool:
+def _is_weight(edge: Edge, uses: Uses, network: Network) -> bool:
     """Tells weights from constants: by the file's own list, or else by how each one is used."""
     if network.parameters is not None and edge.name in network.parameters:
         return True
     if network.parameters is not None:
         # PyTorch's optimiser makes some weights anew, and does not say from what.
         is_made = network.producer == "pytorch" and NOTES not in network.metadata
-        return is_made and any(node.op in _WEIGHTED and 1 <= at <= 3 for node, at in uses)
+        return is_made and any(node.op in _WEIGHTED and 1 <= at <= 3 for node, at in uses[edge])
     value = edge.value
     if value is None or not edge.rank or not value.size:
         return False
+    if _is_joined(edge, uses):
+        return True  # a transformer's class token
     return any(
         node.op not in ("Sub", "Div", "Pow", "Where", "Expand", "Max", "Min")
         and (node.op != "Mul" or value.size > 1)
         and not (node.op == "Add" and value.max() <= 0 and value.min() <= _MASKING)
         and (node.op not in ("LSTM", "GRU") or index <= 3)
-        for node, index in uses
+        for node, index in uses[edge]
+    )
+
+
+def _is_joined(edge: Edge, uses: Uses) -> bool:
+    """Whether it is repeated for each example, and put in a row with the example's own numbers."""
+    return any(
+        node.op == "Concat"
+        or (node.op in ("Expand", "Slice") and _is_joined(node.outputs[0], uses))
+        for node, _ in uses[edge]
     )

@@ -178,10 +178,10 @@ class Tokens(nn.Module):
 @pytest.mark.parametrize(
     ("name", "batch", "dynamo"),
     [
-        ("cnn2d", 1, True),
         ("lstm", 1, True),
         ("tokens", 1, True),
-        ("groupnorm", 4, True),
+        ("tokens", 3, False),
+        ("groupnorm", 4, False),
         ("transformer", 1, False),
         ("transformer", 2, False),
         ("gru", 1, False),

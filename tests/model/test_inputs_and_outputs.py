@@ -124,6 +124,18 @@ def test_input_that_no_loss_depends_on_needs_no_data():
     assert_close(predict(device.file(), X, X[:, :2])[0], X @ numbers(4, 3))
 
 
+def test_job_fixes_a_free_axis_of_all_inputs_by_its_name():
+    nodes = [node("Mul", ["x", "mask"], ["a"]), node("MatMul", ["a", "w"], ["y"])]
+    file = onnx_file(nodes, ("steps", 4), {"w": numbers(4, 3)}, inputs={"mask": ("steps", 1)})
+    with pytest.raises(FedbusError, match=r"axis_sizes = \{ steps = ... \}"):
+        Device(file, loss="mse")
+    with pytest.raises(FedbusError, match="free axes are: steps"):
+        Device(file, loss="mse", axis_sizes={"length": 5})
+    x, mask, y = numbers(10, 5, 4), MASK[..., None].astype(np.float32), numbers(10, 5, 3)
+    score = Device(file, loss="mse", axis_sizes={"steps": 5}).score(x, y, {"mask": mask})
+    assert score["mae"] == pytest.approx(np.abs(x * mask @ numbers(4, 3) - y).mean())
+
+
 class Variational(nn.Module):
     def __init__(self):
         super().__init__()
@@ -131,7 +143,7 @@ class Variational(nn.Module):
 
     def forward(self, x):
         mean, log_variance = self.encoder(x).chunk(2, 1)
-        code = torch.distributions.Normal(mean, (log_variance / 2).exp(), False).rsample()
+        code = torch.distributions.Normal(mean, (log_variance / 2).exp()).rsample()
         return self.decoder(code), (mean**2 + log_variance.exp() - 1 - log_variance).mean() / 2
 
 

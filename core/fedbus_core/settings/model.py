@@ -1,6 +1,6 @@
 """The job file's [model] table."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -32,6 +32,9 @@ class ModelSettings(Section):
     class_weights: tuple[Positive, ...] | dict[str, Positive] | None = None
     """How much each class counts in training: a list in the order of the classes, or a table such
     as `{ fault = 20 }`, where a class that is left out counts 1."""
+    axis_sizes: dict[str, Annotated[int, Field(ge=1, lt=2**31)]] = Field(default_factory=dict)
+    """Sizes for free axes of an ONNX file's inputs, by name, such as `{ sequence_length = 32 }`.
+    Convolutions need fixed axes, and so does an output with a loss."""
     freeze: tuple[str, ...] = ()
     """Tensors of an ONNX file that stay as they are, as patterns such as `"features.*"`."""
     statistics: tuple[str, ...] = ()

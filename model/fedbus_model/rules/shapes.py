@@ -14,9 +14,7 @@ Backward = Callable[[Node, Edge], Gradients]  # from the gradient of the node's 
 def fixed(x: Edge, axes: Iterable[int]) -> list[int]:
     sizes = [x.shape[axis] for axis in axes]
     if None in sizes:
-        raise Unsupported(
-            "it works along an axis of free size, and only the batch may be free here"
-        )
+        raise Unsupported("it works along an axis of free size, which [model] axis_sizes can fix")
     return [size for size in sizes if size is not None]
 
 
