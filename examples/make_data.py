@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 ROWS = 1200  # of readings from each pump
+HOURS = 1000  # of demand on each pump
 BURST = 32  # samples of vibration that the sensor takes at a time
 BURSTS = 240  # from each pump
 
@@ -46,13 +47,27 @@ def healthy(states):
     return (row[:-1] for row in readings(["ok"]))
 
 
+def demand(states):
+    """Hourly flow, which follows the day and the week. The logger misses readings, and pauses."""
+    yield "time", "flow", "pressure"
+    level, peak, drift = random.uniform(30, 50), random.uniform(0, 24), 0.0
+    for hour in [*range(HOURS // 2), *range(HOURS // 2 + 100, HOURS)]:
+        drift = 0.98 * drift + random.normal(0, 0.2)
+        day = 2 * np.pi * (hour - peak) / 24
+        flow = level + 8 * np.cos(day) + 3 * np.cos(2 * day) + 2 * np.sin(2 * np.pi * hour / 168)
+        flow += drift + random.normal(0, 0.5)
+        cells = np.round([flow, 6 - 0.05 * flow + random.normal(0, 0.05)], 2)
+        time = np.datetime64("2026-01-01T00:00") + 60 * hour
+        yield time, *("" if random.random() < 0.005 else cell for cell in cells)
+
+
 def write(path, rows):
     path.parent.mkdir(exist_ok=True)
     with path.open("w", newline="") as file:
         csv.writer(file).writerows(rows)
 
 
-kinds = {kind.__name__: kind for kind in (readings, vibration, healthy)}
+kinds = {kind.__name__: kind for kind in (readings, vibration, healthy, demand)}
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("kind", choices=kinds)
 log = kinds[parser.parse_args().kind]

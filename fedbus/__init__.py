@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fedbus.job.torch_export import export_torch
+    from fedbus.prediction import predict
     from fedbus.runner.run import run
     from fedbus_core.errors import FedbusError
     from fedbus_core.task import Result, Task
     from fedbus_edge_client.data.arrays import load_data
     from fedbus_edge_client.training.metrics import score
 
-__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data", "run", "score"]
+__all__ = ["FedbusError", "Result", "Task", "export_torch", "load_data", "predict", "run", "score"]
 
 # Imported on first use, so that a command or a device loads only what it needs.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Task": "fedbus_core.task",
     "export_torch": "fedbus.job.torch_export",
     "load_data": "fedbus_edge_client.data.arrays",
+    "predict": "fedbus.prediction",
     "run": "fedbus.runner.run",
     "score": "fedbus_edge_client.training.metrics",
 }

@@ -30,12 +30,19 @@ MISTAKES = {
 def toml_text(fields: Mapping[str, Any], table: str = "") -> str:
     """A line for each field, under `[table]` if one is named.
 
-    The keys must be plain words, and the values text, finite numbers, booleans or lists of those.
+    The keys must be plain words, and the values text, numbers, booleans, or lists or tables.
     """
     lines = ["", f"[{table}]"] if table and fields else []
-    lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
+    lines += [f"{key} = {_toml_value(value)}" for key, value in fields.items()]
     # JSON writes such values as TOML does, except that TOML also wants DEL escaped.
     return "".join(f"{line}\n" for line in lines).replace("\x7f", r"\u007f")
+
+
+def _toml_value(value: Any) -> str:
+    if not isinstance(value, Mapping):
+        return json.dumps(value, ensure_ascii=False)
+    pairs = (f"{_toml_value(key)} = {_toml_value(inner)}" for key, inner in value.items())
+    return f"{{ {', '.join(pairs)} }}"
 
 
 def read_toml(path: Path) -> dict[str, Any]:

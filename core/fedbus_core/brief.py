@@ -66,7 +66,10 @@ class Brief(Value):
 
     def requires(self) -> Requirements:
         """The features without which a peer would do something else than the job says."""
-        both = (features.NAMED_ARRAYS,) if self.plan and self.plan.has_named_arrays else ()
+        both: tuple[str, ...] = (
+            (features.NAMED_ARRAYS,) if self.plan and self.plan.has_named_arrays else ()
+        )
+        both += (features.DATA,) if self.job.data.goes_beyond_first_release else ()
         return Requirements(devices=both, daemons=both)
 
     def frozen_weights(self) -> Weights:

@@ -16,7 +16,7 @@ from fedbus.cli.render.text import printable
 from fedbus_core.errors import FedbusError
 
 COMMANDS = (
-    *(local.demo, local.init, local.run),
+    *(local.demo, local.init, local.run, local.predict),
     *(daemons.broker, daemons.coordinator, daemons.server, daemons.agent),
     *(jobs.submit, reports.status, views.watch, views.dashboard, reports.devices),
     *(reports.history, reports.jobs, models.export, models.release),

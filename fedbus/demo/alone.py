@@ -4,7 +4,8 @@ from pathlib import Path
 
 from fedbus.job.file import read_job
 from fedbus.job.submission import prepare
-from fedbus_edge_client.data.source import DataSource, data_files
+from fedbus_edge_client.data.files import Listing
+from fedbus_edge_client.data.source import DataSource
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, train_examples
 
 
@@ -21,9 +22,9 @@ def alone_accuracy(job_file: Path, data_folder: Path) -> float:
     settings = job.train.model_copy(update={"epochs": job.train.epochs * job.rounds})
     held_out = DataSource(data_folder, job.data, spec).load().held_out
     accuracies = []
-    for watch in data_files(data_folder):
+    for watch in Listing.of(data_folder).paths:
         weights = brief.manifest.unpack(bytearray(submission.weights))
-        own = DataSource(Path(watch), job.data, spec).load().train
+        own = DataSource(watch, job.data, spec).load().train
         train_examples(brief, weights, own, settings, job.seed)
         accuracies.append(score_examples(brief, weights, held_out).scores["accuracy"][0])
     return sum(accuracies) / len(accuracies)

@@ -205,23 +205,21 @@ class Examination:
 
 def examine_data(path: Path, settings: DataSettings | None) -> Finding:
     """Reads the data as an agent would with these settings, or else reads its numeric columns."""
-    from fedbus_edge_client.data.csv.file import CsvFile
-    from fedbus_edge_client.data.csv.schema import find_features
-    from fedbus_edge_client.data.source import DataSource, data_files, is_npz
+    from fedbus_edge_client.data.schema import find_features
+    from fedbus_edge_client.data.source import DataSource
+    from fedbus_edge_client.data.tables import column_files
 
     try:
         if settings is None:
             settings = DataSettings()
-            for file in (CsvFile(p, []) for p in map(Path, data_files(path)) if not is_npz(p)):
-                if file.names and any(file.rows()):
-                    settings = DataSettings(features=tuple(find_features(file, None)[0]))
-                    break
+            if files := column_files(path, settings):
+                settings = DataSettings(features=tuple(find_features(files[0], settings)))
         dataset = DataSource(path, settings, None).load()
     except OSError as error:
         return Finding("data", "fault", f"{error.filename} cannot be read: {error.strerror}.")
     except FedbusError as error:
         return Finding("data", "fault", str(error))
     text = f"{path} gives {len(dataset.train) + len(dataset.held_out):,} examples."
-    if dataset.skipped_rows:
-        return Finding("data", "warning", f"{text} {dataset.skipped_rows:,} rows are left out.")
+    if notes := dataset.notes():
+        return Finding("data", "warning", " ".join([text, *notes]))
     return Finding("data", "ok", text)

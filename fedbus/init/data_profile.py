@@ -1,88 +1,144 @@
 """What `fedbus init` learns from a sample of the data, and a sample to use when there is none."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbus_core.errors import FedbusError
-from fedbus_core.onnx.plan import X, Y
+from fedbus.init.columns import Columns, choose_columns
+from fedbus.init.options import InitOptions
+from fedbus.init.spread import Values, broken_sensors, error_codes, mean_and_scale
+from fedbus_core.errors import DeviceError
+from fedbus_core.onnx.plan import Batch
 from fedbus_core.settings.data import DataSettings
-from fedbus_edge_client.data.csv.cells import listed, quoted
-from fedbus_edge_client.data.csv.file import CsvFile
-from fedbus_edge_client.data.csv.schema import count_labels, find_features, is_integer
-from fedbus_edge_client.data.source import DataSource, data_files, is_npz
+from fedbus_edge_client.data.arrays import data_settings
+from fedbus_edge_client.data.cells.names import quoted
+from fedbus_edge_client.data.dataset import Dataset
+from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.data.table import State
+from fedbus_edge_client.data.tables import Tables
 
-MOST_CODES = 20  # a target of more whole numbers than this is a quantity
 MOST_ROWS = 100_000  # that the statistics are taken from
+MOST_NUMBERS = 2_000_000  # in the examples that are looked at
 MADE_UP_TARGET = "state"
 
 
 @dataclass(frozen=True)
 class DataProfile:
-    """A summary of sample data: its columns, its labels, and the mean and scale of each column."""
+    """A summary of sample data: the [data] table that reads it, and some of its examples."""
 
-    target: str
-    features: list[str]
-    left_out: dict[str, str]  # a column, and what it holds
+    keys: dict[str, Any]
     labels: dict[str, int] | None  # rows for each; None if the target is a quantity
-    mean: list[float]
-    scale: list[float]
-    target_mean: float
-    target_scale: float
-    rows: int
-    skipped_rows: int
+    left_out: dict[str, str]  # a column, and what it holds
+    target_mean: list[float]
+    target_scale: list[float]
+    dataset: Dataset  # with a window at every row, and nothing held out
+    notes: list[str]
+
+    @property
+    def settings(self) -> DataSettings:
+        return data_settings(self.keys)
+
+    @property
+    def examples(self) -> int:
+        return len(self.dataset.train)
+
+    def some_examples(self) -> Batch:
+        size = len(self.keys["features"]) * self.keys.get("window", 1)
+        order = np.random.default_rng(0).permutation(self.examples)
+        return self.dataset.train.take(order[: MOST_NUMBERS // size + 1])
 
 
-def profile_data(data: Path, target: str | None) -> DataProfile:
-    paths = [path for path in map(Path, data_files(data)) if not is_npz(path)]
-    files = [CsvFile(path, [target] if target else []) for path in paths]
-    if not (files := [file for file in files if file.names and any(file.rows())]):
-        raise FedbusError(f"{data} holds no CSV rows. Give --data a CSV file with a header line.")
-    if not target:
-        raise FedbusError(f"Name the column to predict with --target: {listed(files[0].names)}.")
-    target = files[0].names[files[0].columns([target])[0]]
-    features, left_out = find_features(files[0], target)
-    labels = count_labels(files, target)
-    if labels and len(labels) > MOST_CODES and 2 * sum(map(is_integer, labels)) > len(labels):
-        labels = None
-    if labels is not None and len(labels) < 2:
-        raise FedbusError(
-            f"Column {quoted(target)} of {data} holds only {listed(list(labels)) or 'blanks'}. "
-            "Give a sample in which every label occurs."
-        )
+def profile_data(data: Path, options: InitOptions) -> DataProfile:
+    chosen = choose_columns(data, options)
+    keys, settings = chosen.keys, chosen.settings
+    features, categories = list(settings.features or ()), settings.categories or {}
+    names = [*features, *settings.targets]
+    files = _readings(chosen)
+    columns = [_sound_values(files, at, name, chosen.notes) for at, name in enumerate(names)]
 
-    classes = tuple(labels) if labels else None
-    settings = DataSettings(target=target, features=tuple(features), classes=classes, holdout=0)
-    dataset = DataSource(data, settings, None).load()
-    rows = len(dataset.train)
-    batch = dataset.train.take(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
-    x, y = batch[X], batch.get(Y)
-    assert y is not None
-    mean, scale = zip(*map(_spread, x.reshape(len(x), -1).T), strict=True)
+    is_number = [name not in categories for name in features]
+    is_number += [not chosen.labels] * len(settings.targets)
+    numbers = [at for at in range(len(names)) if is_number[at]]
+    for at in numbers:
+        for code in error_codes(columns[at]):
+            columns[at] = columns[at][columns[at] != np.float32(code)]
+            if code not in keys.get("missing", ()) and not _is_reading(code, columns, numbers):
+                keys["missing"] = [*keys.get("missing", ()), code]
+                chosen.notes.append(
+                    f"{code:g} lies far from the rest of {quoted(names[at])}, so it is taken as a "
+                    "code for no reading. If it is a reading, take it out of missing in the job."
+                )
+    spreads = [mean_and_scale(own) if is_number[at] else (0, 1) for at, own in enumerate(columns)]
+    mean, scale = map(list, zip(*spreads, strict=True))
+    width, codes = len(features), [c for c in keys.get("missing", ()) if not isinstance(c, str)]
+    keys |= {"mean": mean[:width], "scale": scale[:width]}
+    if (
+        settings.window
+        or categories
+        or any(_has_gaps(rows, width, codes) for rows in files.values())
+    ):
+        keys["gaps"] = "keep"
+
+    whole = keys | {"holdout": 0, **({"stride": 1} if settings.window else {})}
+    dataset = DataSource(data, data_settings(whole), None).load()
+    notes = [*chosen.notes, *dataset.notes()]
     return DataProfile(
-        target,
-        features,
-        left_out,
-        labels,
-        list(mean),
-        list(scale),
-        *_spread(y),
-        rows,
-        dataset.skipped_rows,
+        keys, chosen.labels, chosen.left_out, mean[width:], scale[width:], dataset, notes
     )
 
 
-def _spread(values: NDArray[np.float32]) -> tuple[float, float]:
-    """The mean and standard deviation, rounded to the deviation's third significant digit.
+def _readings(chosen: Columns) -> dict[Path, Values]:
+    """Some of each file's sound rows: its features and then its targets, with NaN for a gap."""
+    settings = chosen.settings
+    tables = Tables(settings.model_copy(update={"gaps": "keep", "window": None}), None, True)
+    codes = np.array([c for c in settings.missing or () if not isinstance(c, str)], np.float32)
+    found, errors = {}, []
+    for file in chosen.files:
+        try:
+            (table,) = tables.read(file.path)
+        except DeviceError as error:
+            errors.append(error)
+            continue
+        assert table.y is not None
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(table.states == State.SOUND))
+        rows = rows[: MOST_ROWS // len(chosen.files) + 100]
+        values = np.column_stack([table.x[rows], table.y[rows]])
+        found[file.path] = np.where(np.isfinite(values) & ~np.isin(values, codes), values, np.nan)
+    if not found:
+        raise errors[0]
+    return found
 
-    A constant column gets a deviation of 1.
-    """
-    deviation = float(values.std(dtype=np.float64)) or 1.0
-    digits = 2 - math.floor(math.log10(deviation))
-    return round(float(values.mean(dtype=np.float64)), digits) + 0.0, round(deviation, digits)
+
+def _sound_values(files: dict[Path, Values], at: int, name: str, notes: list[str]) -> Values:
+    columns = [rows[:, at][~np.isnan(rows[:, at])] for rows in files.values()]
+    broken = broken_sensors(columns)
+    for place in broken[:3]:
+        notes.append(
+            f"In {list(files)[place]}, {quoted(name)} is far from what the other files have. "
+            "It is left out of the scaling. Check that sensor."
+        )
+    return np.concatenate([own for place, own in enumerate(columns) if place not in broken])
+
+
+def _is_reading(code: float, columns: list[Values], numbers: list[int]) -> bool:
+    """Whether the code is an ordinary value of some column. `missing` holds for all of them."""
+    return any(
+        min((columns[at] < code).mean(), (columns[at] > code).mean()) > 0.01
+        and (columns[at] == code).any()
+        and (columns[at] == code).sum() <= 3 * (np.abs(columns[at] - code) == 1).sum()
+        for at in numbers
+        if len(columns[at])
+    )
+
+
+def _has_gaps(rows: NDArray[np.float32], width: int, codes: list[float]) -> bool:
+    """Whether a row that has its target has only some of its features."""
+    gaps = np.isnan(rows) | np.isin(rows, np.array(codes, np.float32))
+    partial = gaps[:, :width].any(axis=1) & ~gaps[:, :width].all(axis=1)
+    return bool((partial & ~gaps[:, width:].any(axis=1)).any())
 
 
 def made_up_csv(rows: int = 2000) -> str:

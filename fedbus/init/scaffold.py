@@ -9,48 +9,56 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 
 from fedbus.init.data_profile import MADE_UP_TARGET, DataProfile, made_up_csv, profile_data
+from fedbus.init.network import HIDDEN, network_for
+from fedbus.init.options import InitOptions
 from fedbus.runner.partition.devices import DEFAULT_DEVICES, reading
 from fedbus.toml_file import toml_text
 from fedbus_core.errors import FedbusError
-from fedbus_edge_client.data.csv.cells import listed, quoted
-from fedbus_model.networks import mlp
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.cells.names import listed, quoted
 
 TemplateName = Literal["onnx", "torch", "numpy"]
 
 TEMPLATES = Path(__file__).with_name("templates")
-HIDDEN = 64  # units in a hidden layer
 ROUNDS = 20
 STEPS = 20  # that a device should take in a round, at least
-ROWS_FOR_A_DEVICE = 25  # at least, in the run that is suggested
+EXAMPLES_FOR_A_DEVICE = 25  # at least, in the run that is suggested
+SPANS_FOR_A_DEVICE = 16  # and of a series, this many times the rows of one example
+WINDOWS_FOR_A_DEVICE = 1000  # that the stride should leave
+LONG_SERIES = 50_000  # rows on a device, from which a forecast does not train on every window
 IMBALANCE = 4  # classes are weighted once the commonest has this many times the rarest's rows
 HEAVIEST = 50  # class weight, so that one stray label does not steer the model
 
 
-def init(folder: Path, *, data: Path | None, target: str | None, template: TemplateName) -> str:
+def init(
+    folder: Path, *, data: Path | None, options: InitOptions, template: TemplateName = "onnx"
+) -> str:
     """Writes the files, if none of them is there yet, and returns what to tell the user."""
     files: dict[str, bytes] = {}
     if data is not None:
         with reading(data):
-            profile = profile_data(data, target)
-    elif target is not None:
-        raise FedbusError("--target names a column of your data. Add --data SAMPLE.csv.")
+            profile = profile_data(data, options)
+    elif options != InitOptions():
+        raise FedbusError("These options describe your data. Add --data SAMPLE.csv.")
     else:
         data, files["sample.csv"] = folder / "sample.csv", made_up_csv().encode()
         with tempfile.TemporaryDirectory() as scratch:
             (path := Path(scratch, data.name)).write_bytes(files[data.name])
-            profile = profile_data(path, MADE_UP_TARGET)
+            profile = profile_data(path, InitOptions(target=MADE_UP_TARGET))
 
-    devices = min(DEFAULT_DEVICES, max(2, profile.rows // ROWS_FOR_A_DEVICE))
-    tables = _job(folder, profile, template, profile.rows // devices)
+    span = (options.window or 0) + (options.horizon or 0)
+    least = max(EXAMPLES_FOR_A_DEVICE, SPANS_FOR_A_DEVICE * span)
+    devices = min(DEFAULT_DEVICES, max(2, profile.examples // least))
+    sharing = min(devices, len(os.listdir(data))) if data.is_dir() else devices
+    tables = _job(folder, profile, template, profile.examples // sharing)
     files["job.toml"] = "".join(toml_text(keys, name) for name, keys in tables.items()).encode()
     command = ["fedbus", "run", str(folder / "job.toml"), "--data", str(data)]
     if devices != DEFAULT_DEVICES and not data.is_dir():
         command += ["--devices", str(devices)]
     if template == "onnx":
-        files["model.onnx"] = _model(profile)
+        files["model.onnx"] = network_for(profile)
     else:
         files["weights.npz"] = _weights(profile)
         files["trainer.py"] = (TEMPLATES / f"{template}_trainer.py.txt").read_bytes()
@@ -66,8 +74,12 @@ def _job(
     folder: Path, profile: DataProfile, template: TemplateName, rows: int
 ) -> dict[str, dict[str, Any]]:
     """The job file's tables, for devices that each have `rows` rows."""
-    batch = min(256, max(16, rows // 100))
-    epochs = min(10, math.ceil(STEPS * batch / max(rows, 1)))
+    data = profile.keys | {"holdout": 0.1}
+    if "window" in data:
+        data["stride"] = _stride(profile.settings, rows)
+    examples = max(rows // data.get("stride", 1), 1)
+    batch = min(256, max(16, examples // 100))
+    epochs = min(10, math.ceil(STEPS * batch / examples))
     model: dict[str, Any] = {"file": "model.onnx" if template == "onnx" else "weights.npz"}
     train: dict[str, Any] = {"epochs": epochs, "batch_size": batch, "learning_rate": 0.05}
     extra: dict[str, Any] = {}
@@ -76,19 +88,33 @@ def _job(
             (model if template == "onnx" else extra)["class_weights"] = weights
     elif template == "onnx":
         # Adam's steps do not depend on the target's unit, unless its squares are all but zero.
-        model["loss"] = "mse" if profile.target_scale > 0.01 else "mae"
-        train |= {"learning_rate": 0.003, "optimizer": "adam"}
+        model["loss"] = "mse" if min(profile.target_scale) > 0.01 else "mae"
+        train |= {"learning_rate": 0.001 if "window" in data else 0.003, "optimizer": "adam"}
+    elif len(profile.target_mean) > 1:
+        raise FedbusError(f"The {template} template predicts one column. Give --target one.")
     else:
         model["loss"] = "mse"
-        train["learning_rate"] = 0.01
-        extra = {"target_mean": profile.target_mean, "target_scale": profile.target_scale}
-    data: dict[str, Any] = {"target": profile.target, "features": profile.features}
-    if profile.labels:
-        data["classes"] = list(profile.labels)
-    data |= {"mean": profile.mean, "scale": profile.scale, "holdout": 0.1}
+        train["learning_rate"] = 0.01 / math.sqrt(data.get("window", 1))
+        extra = {"target_mean": profile.target_mean[0], "target_scale": profile.target_scale[0]}
+    if template != "onnx" and "gaps" in data:
+        data["gaps"] = "fill"  # only the ONNX networks take NaN
     name = folder.resolve().name.encode(errors="replace").decode()[:100] or "job"
-    top = {"name": name, "rounds": ROUNDS}
-    return {"": top, "model": model, "data": data, "train": train, "train.extra": extra}
+    return {
+        "": {"name": name, "rounds": ROUNDS},
+        "model": model,
+        "data": {key: data[key] for key in DataSettings.model_fields if key in data},
+        "train": train,
+        "train.extra": extra,
+        # Devices that differ pull the model apart. Momentum keeps what their updates share.
+        "aggregate": {"optimizer": "momentum"},
+    }
+
+
+def _stride(settings: DataSettings, rows: int) -> int:
+    assert settings.window
+    if settings.horizon:  # a prime, so that every hour of the day and every weekday is forecast
+        return 1 if rows < LONG_SERIES else 11
+    return max(1, min(settings.window // 2, rows // WINDOWS_FOR_A_DEVICE))
 
 
 def _class_weights(profile: DataProfile) -> list[float] | None:
@@ -99,26 +125,12 @@ def _class_weights(profile: DataProfile) -> list[float] | None:
     return [float(f"{min(HEAVIEST, sum(rows) / len(rows) / own):.3g}") for own in rows]
 
 
-def _model(profile: DataProfile) -> bytes:
-    network = mlp([len(profile.features), HIDDEN, HIDDEN, len(profile.labels or [profile.target])])
-    if profile.labels:
-        return network
-    # The layers learn a target of unit spread, and two constants put it in the column's unit.
-    model = onnx.load_from_string(network)
-    graph = model.graph
-    output, graph.node[-1].output[0] = graph.output[0].name, "standard"
-    for name, value in ("target_scale", profile.target_scale), ("target_mean", profile.target_mean):
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array(value, np.float32), name))
-    graph.node.append(onnx.helper.make_node("Mul", ["standard", "target_scale"], ["spread"]))
-    graph.node.append(onnx.helper.make_node("Add", ["spread", "target_mean"], [output]))
-    return bytes(model.SerializeToString())
-
-
 def _weights(profile: DataProfile) -> bytes:
     random = np.random.default_rng(0)
     arrays: dict[str, Any] = {}
-    outputs = len(profile.labels or [profile.target])
-    for name, shape in ("hidden", (HIDDEN, len(profile.features))), ("output", (outputs, HIDDEN)):
+    inputs = len(profile.keys["features"]) * profile.keys.get("window", 1)
+    outputs = len(profile.labels or profile.target_mean)
+    for name, shape in ("hidden", (HIDDEN, inputs)), ("output", (outputs, HIDDEN)):
         bound = shape[1] ** -0.5
         arrays[f"{name}.weight"] = random.uniform(-bound, bound, shape).astype(np.float32)
         arrays[f"{name}.bias"] = np.zeros(shape[0], np.float32)
@@ -139,18 +151,30 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _findings(profile: DataProfile) -> list[str]:
+    data = profile.settings
     kind = f"one of {listed(list(profile.labels))}" if profile.labels else "a quantity"
+    kind = "each a quantity" if len(data.targets) > 1 else kind
+    ahead = f", {data.horizon} row{'s' * (data.horizon > 1)} ahead" if data.horizon else ""
+    unit = f"windows of {data.window} rows" if data.window else "rows"
     lines = [
-        f"The model predicts {quoted(profile.target)}, {kind}.",
-        f"It reads {listed(profile.features)}, scaled as in the sample's {profile.rows:,} rows.",
+        f"The model predicts {listed(data.targets)}, {kind}{ahead}.",
+        f"It reads {listed(data.features or ())}, "
+        f"scaled as in the sample's {profile.examples:,} {unit}.",
     ]
+    lines += [
+        f"{quoted(name)} is a category: {listed(values)}."
+        for name, values in (data.categories or {}).items()
+    ]
+    if data.window and data.time:
+        lines.append(f"No window spans a pause in {listed(data.times)}.")
+    if data.series:
+        lines.append(f"Each {quoted(data.series)} is a series of its own.")
     if profile.left_out:
         columns = (f"{quoted(name)} (holds {what})" for name, what in profile.left_out.items())
         lines.append(f"Left out: {', '.join(columns)}.")
-    if profile.skipped_rows:
-        lines.append(
-            f"Rows with an empty cell are skipped: {profile.skipped_rows:,} of the sample."
-        )
+    lines += profile.notes
+    if data.gaps != "skip":
+        lines.append("A gap in a feature is filled, and the row is used.")
     if _class_weights(profile):
         lines.append("Some classes are rare, so class_weights makes them count for more.")
     return lines

@@ -28,6 +28,7 @@ from fedbus.runner.partition.devices import (
     complete_job,
     device_data,
     numbered_devices,
+    passed_over,
 )
 from fedbus.runner.results import RunResult, conclude, output_paths
 from fedbus.runner.session import Session
@@ -113,7 +114,9 @@ def run(
             _in_turn(evaluator, trainers) if evaluator and trainers.is_function else None
         )
         fleet = Devices(options, shares, trainers, scratch / "trainers")
-        watcher.start(len(shares), servers, place, submission.describe())
+        plan = submission.brief.plan
+        notes = passed_over(data, settings, plan.example) if data and plan else []
+        watcher.start(len(shares), servers, place, "\n".join([submission.describe(), *notes]))
         session = Session(options, daemons, fleet, submission, watcher, local_evaluator)
         return conclude(submission.brief, *run_on_own_loop(session.run()), paths)
 

@@ -41,6 +41,7 @@ from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling,
 from fedbus_model.selection import Selection, select
 from fedbus_model.simplifying import simplify
 from fedbus_model.training_mode import set_training_mode
+from fedbus_model.usage import check_categories, usage_entry
 from fedbus_model.writing import write
 
 INLINE_BYTES = 256  # a larger constant is sent once, not inside each of the graphs
@@ -82,6 +83,7 @@ def _blaming_the_file(path: Path) -> Iterator[None]:
 
 def _plan(network: Network, job: Job) -> Planned:
     _check_order(network, job)
+    check_categories(network, job)
     job = submitted = with_own_classes(job, network)
     job = job.model_copy(update={"data": unwrap(network, job.data)})
     fix_free_axes(network, job)
@@ -92,6 +94,7 @@ def _plan(network: Network, job: Job) -> Planned:
     goal = objective(network, job)
     notes += note_on_choice(network, job.model, goal.main.output.name)
     chosen = select(network, goal.sources, job.model.freeze)
+    usage = usage_entry(goal, job)
     changing = chosen.trained + chosen.statistics
     fixed = _fixed(network, chosen)
 
@@ -100,7 +103,7 @@ def _plan(network: Network, job: Job) -> Planned:
         raw = _insert_scaling(network, scaling)
     if job.model.autoencoder:
         _add_anomaly_score(network, goal, scaling)
-    metadata = _metadata(network, chosen, job.data)
+    metadata = _metadata(network, chosen, job.data) | usage
     inference = write(
         [raw, *network.other_inputs],
         network.outputs,

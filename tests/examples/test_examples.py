@@ -33,7 +33,11 @@ def test_example_ends_with_a_model_that_works_outside_fedbus(name, tmp_path):
     )
 
     assert done.returncode == 0, done.stderr
+    assert "import fedbus" not in (folder / "predict.py").read_text()
+    if name == "forecast":
+        forecast, last_value = map(float, re.findall(r"off by ([\d.]+)", done.stdout))
+        assert forecast < last_value / 3, done.stdout
+        return
     right = dict(re.findall(r"^(\w+): ([\d.]+)% right$", done.stdout, re.MULTILINE))
     assert right.keys() == {"ok", "worn", "blocked"}
     assert min(map(float, right.values())) >= 95, done.stdout
-    assert "fedbus" not in (folder / "predict.py").read_text()

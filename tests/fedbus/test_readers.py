@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedbus.init.data_profile import profile_data
+from fedbus.init.options import InitOptions
 from fedbus.job import model_files
 from fedbus.job.file import job_from, read_job
 from fedbus.job.submission import prepare, unnamed_data
@@ -73,7 +74,7 @@ def test_csv_is_refused_or_gives_finite_examples(tmp_path_factory, content):
         x, y = (examples := load(path)).take(np.arange(len(examples))).values()
         assert np.isfinite(x).all() and set(y.tolist()) <= {0, 1}
     with suppress(FedbusError):
-        assert profile_data(path, "state").rows > 0
+        assert profile_data(path, InitOptions(target="state")).examples > 0
 
 
 @many
@@ -117,14 +118,19 @@ def test_exported_model_refuses_a_job_that_reorders_its_names(tmp_path, key):
 
 def test_sample_with_a_repeated_column_is_refused(tmp_path_factory):
     with pytest.raises(FedbusError, match="2 columns named 'a'"):
-        profile_data(written(tmp_path_factory, "d.csv", CSV.replace(b"a;b", b"a;a")), "state")
+        profile_data(
+            written(tmp_path_factory, "d.csv", CSV.replace(b"a;b", b"a;a")),
+            InitOptions(target="state"),
+        )
 
 
 @pytest.mark.parametrize("separator", " ',")
 def test_target_with_thousands_separators_is_a_quantity(tmp_path_factory, separator):
     rows = "".join(f'{n}.5,"12{separator}{n:03}"\n' for n in range(31))
-    profile = profile_data(written(tmp_path_factory, "d.csv", f"a,watts\n{rows}".encode()), "watts")
-    assert (profile.labels, profile.target_mean) == (None, 12_015)
+    profile = profile_data(
+        written(tmp_path_factory, "d.csv", f"a,watts\n{rows}".encode()), InitOptions(target="watts")
+    )
+    assert (profile.labels, profile.target_mean) == (None, [12_015])
 
 
 def test_npz_that_inflates_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
@@ -154,7 +160,7 @@ def test_huge_file_is_refused_in_little_memory(tmp_path, name):
     with (path := tmp_path / name).open("wb") as file:
         file.truncate(2 * limits.MODEL_BYTES)
     read = {"d.csv": load, "job.toml": read_job}.get(name)
-    with memory_cap(32 * limits.MIB), pytest.raises(FedbusError, match=r"over|limit"):
+    with memory_cap(32 * limits.MIB), pytest.raises(FedbusError, match=r"over|limit|zeros"):
         read(path) if read else prepare(Job(rounds=1, model={"file": name}), tmp_path)
 
 

@@ -15,10 +15,17 @@ from fedbus_core.values import Id, Value
 Features = Annotated[tuple[Id, ...], Field(max_length=64)]
 
 NAMED_ARRAYS = "named_arrays"  # a model with several inputs, or with a loss on several outputs
+DATA = "data"  # keys of [data] for series, gaps, categories and more kinds of file
 
 # What this release supports.
-OF_DEVICES: Features = (NAMED_ARRAYS,)
-OF_DAEMONS: Features = (NAMED_ARRAYS,)
+OF_DEVICES: Features = (
+    DATA,
+    NAMED_ARRAYS,
+)
+OF_DAEMONS: Features = (
+    DATA,
+    NAMED_ARRAYS,
+)
 
 
 class Requirements(Value):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.values import Section
@@ -13,19 +13,39 @@ from fedbus_core.values import Section
 Name = Annotated[str, Field(min_length=1)]
 # Labels are often numbers, and `classes = [1, 2, 3]` can mean only one thing.
 Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
+Names = Annotated[tuple[Name, ...], Field(min_length=1)]
+# The keys that release 0.1.0 knows. Its agents pass over any other.
+FIRST_KEYS = {"target", "features", "classes", "mean", "scale", "holdout", "window", "stride"}
+FIRST_KEYS |= {"max_examples", "decimal"}
+NEEDS = (
+    ("stride", "window"),
+    ("horizon", "window"),
+    ("interval", "time"),
+    ("names_from", "values_from"),
+    ("values_from", "names_from"),
+    ("names_from", "time"),
+    ("names_from", "features"),
+)
 
 
 class DataSettings(Section):
     """How each device turns its files into examples."""
 
-    target: Name | None = None
-    """The CSV column to predict. An .npz file holds the arrays `x` and `y`."""
-    features: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
-    """The CSV columns that the model reads, in its order. `fedbus run` fills it in from the data.
-    """
+    target: Name | Names | None = None
+    """The column to predict, or several columns of numbers. An .npz file holds `x` and `y`."""
+    features: Names | None = None
+    """The columns that the model reads, in its order. `fedbus run` fills it in from the data."""
     classes: Annotated[tuple[Label, ...], Field(min_length=2)] | None = None
     """The labels, in the order of the model's outputs. Labels that count from 0 need no list.
-    `fedbus run` fills it in from CSV data."""
+    `fedbus run` fills it in from the data."""
+    categories: dict[Name, Annotated[tuple[Label, ...], Field(min_length=1)]] | None = None
+    """The values of each feature that holds text, as in `{ mode = ["idle", "run"] }`. The model
+    gets a value's place in its list."""
+    missing: tuple[float | Name, ...] | None = None
+    """Codes that stand for no reading, such as `[-999, "ERR"]`."""
+    gaps: Literal["skip", "fill", "keep"] = "skip"
+    """What becomes of a row that lacks a feature. `"fill"` takes the last reading in a series, or
+    else `mean`. `"keep"` gives the model NaN; those of `fedbus init` fill and flag it."""
     mean: tuple[float, ...] | None = None
     """Subtracted from each feature. It becomes part of the model."""
     scale: tuple[Annotated[float, Field(gt=0)], ...] | None = None
@@ -36,20 +56,79 @@ class DataSettings(Section):
     """Rows in one example, for sensor series."""
     stride: int | None = Field(default=None, ge=1, lt=2**31)
     """Rows from one window to the next. By default, `window`."""
+    horizon: int | None = Field(default=None, ge=1, lt=2**31)
+    """For a forecast: the target is that many rows after the window's last. It may then be a
+    feature too."""
+    time: Name | Names | None = None
+    """The column of times, or those of the date and the time. No window spans a pause."""
+    series: Name | None = None
+    """The column that tells the machines in one file apart. No window spans two."""
+    interval: float | None = Field(default=None, gt=0)
+    """Seconds from one row to the next. Each row gets the last readings of its interval."""
+    names_from: Name | None = None
+    """For a log with one reading on each line: the column that names the reading."""
+    values_from: Name | None = None
+    """For such a log: the column that holds the reading."""
     max_examples: int | None = Field(default=None, ge=1)
     """Use only this many of the newest examples."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for CSV files whose own numbers leave it open, as `1,234` does."""
+    columns: Names | None = None
+    """The names of the columns, for CSV files that have no header."""
+    encoding: Name | None = None
+    """For text files that are not Unicode, such as `"cp1252"`."""
+    table: Name | None = None
+    """The table of an SQLite file, if several have the job's columns."""
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return _several(self.target)
+
+    @property
+    def times(self) -> tuple[str, ...]:
+        return _several(self.time)
+
+    @property
+    def file_columns(self) -> tuple[str, ...]:
+        """The names that the job expects in a file's header."""
+        readings = [self.names_from, self.values_from]
+        names = readings if self.names_from else [*self.targets, *(self.features or ())]
+        return tuple(dict.fromkeys(filter(None, [*names, *self.times, self.series])))
+
+    @property
+    def goes_beyond_first_release(self) -> bool:
+        """Whether an agent of 0.1.0 would read the data in another way than this says."""
+        later = self.model_dump(exclude=FIRST_KEYS, exclude_defaults=True)
+        return any(later.values()) or isinstance(self.target, tuple)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f'{name!r} is no encoding. Name one such as "cp1252"') from None
+        return name
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for key, names in ("features", self.features), ("classes", self.classes):
+        lists = {"features": self.features, "classes": self.classes, "target": self.targets}
+        for key, names in (lists | (self.categories or {})).items():
             if twice := [name for name, count in Counter(names or ()).items() if count > 1]:
                 raise ValueError(f"{key} lists {twice[0]!r} twice. Remove one")
-        if self.target in (self.features or ()):
-            raise ValueError(f"the target {self.target!r} is among the features. Remove it there")
-        if self.stride and not self.window:
-            raise ValueError("stride needs a window. Add window, or remove stride")
+        features = set(self.features or ())
+        if not self.horizon and (both := [name for name in self.targets if name in features]):
+            raise ValueError(
+                f"the target {both[0]!r} is among the features. Remove it there, or set horizon"
+            )
+        if unread := sorted((self.categories or {}).keys() - features):
+            raise ValueError(f"categories names {unread[0]!r}. List it under features too")
+        if self.classes and len(self.targets) > 1:
+            raise ValueError("classes need one target. Several targets must be numbers")
+        for key, needed in NEEDS:
+            if getattr(self, key) and not getattr(self, needed):
+                article = "a " * (needed == "window")
+                raise ValueError(f"{key} needs {article}{needed}. Add {needed}, or remove {key}")
         for key, numbers in ("mean", self.mean), ("scale", self.scale):
             if numbers is not None and self.features and len(numbers) != len(self.features):
                 raise ValueError(
@@ -70,3 +149,7 @@ class DataSettings(Section):
                 f"{model} was trained with its {key} in another order. "
                 f"Write this under [data]: {key} = {json.dumps(trained, ensure_ascii=False)}"
             )
+
+
+def _several(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names or ()

@@ -2,14 +2,16 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
-from fedbus_core.errors import DeviceError
+from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.onnx.plan import X, Y
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.source import CachedSource
@@ -28,7 +30,9 @@ class Arrays(NamedTuple):
     y: NDArray[Any] | None
 
 
-def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool = False) -> Arrays:
+def load_data(
+    path: Path | str | None, settings: DataSettings | Mapping[str, Any], *, held_out: bool = False
+) -> Arrays:
     """The examples to train on, or the held-out ones, as the job's [data] table describes them.
 
     `x` is scaled by `mean` and `scale`, and a window is [features, window]. `y` holds each label's
@@ -36,7 +40,7 @@ def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool
     """
     if path is None:
         raise DeviceError("no_data", "This device has no data. Start its agent with --data PATH.")
-    path = Path(path)
+    path, settings = Path(path).expanduser(), data_settings(settings)
     with _lock:
         dataset = _sources[path].load(path, settings, None)
     examples = dataset.held_out if held_out else dataset.train
@@ -55,3 +59,18 @@ def load_data(path: Path | str | None, settings: DataSettings, *, held_out: bool
             )
         apply(x, np.array(numbers, np.float32).reshape(-1, *[1] * (x.ndim - 2)), out=x)
     return Arrays(x, y.astype(np.int64) if y is not None and settings.classes else y)
+
+
+def data_settings(table: DataSettings | Mapping[str, Any]) -> DataSettings:
+    """The settings that a job's [data] table holds."""
+    if isinstance(table, DataSettings):
+        return table
+    if unknown := sorted(table.keys() - DataSettings.model_fields.keys()):
+        keys = ", ".join(DataSettings.model_fields)
+        raise FedbusError(f"[data] has no key {unknown[0]!r}. Its keys are {keys}.")
+    try:
+        return DataSettings.model_validate(table)
+    except ValidationError as error:
+        first = error.errors()[0]
+        words = ["[data]", *map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
+        raise FedbusError(f"{' '.join(words[:-1])}: {words[-1]}.") from None

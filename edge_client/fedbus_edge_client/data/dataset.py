@@ -1,6 +1,7 @@
 """What a data reader hands to the built-in trainer."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -24,4 +25,19 @@ class Dataset:
 
     train: Examples
     held_out: Examples
-    skipped_rows: int = 0  # rows with an empty cell
+    skipped: Mapping[str, int] = field(default_factory=dict)  # rows, by kind
+    passed_over: Sequence[str] = ()  # for each file that is not used, a sentence that says why
+
+    @property
+    def skipped_rows(self) -> int:
+        return sum(self.skipped.values())
+
+    def notes(self) -> list[str]:
+        """What was left out, for the owner of the data. The text may quote it."""
+        count = self.skipped_rows
+        rows = f"Skipped {count:,} row{'s' * (count != 1)} ({by_kind(self.skipped)})."
+        return [rows, *self.passed_over] if count else list(self.passed_over)
+
+
+def by_kind(skipped: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind}: {count:,}" for kind, count in sorted(skipped.items()))

@@ -5,8 +5,9 @@ the job's seed. So what is held out stays held out while the file grows and when
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,16 @@ from fedbus_core.tensors.weights import BLOCK
 from fedbus_edge_client.data.table import blocks
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few they are
-STRETCH_WINDOWS = 4  # a stretch is this many windows long, so that few are lost at its ends
+STRETCH_SPANS = 0.5, 2  # the examples in a held-out stretch, early and later, for each row of one
+SHORT_STRETCHES = 3
+ALL = 0.999  # a share above this holds out a whole series
+MOST_TRIES = 8  # places in earlier files that begin as a new one does
 OVERLAP_ROWS = 16  # the fewest shared rows that show one file to continue another
 
 
 def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
     """Picks each row by a hash of its values, so that other rows do not affect the choice."""
-    lots = _hashes(x)
+    lots = row_hashes(x)
     order = np.argsort(lots, kind="stable")
     lots.sort()
     held = np.empty(len(x), np.bool_)
@@ -40,30 +44,67 @@ def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
 class Series:
     """A file's position in a time series, so that the hold-out survives dropping its old rows."""
 
-    hashes: bytes  # of each row
+    hashes: NDArray[np.uint64]  # of each row
     phase: float  # follows from the series' first rows, and picks the stretches
     first: int  # rows that have been cut from the file's head
 
-    @classmethod
-    def of(cls, x: NDArray[Any], window: int, earlier: Iterable["Series"]) -> "Series":
-        """If the file continues an earlier one from its middle, it keeps that one's numbering."""
-        hashes = _hashes(x)
-        own = hashes.tobytes()
-        head = own[: max(window, OVERLAP_ROWS) * hashes.itemsize]
-        for old in earlier:
-            at = old.hashes.find(head)
-            if at >= 0 and own.startswith(old.hashes[at:]):
-                return cls(own, old.phase, old.first + at // hashes.itemsize)
-        return cls(own, float(hashes[:window].sum()) / 2**64, 0)
+    def held_rows(self, share: float, span: int, stride: int) -> NDArray[np.bool_]:
+        """Holds out whole stretches of rows, counted from the series' first row.
 
-    def held_rows(self, rows: int, share: float, window: int, stride: int) -> NDArray[np.bool_]:
-        """Holds out whole stretches of rows, counted from the series' first row."""
-        strides = 1 if stride >= window else STRETCH_WINDOWS * math.ceil(window / stride)
-        stretches = np.arange(self.first, self.first + rows) // (strides * stride)
-        return np.asarray((self.phase + GOLDEN * stretches) % 1 < share)
+        An example spans `span` rows. None that crosses the end of a stretch is used, so the lengths
+        are chosen to make `share` true of the examples that remain.
+        """
+        rows = np.arange(self.first, self.first + len(self.hashes))
+        if stride >= span:
+            return np.asarray((self.phase + GOLDEN * (rows // stride)) % 1 < share)
+        if share > ALL:
+            return np.ones(len(rows), np.bool_)
+        # Stretches are short at first, so that a short series has one. Longer ones lose less.
+        short, long = (max(stride, round(spans * span)) for spans in STRETCH_SPANS)
+        early, late = (examples / share + 2 * (span - 1) for examples in (short, long))
+        change = round(SHORT_STRETCHES * early)
+        held = (rows - change + self.phase * late) % late < long + span - 1
+        is_early = rows[: max(change - self.first, 0)]
+        held[: len(is_early)] = (is_early + self.phase * early) % early < short + span - 1
+        return np.asarray(held)
 
 
-def _hashes(x: NDArray[Any]) -> NDArray[np.uint64]:
+class EarlierSeries:
+    """The series of files that have changed, in which a new file may find its beginning."""
+
+    def __init__(self, series: Sequence[Series] = ()) -> None:
+        self._series = series
+
+    def continued_by(self, hashes: NDArray[np.uint64], window: int) -> Series:
+        """If the rows continue an earlier series from its middle, they keep its numbering."""
+        if self._series:
+            keys, places, ends = self._index
+            first = np.searchsorted(keys, key := _run_keys(hashes[:OVERLAP_ROWS])[0])
+            for place in places[first : first + MOST_TRIES][
+                keys[first : first + MOST_TRIES] == key
+            ]:
+                old = self._series[which := int(np.searchsorted(ends, place, side="right"))]
+                shared = old.hashes[place - ends[which] :]
+                if len(shared) >= min(max(window, OVERLAP_ROWS), len(hashes)):
+                    if np.array_equal(shared, hashes[: len(shared)]):
+                        return Series(hashes, old.phase, old.first + len(old.hashes) - len(shared))
+        return Series(hashes, float(hashes[:window].sum()) / 2**64, 0)
+
+    @cached_property
+    def _index(self) -> tuple[NDArray[np.uint64], NDArray[np.intp], NDArray[np.intp]]:
+        """The key of each run of rows, in order; where each run begins; where each series ends."""
+        keys = np.concatenate([_run_keys(series.hashes) for series in self._series])
+        places = np.argsort(keys, kind="stable")
+        return keys[places], places, np.cumsum([len(series.hashes) for series in self._series])
+
+
+def _run_keys(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """For each row, the sum of its hash and the next few."""
+    sums = np.cumsum(np.pad(hashes, (1, OVERLAP_ROWS - 1)))
+    return sums[OVERLAP_ROWS:] - sums[:-OVERLAP_ROWS]
+
+
+def row_hashes(x: NDArray[Any]) -> NDArray[np.uint64]:
     hashes = np.empty(len(x), np.uint64)
     factors = _mixed(np.arange(1, math.prod(x.shape[1:]) + 1, dtype=np.uint64)) | np.uint64(1)
     for part, rows in blocks(x):

@@ -34,6 +34,8 @@ def far_readings(x: NDArray[Any], settings: DataSettings) -> NDArray[np.bool_] |
     if (feature := _feature_of_each_number(x.shape[1:], count, settings.window)) is None:
         return None
     mean, scale = (np.array(numbers)[feature] for numbers in (settings.mean, settings.scale))
+    if categories := settings.categories:
+        scale[np.array([name in categories for name in settings.features or ()])[feature]] = np.inf
     low, high = ((mean + sign * SUSPECT * scale).astype(np.float32) for sign in (-1, 1))
     stuck, far = _stuck_values(x), None
     for part, rows in blocks(x):

@@ -1,25 +1,85 @@
 """What a file holds, before it is cut into examples."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core.errors import DeviceError
+from fedbus_core.limits import MIB
+from fedbus_core.onnx.plan import Batch
 from fedbus_core.tensors.weights import BLOCK
+
+Indices = NDArray[np.intp]
+
+# A file may unpack to this many bytes, or to this many times its size if that is more.
+UNPACKED_BYTES, UNPACKED_TIMES = 256 * MIB, 20
+
+
+class State(IntEnum):
+    """What a row is. From `BAD_ROW` on it is damaged, and the name is the kind that is counted."""
+
+    SOUND = 0
+    ADDED = 1  # stands for a row that the times show to be missing
+    RESTART = 2  # a repeated header
+    BAD_ROW = 3
+    BAD_NUMBER = 4
+    UNKNOWN_LABEL = 5
+    BAD_TIME = 6
 
 
 @dataclass(frozen=True)
 class Table:
-    """The rows of one file as arrays, and which of the rows are usable."""
+    """The rows of one file as arrays. A gap is NaN."""
 
     x: NDArray[Any]
     y: NDArray[Any] | None  # a label is given as its place among the classes
-    whole: NDArray[np.bool_]  # False for a row with an empty cell, and for a break in a series
-    skipped_rows: int
+    states: NDArray[np.uint8]
+    others: Batch = field(default_factory=dict)  # a model's further inputs and targets
     held_out: bool | None = None  # where the file itself says so
+    lines: NDArray[np.int32] | None = None  # each row's number in the file
+    times: NDArray[np.float64] | None = None  # in seconds
+    series: NDArray[np.int32] | None = None  # each row's place among `series_names`
+    series_names: Sequence[str] = ()
+    starts: Sequence[int] = (0,)  # the first row of each unbroken series
+    dropped: Counter[str] = field(default_factory=Counter)  # damaged rows that are gone, by kind
+
+    def rows(self, which: Indices) -> "Table":
+        arrays = {name: getattr(self, name) for name in ROW_ARRAYS}
+        return replace(self, **{name: a[which] for name, a in arrays.items() if a is not None})
+
+
+ROW_ARRAYS = "x", "y", "states", "lines", "times", "series"
+
+
+class MostlyDamaged(DeviceError):
+    """Most of a file's rows are damaged, so none of its `rows` is trusted."""
+
+    def __init__(self, state: State, text: str, rows: int) -> None:
+        super().__init__(state.name.lower(), text)
+        self.rows = rows
+
+
+def damage(states: NDArray[np.uint8]) -> Counter[str]:
+    """The number of damaged rows, by kind."""
+    kinds, counts = np.unique(states[states >= State.BAD_ROW], return_counts=True)
+    return Counter({State(k).name.lower(): int(n) for k, n in zip(kinds, counts, strict=True)})
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    """Refuses a small file that would fill the memory."""
+    if size > UNPACKED_BYTES and size > UNPACKED_TIMES * path.stat().st_size:
+        raise DeviceError(
+            "too_large",
+            f"{path} unpacks to {size // MIB:,} MiB or more; the limit is {UNPACKED_BYTES // MIB} "
+            f"MiB, or {UNPACKED_TIMES} times the file's size. Split it, or store it uncompressed.",
+        )
 
 
 def blocks(array: NDArray[Any]) -> Iterator[tuple[slice, NDArray[np.float32]]]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
 
 Out = Annotated[Path, option("--out", "DIR", "The folder for the results.")]
+Text = str | None
 
 
 class TemplateChoice(StrEnum):
@@ -46,18 +47,71 @@ def demo(
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the files go.")],
-    data: Annotated[Path | None, option("--data", "SAMPLE.csv", "A sample of your data.")] = None,
-    target: Annotated[str | None, option("--target", "COLUMN", "The column to predict.")] = None,
+    data: Annotated[Path | None, option("--data", "PATH", "A sample: a file or a folder.")] = None,
+    target: Annotated[Text, option("--target", "COLUMN", "The column to predict, or A,B.")] = None,
     template: Annotated[
         TemplateChoice, option("--template", None, "With torch or numpy you get a trainer to edit.")
     ] = TemplateChoice.onnx,
+    features: Annotated[Text, option("--features", "A,B", "Read only these columns.")] = None,
+    exclude: Annotated[Text, option("--exclude", "A,B", "Leave these columns out.")] = None,
+    columns: Annotated[Text, option("--columns", "A,B,C", "For files with no header.")] = None,
+    missing: Annotated[
+        list[str] | None, option("--missing", "VALUE", "A code for no reading. May be repeated.")
+    ] = None,
+    window: Annotated[int | None, option("--window", "N", "Rows in one example.", min=1)] = None,
+    horizon: Annotated[
+        int | None, option("--horizon", "N", "Forecast the target this many rows ahead.", min=1)
+    ] = None,
+    series: Annotated[Text, option("--series", "COLUMN", "It tells machines apart.")] = None,
+    time: Annotated[Text, option("--time", "COLUMN", "The column of times, or DATE,TIME.")] = None,
+    interval: Annotated[
+        float | None, option("--interval", "SECONDS", "Make one row of each such time.")
+    ] = None,
+    decimal: Annotated[Text, option("--decimal", "MARK", "The decimal mark: . or ,")] = None,
+    encoding: Annotated[Text, option("--encoding", "NAME", "If not Unicode: cp1252...")] = None,
+    table: Annotated[Text, option("--table", "NAME", "The table of an SQLite file.")] = None,
 ) -> None:
     """Write a job and a model for your data."""
     from fedbus.init import scaffold
+    from fedbus.init.options import InitOptions
 
+    options = InitOptions(
+        target=target,
+        features=features,
+        exclude=exclude,
+        columns=columns,
+        missing=tuple(missing or ()),
+        window=window,
+        horizon=horizon,
+        series=series,
+        time=time,
+        interval=interval,
+        decimal=decimal,
+        encoding=encoding,
+        table=table,
+    )
     sample = data and data.expanduser()
-    told = scaffold.init(folder.expanduser(), data=sample, target=target, template=template.value)
+    told = scaffold.init(folder.expanduser(), data=sample, options=options, template=template.value)
     Output(as_json=False).say(*told.split("\n"))
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An exported model.")],
+    data: Annotated[Path, option("--data", "PATH", "A file or a folder.")],
+    stride: Annotated[
+        int | None, option("--stride", "N", "Rows between windows. By default the job's.", min=1)
+    ] = None,
+    held_out: Annotated[
+        bool, option("--held-out", None, "Only the held-out examples, with their targets.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Apply a model to a file, which is read as in training."""
+    from fedbus.cli.render.predictions import show_predictions
+    from fedbus.prediction import Predictions
+
+    predictions = Predictions(model.expanduser(), data.expanduser(), stride, held_out)
+    show_predictions(Output(json), predictions)
 
 
 def run(

@@ -12,19 +12,24 @@ import numpy as np
 
 from fedbus.job.file import job_from
 from fedbus.runner.partition.partitioners import SourceFile, distinct, groups, partition
-from fedbus.runner.partition.source_file import CsvSource, NpzSource, Rows
+from fedbus.runner.partition.source_file import NpzSource, Rows, TableSource
 from fedbus_core import limits
 from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.job import Job
-from fedbus_edge_client.data.csv.cells import quoted
-from fedbus_edge_client.data.csv.file import CsvFile, known_names
-from fedbus_edge_client.data.csv.schema import (
-    count_labels,
-    find_features,
-    is_integer,
-    natural_order,
+from fedbus_edge_client.data.cells.names import is_integer, natural_order, quoted
+from fedbus_edge_client.data.files import (
+    HIDDEN,
+    NAMED,
+    SIDE_FILES,
+    Listing,
+    is_data_file,
+    may_be_data_file,
 )
-from fedbus_edge_client.data.source import HIDDEN, data_files, is_data_file, is_npz
+from fedbus_edge_client.data.formats.detection import is_npz
+from fedbus_edge_client.data.schema import count_labels, find_features
+from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.data.tables import column_files
 
 DEFAULT_DEVICES = 10
 NOTES = re.compile(r"(readme|licen[cs]e)(\..*)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
@@ -46,23 +51,26 @@ def device_data(
                 raise FedbusError(f"--split divides one file, and {data} is a folder. Name a file.")
             entries = _entries(data, job)
             entries = entries[: _at_most(devices, len(entries), f"entries in {data}")]
-            names = [entry.name if entry.is_dir() else entry.stem for entry in entries]
+            names = [entry.name if entry.is_dir() else _stem(entry) for entry in entries]
             return dict(zip(_ids(names), entries, strict=True))
 
-        if not is_npz(data) and not _is_csv(data, job):
+        if not is_npz(data) and not may_be_data_file(data.name) and not job.data.target:
             raise FedbusError(
-                f"Only a .csv or .npz file can be split, not {data}. "
+                f"Only a table or an .npz file can be split, not {data}. "
                 "Give --data a folder with an entry for each device."
             )
-        source = (NpzSource if is_npz(data) else CsvSource)(data, job.data)
+        source = (NpzSource if is_npz(data) else TableSource)(data, job.data)
         if not len(source):
             raise FedbusError(f"{data} holds no rows. Check --data.")
         window = job.data.window if job.data.window and source.is_series else 1
+        window = (window + (job.data.horizon or 0)) * source.lines_in_a_row()
+        place = np.argsort(source.in_order())  # of each row, along its series
         interleaved = False
         if split.startswith("by:"):
             names, parts = _by_column(source, split.removeprefix("by:"), devices)
+            parts = [rows[np.argsort(place[rows])] for rows in parts]
             # Where devices' rows are interleaved, another device's row is no gap in a series.
-            turns = [len(turn) for rows in parts for turn in _stretches(rows, [], False)]
+            turns = [len(turn) for rows in parts for turn in _stretches(rows, place, [], False)]
             interleaved = bool(np.median(turns) < window)
         else:
             parts = partition(source, split, devices or DEFAULT_DEVICES, window, job.seed)
@@ -71,13 +79,13 @@ def device_data(
     scratch.mkdir(parents=True, exist_ok=True)
     paths = {}
     for device, rows in zip(_ids(names), parts, strict=True):
-        if window == 1:
+        if not source.is_series or window == 1:
             paths[device] = scratch / f"{device}{source.ending}"
             source.write(paths[device], rows)
         else:
             paths[device] = scratch / device
             paths[device].mkdir()
-            for stretch in _stretches(rows, source.breaks, interleaved):
+            for stretch in _stretches(rows, place, source.breaks, interleaved):
                 source.write(paths[device] / f"{stretch[0]:010}{source.ending}", stretch)
     return paths
 
@@ -93,7 +101,7 @@ def numbered_devices(count: int) -> list[str]:
 
 
 def complete_job(job: Job, data: Path) -> Job:
-    """The job, with `features` and `classes` from the CSV data where it leaves them out."""
+    """The job, with `features` and `classes` from the data where it leaves them out."""
     settings = job.data
     custom_trainer = not job.model.file.lower().endswith(".onnx")  # it may read any kind of file
     if custom_trainer and not settings.target:
@@ -101,14 +109,12 @@ def complete_job(job: Job, data: Path) -> Job:
     wants_classes = not settings.classes and job.model.loss.endswith("cross_entropy")
     found: dict[str, Any] = {}
     with reading(data), suppress(DeviceError) if custom_trainer else nullcontext():
-        paths = [Path(name) for name in data_files(data)]
-        files = [CsvFile(path, known_names(settings)) for path in paths if _is_csv(path, job)]
-        if not (files := [file for file in files if not file.is_new and any(file.rows())]):
+        if not (files := column_files(data, settings)):
             return job
         if not settings.features:
-            found["features"], _ = find_features(files[0], settings.target)
-        if settings.target and wants_classes:
-            labels = list(count_labels(files, settings.target) or ())
+            found["features"] = find_features(files[0], settings)
+        if len(settings.targets) == 1 and wants_classes:
+            labels = list(count_labels(files, settings.targets[0], settings) or ())
             # Labels that count from 0 are places among the outputs, even if some never occur.
             places = labels[:1] == ["0"] and all(map(is_integer, labels))
             if len(labels) > 1 and not (places and int(labels[-1]) >= len(labels)):
@@ -129,18 +135,42 @@ def reading(data: Path) -> Iterator[None]:
         raise FedbusError(str(error)) from None
 
 
-def _is_csv(path: Path, job: Job) -> bool:
-    return not is_npz(path) and (is_data_file(path.name) or job.data.target is not None)
+def _stem(file: Path) -> str:
+    return Path(file.name.removesuffix(".gz")).stem
+
+
+def _holds_data(file: Path, job: Job) -> bool:
+    """A name such as pump.txt promises nothing, so such a file must have the job's columns."""
+    with suppress(DeviceError):
+        return is_data_file(file.name) or (
+            may_be_data_file(file.name) and bool(column_files(file, job.data))
+        )
+    return False
+
+
+def passed_over(data: Path, job: Job, spec: ExampleSpec) -> list[str]:
+    """Names the files in a folder of devices that no device uses, since a run shows no logs."""
+    if not data.is_dir():
+        return []
+    used = _entries(data, job)
+    names = sorted(entry.name for entry in set(data.iterdir()).difference(used))
+    rest = [name for name in names if not name.startswith(HIDDEN) and not name.endswith(SIDE_FILES)]
+    notes = Listing([], rest).notes([])
+    for folder in filter(Path.is_dir, used):
+        with suppress(DeviceError):  # the device will fail with it
+            notes += DataSource(folder, job.data, spec).load().passed_over
+    return list(dict.fromkeys(notes))[: 2 * NAMED]
 
 
 def _entries(folder: Path, job: Job) -> list[Path]:
     entries = [
         entry
         for entry in folder.iterdir()
-        if not entry.name.startswith(HIDDEN) and not NOTES.fullmatch(entry.name)
+        if not entry.name.startswith(HIDDEN) and not entry.name.endswith(SIDE_FILES)
+        if not NOTES.fullmatch(entry.name)
     ]
     if job.model.file.lower().endswith(".onnx") and any(is_data_file(e.name) for e in entries):
-        entries = [entry for entry in entries if entry.is_dir() or is_data_file(entry.name)]
+        entries = [entry for entry in entries if entry.is_dir() or _holds_data(entry, job)]
     if not entries:
         raise FedbusError(f"{folder} is empty. Put a file or a folder in it for each device.")
     return sorted(entries, key=lambda entry: (natural_order(entry.name), entry.name))
@@ -168,10 +198,10 @@ def _by_column(
     return names[:count], parts[:count]
 
 
-def _stretches(rows: Rows, breaks: Sequence[int], interleaved: bool) -> list[Rows]:
+def _stretches(rows: Rows, place: Rows, breaks: Sequence[int], interleaved: bool) -> list[Rows]:
     gaps = np.diff(np.searchsorted(breaks, rows, side="right")) > 0
     if not interleaved:
-        gaps |= np.diff(rows) > 1
+        gaps |= np.diff(place[rows]) > 1
     return np.split(rows, np.flatnonzero(gaps) + 1)
 
 

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbus.runner.partition.source_file import CsvSource, NpzSource, Rows
+from fedbus.runner.partition.source_file import NpzSource, Rows, TableSource
 from fedbus_core.errors import FedbusError
-from fedbus_edge_client.data.csv.cells import label_key, quoted, readings
-from fedbus_edge_client.data.csv.schema import MAX_CLASSES, natural_order
+from fedbus_edge_client.data.cells.labels import label_key
+from fedbus_edge_client.data.cells.names import natural_order, quoted
+from fedbus_edge_client.data.cells.numbers import readings
+from fedbus_edge_client.data.schema import MAX_CLASSES
 
 SHARDS = 2  # for each device
 STRETCHES = 20  # of a series, for each device
 QUANTILES = 10  # stand in for classes where the target is a quantity
 FEWEST = 5  # rows or stretches that a device gets, where there are enough
 
-SourceFile = CsvSource | NpzSource
+SourceFile = TableSource | NpzSource
 
 
 def partition(source: SourceFile, split: str, devices: int, window: int, seed: int) -> list[Rows]:
@@ -35,17 +37,17 @@ def partition(source: SourceFile, split: str, devices: int, window: int, seed: i
     length = 1 if window == 1 else min(share, window * max(8, share // STRETCHES // window))
     unit_of_row = np.minimum(np.arange(len(source)) // length, len(source) // length - 1)
     units = len(source) // length
-    random = np.random.default_rng(seed)
+    order, random = source.in_order(), np.random.default_rng(seed)
 
     if kind == "iid":
         owners = random.permutation(units) % devices
     else:
-        classes = _classes(source.targets())[length // 2 :: length][:units]
+        classes = _classes(source.targets())[order][length // 2 :: length][:units]
         if alpha is None:
             owners = _shards(classes, devices, random)
         else:
             owners = _dirichlet(classes, devices, alpha, random)
-    return groups(owners[unit_of_row], devices)
+    return [order[places] for places in groups(owners[unit_of_row], devices)]
 
 
 def groups(owners: Rows, count: int) -> list[Rows]:

@@ -10,9 +10,13 @@ from numpy.typing import NDArray
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.data import DataSettings
-from fedbus_edge_client.data.csv.cells import listed, quoted
-from fedbus_edge_client.data.csv.file import CsvFile, known_names
-from fedbus_edge_client.data.npz import HOLDOUT, load_arrays
+from fedbus_edge_client.data.cells.names import listed, quoted
+from fedbus_edge_client.data.cells.numbers import Numbers, as_list, as_text
+from fedbus_edge_client.data.cells.times import Times
+from fedbus_edge_client.data.formats.detection import open_columns
+from fedbus_edge_client.data.formats.npz import HOLDOUT, load_arrays
+from fedbus_edge_client.data.formats.text import ERASED
+from fedbus_edge_client.data.table import State
 
 Rows = NDArray[np.intp]
 
@@ -23,28 +27,33 @@ class _Lines(list[str]):
     write = list.append
 
 
-class CsvSource:
-    """A CSV file to partition, held in memory as lines."""
+class TableSource:
+    """A table to partition, in any format, held in memory as lines of CSV."""
 
     ending = ".csv"
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
-        self._file = file = CsvFile(path, known_names(settings))
-        self._target = settings.target
+        self._file = file = open_columns(path, settings)
+        self._settings = settings
         self.is_series = settings.window is not None
         self.breaks: list[int] = []  # rows that do not follow on from the row before
+        self.damaged: list[int] = []  # rows that stay damaged, so that a device counts them
+        self.last_is_open = False  # it has no line end; the device decides if it is whole
         self._lines = _Lines()  # lines take a tenth of the memory that their cells would
-        writer = csv.writer(self._lines, delimiter=file.delimiter, lineterminator="\n")
+        self._separator = "\t" if file.separator == " " else file.separator
+        writer = csv.writer(self._lines, delimiter=self._separator, lineterminator="\n")
         writer.writerow(file.names)
         self._header = self._lines.pop()
-        with file.lines() as lines:
-            for _, cells in file.parse(lines, file.header_line):
-                if cells and file.is_header(cells):
+        for chunk in file.chunks(range(len(file.names))) if file.names else ():
+            columns = [map(as_text, as_list(cells)) for cells in chunk.columns]
+            for at, cells in enumerate(zip(*columns, strict=True)):
+                if (state := chunk.states.get(at)) == State.RESTART:
                     self.breaks.append(len(self._lines))
-                elif cells:
-                    writer.writerow(cells)
-        # A last line without a line end is copied so. The device's reader decides if it is whole.
-        self.last_is_open = bool(self._lines) and not file.ends_its_last_line()
+                    continue
+                if state:
+                    self.damaged.append(len(self._lines))
+                writer.writerow([*cells, ERASED] if state else cells)
+            self.last_is_open = chunk.is_open
         if self.last_is_open:
             self._lines[-1] = self._lines[-1].removesuffix("\n")
 
@@ -52,19 +61,44 @@ class CsvSource:
         return len(self._lines)
 
     def targets(self) -> NDArray[Any]:
-        if not self._target:
+        if not self._settings.target:
             raise FedbusError("This --split goes by label. Set target under [data] in the job.")
-        return self.column(self._target)
+        if self._settings.names_from:
+            raise FedbusError("This --split goes by label, and most lines have none. Use another.")
+        return self.column(self._settings.targets[0])
 
     def column(self, name: str) -> NDArray[Any]:
+        """A damaged row has the cell of the row above it."""
         (at,) = self._file.columns([name])
-        rows = csv.reader(self._lines, delimiter=self._file.delimiter)
-        return np.array([cells[at].strip() for cells in rows], np.dtypes.StringDType())
+        rows = csv.reader(self._lines, delimiter=self._separator)
+        cells = np.array([cells[at].strip() for cells in rows], np.dtypes.StringDType())
+        for row in self.damaged:
+            cells[row] = cells[row - 1]
+        return cells
+
+    def in_order(self) -> Rows:
+        """The rows, one machine's after another's, and in a log of single readings by time."""
+        settings = self._settings
+        keys: list[NDArray[Any]] = [np.arange(len(self))]
+        if settings.names_from or settings.interval:
+            clock = Times(Numbers(lambda: settings.decimal or "."))
+            clock.add(list(map(" ".join, zip(*map(self.column, settings.times), strict=True))))
+            keys.append(clock.seconds())
+        if settings.series:
+            keys.append(np.unique(self.column(settings.series), return_inverse=True)[1])
+        return np.lexsort(keys)
+
+    def lines_in_a_row(self) -> int:
+        """How many lines make one row of readings, about."""
+        if not (names := self._settings.names_from):
+            return 1
+        return max(len(np.unique(self.column(names))), 1)
 
     def write(self, path: Path, rows: Rows) -> None:
-        with path.open("w", encoding="utf-8", newline="") as file:
+        encoding = self._settings.encoding or "utf-8"
+        with path.open("w", encoding=encoding, errors="replace", newline="") as file:
             file.write(self._header)
-            file.writelines(self._lines[row] for row in rows.tolist())
+            file.writelines(self._lines[row] for row in np.sort(rows).tolist())
 
 
 class NpzSource:
@@ -78,7 +112,7 @@ class NpzSource:
 
     def __init__(self, path: Path, settings: DataSettings) -> None:
         self._path = path
-        self._arrays = arrays = load_arrays(path)
+        self._arrays = arrays = load_arrays(path)[0]
         self._names = {name.lower(): name for name in arrays} | {name: name for name in arrays}
         self._main = self._length("x", (name for name in arrays if not name.endswith(HOLDOUT)))
         self._held = self._length("x" + HOLDOUT, (n for n in arrays if n.endswith(HOLDOUT)))
@@ -94,6 +128,12 @@ class NpzSource:
 
     def __len__(self) -> int:
         return self._main + self._held
+
+    def in_order(self) -> Rows:
+        return np.arange(len(self))
+
+    def lines_in_a_row(self) -> int:
+        return 1
 
     def targets(self) -> NDArray[Any]:
         y = self.column("y")

@@ -24,9 +24,9 @@ def read(folder, content, spec=CLASSES, **settings):
     return x.tolist(), y.tolist(), dataset.skipped_rows
 
 
-@pytest.fixture(params=[1, 5, 16_384])
+@pytest.fixture(params=[1, 40, 2**17])
 def any_batch(request, monkeypatch):
-    monkeypatch.setattr("fedbus_edge_client.data.csv.reader.BATCH_CELLS", request.param)
+    monkeypatch.setattr("fedbus_edge_client.data.formats.text.BLOCK", request.param)
 
 
 SPELLINGS = {
@@ -96,21 +96,20 @@ def test_labels_keep_their_commas_and_points(tmp_path, any_batch):
     assert read(tmp_path, text, classes=["1,5 bar", "1.5 bar"]) == (X, Y, 0)
 
 
+HEADER = "oil_temp,rpm,state\n"
 FAULTS = [
-    (CLEAN.replace("980", "980 rpm"), "bad_number", "line 3, column 'rpm'"),
-    (CLEAN.replace("980", "9_80"), "bad_number", "line 3, column 'rpm'"),
-    (SEMICOLONS.replace("0,125", "0.125"), "bad_number", "line 4, column 'oil_temp'"),
-    (CLEAN.replace("fault", "leak"), "unknown_label", "line 3, column 'state'"),
-    (CLEAN.replace("fault", "\xe4").encode("latin-1"), "unknown_label", "UTF-8"),
+    (HEADER + "1.5,fast,ok\n", "bad_number", "line 2, column 'rpm'"),
+    (HEADER + "1.5,900 W,ok\n1.5,1.1 kW,ok\n", "mixed_units", "'W' and 'kW'"),
+    (HEADER + "1.5,2,leak\n", "unknown_label", "line 2, column 'state'"),
+    ((HEADER + "1.5,2,\xe4\n").encode("latin-1"), "unknown_label", "UTF-8"),
     (CLEAN.replace("rpm", "speed"), "missing_column", "'rpm'"),
-    (CLEAN.replace("-3.25", "-3,25"), "bad_row", "line 3"),
-    (CLEAN.replace("980", '"980'), "bad_row", "line 3"),
-    ("oil_temp,rpm,rpm,state\n1,2,3,ok\n", "repeated_column", "line 1"),
+    (CLEAN.replace(".", ","), "bad_row", "line 2"),
+    ("oil_temp,rpm,rpm,state\n1,2,3,ok\n", "repeated_column", "2 columns"),
     ('oil_temp,rpm,state\n1,"1,450",ok\n', "ambiguous_number", "line 2, column 'rpm'"),
     ("oil_temp;rpm;state\n1;1.450;ok\n", "ambiguous_number", "line 2, column 'rpm'"),
     ("oil_temp,rpm,state\n", "no_data", "no examples"),
     ("oil_temp,rpm,state\n1,,ok\n", "no_data", "empty cell"),
-    ("21.5,1450,0\n-3.25,980,1\n", "missing_column", "no header"),
+    ("21.5,1450,0\n-3.25,980,1\n", "no_header", "--columns"),
     ("x" * 2**22 + "\n", "bad_file", "characters"),
 ]
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from fedbus_core.errors import DeviceError
+from fedbus_core.onnx.plan import X
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.arrays import load_data
 from fedbus_edge_client.data.source import DataSource
@@ -47,7 +48,7 @@ def test_occasional_code_is_counted_and_a_real_fault_is_kept(save):
     x[:150, 1] += 30  # 60 deviations
     x[[3, 170], 0] = -999
     dataset = DataSource(save(x), SETTINGS, None).load()
-    kept, _ = dataset.train.take(np.arange(len(dataset.train)))
+    kept = dataset.train.take(np.arange(len(dataset.train)))[X]
     assert dataset.skipped_rows == 2
     np.testing.assert_allclose(kept, np.delete(x, [3, 170], axis=0), atol=1e-3)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fedbus import FedbusError, Task
+from fedbus.init.options import InitOptions
 from fedbus.init.scaffold import init
 from fedbus.job.file import read_job
 from fedbus.job.submission import prepare
@@ -45,7 +46,7 @@ def table(path, header, rows):
 
 
 def test_without_data_there_is_a_sample_that_trains(tmp_path, template):
-    told = init(tmp_path / "my job", data=None, target=None, template=template)
+    told = init(tmp_path / "my job", data=None, options=InitOptions(target=None), template=template)
     assert learn(told)["accuracy"] > 0.9
 
 
@@ -54,7 +55,7 @@ def test_quantity_is_learnt_in_any_unit(tmp_path, template, unit):
     x = np.random.default_rng(0).normal(size=(600, 2))
     y = (50 + 3 * x[:, 0] - x[:, 1]) * unit
     data = table(tmp_path / "a.csv", "a,b,power", np.c_[x * [1000, 0.01] + 7, y])
-    told = init(tmp_path / "job", data=data, target="Power", template=template)
+    told = init(tmp_path / "job", data=data, options=InitOptions(target="Power"), template=template)
     assert learn(told)["mae"] < 0.2 * y.std()
 
 
@@ -64,7 +65,7 @@ def test_job_names_measurements_only_and_weighs_rare_classes(tmp_path):
         for n in range(100)
     ]
     data = table(tmp_path / "a.csv", 'when,pump_id,remark,size 5" \\,fixed,state', rows)
-    told = init(tmp_path / "job", data=data, target="state", template="onnx")
+    told = init(tmp_path / "job", data=data, options=InitOptions(target="state"), template="onnx")
     job = read_job(tmp_path / "job/job.toml")
     assert job.data.features == ('size 5" \\', "fixed")
     assert (job.data.mean, job.data.scale) == ((12, 5), (2, 1))
@@ -75,7 +76,7 @@ def test_job_names_measurements_only_and_weighs_rare_classes(tmp_path):
 def test_nothing_is_overwritten_or_half_written(tmp_path):
     (tmp_path / "model.onnx").write_text("mine")
     with pytest.raises(FedbusError, match=r"already has model\.onnx"):
-        init(tmp_path, data=None, target=None, template="onnx")
+        init(tmp_path, data=None, options=InitOptions(target=None), template="onnx")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
@@ -92,5 +93,10 @@ def test_nothing_is_overwritten_or_half_written(tmp_path):
 def test_unusable_sample_names_its_cause(tmp_path, name, target, cause):
     table(tmp_path / "a.csv", "a,state", [(1, "ok"), (2, "ok")])
     with pytest.raises(FedbusError, match=cause):
-        init(tmp_path / "job", data=tmp_path / name, target=target, template="onnx")
+        init(
+            tmp_path / "job",
+            data=tmp_path / name,
+            options=InitOptions(target=target),
+            template="onnx",
+        )
     assert not (tmp_path / "job").exists()

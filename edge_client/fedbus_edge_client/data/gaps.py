@@ -1,0 +1,98 @@
+"""Decides which of a table's rows can be used, and fills the gaps in them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.out_of_scale import OUT_OF_SCALE, far_readings
+from fedbus_edge_client.data.table import State, Table, blocks, damage
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Usable:
+    """What each row of a table is good for."""
+
+    as_example: Mask  # it has features and a target
+    as_input: Mask  # it may stand in a window
+    has_reading: Mask
+    breaks: Mask  # the logger restarted here, or an unknown number of rows was lost
+    skipped: Counter[str]  # rows that give no example, by kind
+    rows: int  # of data, in the file
+    far_rows: NDArray[np.intp] | None  # for each feature, the rows in which it is out of scale
+
+
+def usable_rows(table: Table, settings: DataSettings) -> Usable:
+    """Makes NaN of every gap in `table.x`: codes, and readings out of scale."""
+    x, states = table.x, table.states
+    codes = np.array([code for code in settings.missing or () if not isinstance(code, str)], "f4")
+    is_number = [name not in (settings.categories or ()) for name in settings.features or ()]
+    is_whole, has_reading = _find_gaps(x, codes, is_number if settings.categories else True)
+    has_target = np.ones(len(x), np.bool_)
+    if table.y is not None:
+        has_target, _ = _find_gaps(table.y, codes, not settings.classes)
+    for other in table.others.values():
+        has_target &= _find_gaps(other, codes[:0], False)[0]
+
+    sound = states == State.SOUND
+    far = far_readings(x, settings)
+    is_far = np.zeros(len(x), np.bool_) if far is None else far.any(axis=1)
+    allows_gaps = settings.gaps != "skip" and x.dtype.kind == "f"
+    if far is not None and allows_gaps and x.shape == far.shape:
+        x[far] = np.nan
+    complete = has_target & (has_reading if allows_gaps else is_whole)
+    as_input = as_example = sound & complete & ~is_far
+    if settings.horizon:
+        as_input = sound & is_whole & ~is_far  # only the row that is forecast needs a target
+    breaks = (states == State.RESTART) | (states == State.BAD_ROW)
+    if allows_gaps:
+        as_input = ~breaks
+
+    skipped = table.dropped + damage(states)
+    skipped["gap"] = int((sound & ~complete).sum())
+    skipped[OUT_OF_SCALE] = int((sound & complete & is_far).sum())
+    far_rows = None if far is None else far.sum(axis=0)
+    return Usable(as_example, as_input, has_reading, breaks, +skipped, int(sound.sum()), far_rows)
+
+
+def fill_gaps(table: Table, settings: DataSettings) -> None:
+    """In a series a gap takes the last reading. Any other takes the mean, or 0 without one."""
+    x = table.x
+    if x.dtype.kind != "f":
+        return
+    is_series = bool(settings.window) and x.ndim <= 2
+    x = x[:, None] if x.ndim == 1 else x
+    means = settings.mean if settings.mean and len(settings.mean) == x.shape[1] else None
+    for at in range(x.shape[1]):
+        column, mean = x[:, at], means[at] if means else 0
+        if not (gaps := np.isnan(column)).any():
+            continue
+        if is_series:
+            firsts = [start for start in table.starts if gaps[start]]
+            column[firsts], gaps[firsts] = mean, False
+            column[:] = column[np.maximum.accumulate(np.where(gaps, 0, np.arange(len(x))))]
+        else:
+            column[gaps] = mean
+
+
+def _find_gaps(
+    array: NDArray[Any], codes: NDArray[np.float32], takes_codes: bool | list[bool]
+) -> tuple[Mask, Mask]:
+    """For each row, whether it has all of its numbers, and whether it has any."""
+    is_whole, has_any = np.ones((2, len(array)), np.bool_)
+    if array.dtype.kind != "f" and not len(codes):
+        return is_whole, has_any
+    for part, rows in blocks(array):
+        gaps = ~np.isfinite(rows)  # also what float32 cannot hold
+        if len(codes):
+            gaps |= np.isin(rows, codes) & takes_codes
+        if gaps.any():
+            is_whole[part], has_any[part] = ~gaps.any(axis=1), ~gaps.all(axis=1)
+            if array.dtype.kind == "f":
+                array[part][gaps.reshape(array[part].shape)] = np.nan
+    return is_whole, has_any

@@ -1,0 +1,73 @@
+"""The mean and scale of a column, unspoiled by error codes and by a device with a broken sensor."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.out_of_scale import CODES, FAR, far_readings
+
+Values = NDArray[np.float32]
+APART = 4  # deviations of the other values, between them and an error code
+
+
+def mean_and_scale(values: Values) -> tuple[float, float]:
+    """Rounded to the scale's third significant digit. The scale is the standard deviation.
+
+    A lone wild value is left out. Rare peaks widen the scale, so that they are not out of it.
+    """
+    if not len(values):
+        return 0.0, 1.0
+    ordered, few = np.sort(values).astype(np.float64), len(values) // 1000 + 1
+    if len(values) >= 20 and (reach := FAR / 5 * (ordered[-1 - few] - ordered[few])):
+        ordered = ordered[(ordered > ordered[few] - reach) & (ordered < ordered[-1 - few] + reach)]
+    mean = float(ordered.mean())
+    scale = max(float(ordered.std()), float(np.abs(ordered - mean).max()) / (FAR / 2))
+    if ordered[0] == ordered[-1]:
+        scale = max(1.0, abs(mean) / 10)
+    digits = 2 - math.floor(math.log10(scale))
+    return round(mean, digits) + 0.0, round(scale, digits)
+
+
+def broken_sensors(files: Sequence[Values]) -> list[int]:
+    """The files in which most of a column is out of the scale that the other files have."""
+    known = [at for at, values in enumerate(files) if len(values)]
+    middles = {at: float(np.median(files[at])) for at in known}
+    coded = [at for at in known if np.float32(middles[at]) in np.array(CODES, np.float32)]
+    sound = [at for at in known if at not in coded]
+    if len(sound) > 2:  # begin with the greater half, and take in those that fit its scale
+        middle = np.median([middles[at] for at in sound])
+        sound = sorted(sound, key=lambda at: abs(middles[at] - middle))[: len(sound) // 2 + 1]
+    while sound and (rest := sorted(set(known) - set(sound))):
+        values = np.concatenate([files[at] for at in sound])
+        if values.min() == values.max():
+            return [at for at in coded if at in rest]
+        mean, scale = mean_and_scale(values)
+        settings = DataSettings(mean=(mean,), scale=(scale,))
+        far = {at: far_readings(files[at][:, None], settings) for at in rest}
+        if not (fitting := [at for at, rows in far.items() if rows is None or rows.mean() <= 0.5]):
+            return rest
+        sound += fitting
+    return []
+
+
+def error_codes(values: Values) -> list[float]:
+    """Round values at a column's ends that lie far from all the others, such as -200 or 9999."""
+    distinct, counts = np.unique(values, return_counts=True)
+    codes: list[float] = []
+    while len(distinct) > 8:
+        for end, rest in (0, slice(1, None)), (-1, slice(None, -1)):
+            code, others = float(str(distinct[end])), distinct[rest].astype(np.float64)
+            mean = np.average(others, weights=counts[rest])
+            deviation = math.sqrt(np.average((others - mean) ** 2, weights=counts[rest]))
+            is_round = code in CODES or (code < 0 and code % 100 == 0 and counts[end] > 1)
+            gap = abs(code - others[end])
+            if is_round and (gap > APART * deviation or others[0] >= 0 > code + deviation):
+                codes.append(code)
+                distinct, counts = distinct[rest], counts[rest]
+                break
+        else:
+            break
+    return codes

@@ -1,0 +1,37 @@
+"""Writes into a model how it is used, and checks a new job against what an earlier one wrote."""
+
+import json
+
+from fedbus_core.errors import FedbusError
+from fedbus_core.onnx.usage import USAGE, Meaning, Usage
+from fedbus_core.settings.job import Job
+from fedbus_model.graph import Network
+from fedbus_model.logits import logits_of
+from fedbus_model.objective import Objective
+from fedbus_model.scaling import ANOMALY_SCORE
+
+
+def usage_entry(goal: Objective, job: Job) -> dict[str, str]:
+    output, name = goal.main.output, goal.main.output.name
+    meaning: Meaning = "classes" if output.loss == "cross_entropy" else "values"
+    if job.model.autoencoder:
+        name, meaning = ANOMALY_SCORE, "anomaly_score"
+    elif output.loss == "binary_cross_entropy":
+        logits = logits_of(output.edge, output.loss)
+        is_raw = logits.source is output.edge and logits.slope is None
+        meaning = "classes" if logits.is_odds else "logits" if is_raw else "shares"
+    data = job.data.model_dump(mode="json", exclude_none=True)
+    usage = Usage(data=data, example=goal.example, output=name, meaning=meaning)
+    return {USAGE: usage.model_dump_json()}
+
+
+def check_categories(network: Network, job: Job) -> None:
+    """A trained model knows a category by its place in the list."""
+    if USAGE in network.metadata:
+        trained = Usage.model_validate_json(network.metadata[USAGE]).data.get("categories", {})
+        for name, values in (job.data.categories or {}).items():
+            if list(values) != trained.get(name, list(values)):
+                raise FedbusError(
+                    f"{job.model.file} was trained with other categories of {name!r}. Write these "
+                    f"under [data]: {json.dumps(trained[name], ensure_ascii=False)}"
+                )
