@@ -39,7 +39,7 @@ from fedbus_model.repairs import repair, set_inference_mode
 from fedbus_model.rules.shapes import indices, reshape_like
 from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
 from fedbus_model.selection import Selection, select
-from fedbus_model.simplifying import simplify
+from fedbus_model.simplifying import name_cast_types, simplify
 from fedbus_model.training_mode import set_training_mode
 from fedbus_model.usage import check_categories, usage_entry
 from fedbus_model.writing import write
@@ -91,6 +91,7 @@ def _plan(network: Network, job: Job) -> Planned:
     expand_ml_ops(network)
     notes = repair(network)
     probe_with_free_batch(network)
+    name_cast_types(network.outputs)
     goal = objective(network, job)
     notes += note_on_choice(network, job.model, goal.main.output.name)
     chosen = select(network, goal.sources, job.model.freeze)

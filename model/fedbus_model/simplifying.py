@@ -1,6 +1,18 @@
-"""Rewrites the probed graph into fewer and plainer nodes, for training and scoring."""
+"""Rewrites the probed graph into fewer and plainer nodes."""
+
+import numpy as np
+from onnx import helper
 
 from fedbus_model.graph import Edge, Node, constant, nodes_behind
+
+
+def name_cast_types(outputs: list[Edge]) -> None:
+    """onnxruntime cannot fold a CastLike, and warns of each one in the user's application."""
+    for node in nodes_behind(outputs):
+        if node.op == "CastLike":
+            to = helper.np_dtype_to_tensor_dtype(np.dtype(node.outputs[0].dtype))
+            node.op, node.inputs = "Cast", node.inputs[:1]
+            node.attributes["to"] = helper.make_attribute("to", to)
 
 
 def simplify(outputs: list[Edge]) -> None:
