@@ -8,7 +8,7 @@ from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import ARRAY, GAIN, ArraySpec, ExampleSpec, Y
 from fedbus_core.settings.job import Job
-from fedbus_model.graph import Edge, Network, nodes_behind, op
+from fedbus_model.graph import Edge, Network, op
 from fedbus_model.losses import LossTerm, output_loss, penalty, reconstruction_loss
 from fedbus_model.outputs import judged_outputs
 
@@ -18,7 +18,6 @@ class Objective:
     """A job's losses on a network. The first term is that of the main output."""
 
     terms: list[LossTerm]
-    other_inputs: list[Edge]  # those of the network's that a loss depends on
     example: ExampleSpec
     gain: Edge
 
@@ -63,10 +62,7 @@ def objective(network: Network, job: Job) -> Objective:
         if term.target:
             term.target.name = Y if term is terms[0] else ARRAY + term.output.name
 
-    nodes = nodes_behind(term.source for term in terms)
-    read = {edge for node in nodes for edge in node.inputs + node.captured}
-    inputs = [edge for edge in network.other_inputs if edge in read]
-    return Objective(terms, inputs, _example(network.input, inputs, terms), gain)
+    return Objective(terms, _example(network.input, network.other_inputs, terms), gain)
 
 
 def _mean(edge: Edge) -> Edge:

@@ -113,7 +113,7 @@ def _plan(network: Network, job: Job) -> Planned:
         metadata=metadata,
     )
 
-    fed = [_fed_as(raw, X), *(_fed_as(edge, ARRAY + edge.name) for edge in goal.other_inputs)]
+    fed = [_fed_as(raw, X), *(_fed_as(edge, ARRAY + edge.name) for edge in network.other_inputs)]
     simplify(goal.sources)
     inputs, means = [*fed, *goal.targets, *changing], goal.other_metrics()
     scores = [_named(goal.main.losses, LOSS), _named(goal.main.scored, OUTPUT)]

@@ -16,8 +16,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.parametrize("name", sorted(p.parent.name for p in EXAMPLES.glob("*/README.md")))
 def test_example_ends_with_a_model_that_works_outside_fedbus(name, tmp_path):
-    if "torch" in name:
+    if "torch" in name or name == "lora":
         pytest.importorskip("onnxscript")
+    if name == "lora":  # the one test that needs a network: it downloads its model
+        pytest.importorskip("transformers")
     made = shutil.ignore_patterns(*(EXAMPLES / ".gitignore").read_text().replace("/", "").split())
     folder = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=made) / name
     [commands] = re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)

@@ -117,11 +117,18 @@ def test_exported_model_starts_the_next_job(pump):
     assert Device(first.file()).file() == first.file()
 
 
-def test_input_that_no_loss_depends_on_needs_no_data():
-    nodes = [node("MatMul", ["x", "w"], ["y"])]
-    device = Device(onnx_file(nodes, (4,), {"w": numbers(4, 3)}, inputs={"unused": (2,)}))
-    assert device.brief.plan.example.others == ()
-    assert_close(predict(device.file(), X, X[:, :2])[0], X @ numbers(4, 3))
+def test_run_learns_from_arrays_by_name_and_predict_reads_them(pump, tmp_path):
+    x, tokens = numbers(300, 4), np.tile(TOKENS, (30, 1))
+    arrays = {"readings": x, "y": tokens, "mask": tokens > 2}
+    np.savez(tmp_path / "d.npz", **arrays, state=x[:, :3].argmax(1), life=x[:, 3])
+    model = {"file": str(pump[1]), "losses": {"state": "cross_entropy", "life": "mse"}}
+    job = {"rounds": 4, "model": model, "train": {"epochs": 4}}
+
+    result = fedbus.run(job, data=tmp_path / "d.npz", devices=2, out=tmp_path)
+
+    assert result.metrics["mae_life"] < 0.3
+    lines = fedbus.predict(tmp_path / "model.onnx", tmp_path / "d.npz")
+    assert np.mean([int(line["prediction"]) for line in lines] == x[:, :3].argmax(1)) > 0.85
 
 
 def test_job_fixes_a_free_axis_of_all_inputs_by_its_name():
