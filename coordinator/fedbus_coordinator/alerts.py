@@ -8,6 +8,7 @@ from fedbus_core.consensus.record import Record, VoterId
 from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import MOST_NAMED, Summary
 from fedbus_core.protocol.reasons import Alert, AlertCode
+from fedbus_core.release import held_back_notice
 
 LEAST_MISSED = 3  # turns, before a running job names a device
 
@@ -23,6 +24,8 @@ def alerts(
         found += [(AlertCode.NOTICE, notice) for notice in job.notices]
         least = 0 if job.over else LEAST_MISSED
         found += [(AlertCode.SHARE, text) for text in job.shares.describe(least)]
+    if job and job.held_back:
+        found.append((AlertCode.HELD_BACK, held_back_notice(job.held_back)))
     if committed and job and not job.over:
         found += [*_no_spare(committed, present, coordinators), *_skipped(job)]
     return tuple(Alert(code=code, text=text) for code, text in found)
@@ -57,6 +60,12 @@ def _of_devices(members: Membership, job: JobState | None) -> Found:
             "its own `--id`, or an empty state folder."
         )
         yield AlertCode.COPIED_ID, text
+    if ahead := _names(view.ahead for view in views):
+        text = (
+            f"These devices are ahead of the fleet, with a model that it does not have: {ahead}. "
+            "They keep it until a job's model is found no worse, or you `fedbus release` one."
+        )
+        yield AlertCode.AHEAD, text
     if job and not job.over and (lacking := _names(view.lacking for view in views)):
         text = (
             f"The job needs {', '.join(job.requires.devices)} on its devices, so it leaves out "

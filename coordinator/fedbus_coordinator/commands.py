@@ -7,11 +7,12 @@ from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState, NewJob
 from fedbus_core.protocol.operator import Command, Verb
-from fedbus_core.release import Release
 
 
-def carry_out(command: Command, record: Record | None, id: str, voters: Voters) -> Record:
-    """The record to propose. A refusal is a `FedbusError`."""
+def carry_out(
+    command: Command, record: Record | None, id: str, voters: Voters, stamp: int
+) -> Record:
+    """The record to propose. `stamp` is for a release. A refusal is a `FedbusError`."""
     if command.verb not in get_args(Verb):
         raise FedbusError(
             f"The leader does not know the command {command.verb!r}. Install this release of "
@@ -30,10 +31,10 @@ def carry_out(command: Command, record: Record | None, id: str, voters: Voters) 
         changes = {"revoked": command.revoked}
     elif record is None or job is None:
         raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
-    elif command.verb == "release" and command.choice:
-        origin = {"job": job.id, "brief": job.brief, "tags": job.settings.tags}
-        content = origin | dict(command.choice) | {"edition": record.next_edition(id)}
-        changes = {"released": Release.model_validate(content)}
+    elif command.verb == "release" and command.candidate:
+        changes = {"releases": record.releasing(command.candidate, "asked", id, stamp)}
+        if (command.candidate.job, command.candidate.weights) == (job.id, job.weights):
+            changes["job"] = job.model_copy(update={"held_back": None})
     elif command.verb == "extend":
         changes = {"job": _extended(job, command.rounds)}
     else:
@@ -71,6 +72,7 @@ def _extended(job: JobState, rounds: int) -> JobState:
         "resumes": "running",
         "past_target": job.past_target or bool(job.notice and job.best),
         "notice": None,
+        "held_back": None,
         "scores": {},
         "confusion": None,
         "test_confusion": None,

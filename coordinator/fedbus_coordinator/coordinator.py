@@ -1,5 +1,7 @@
 """The coordinator: a standby that watches the leader, or the leader."""
 
+import time
+from collections.abc import Callable
 from random import Random
 
 from fedbus_coordinator.alerts import alerts
@@ -36,13 +38,14 @@ class Coordinator(Role):
         *,
         folder: Folder | None = None,
         host: str | None = None,
+        clock: Callable[[], float] = time.time,
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("coordinator", id), topics, random)
         self.members = Membership(self)
         self.witness = Witness(self, folder, self._on_vote) if folder else None
         self.leader: Leader | None = None
-        self._host = host
+        self._host, self._clock = host, clock
         self._highest = NO_BALLOT
         self._committed: Record | None = None
         self._state: State | None = None  # the newest, whoever's
@@ -116,7 +119,7 @@ class Coordinator(Role):
             return
         self._highest = Ballot(self._highest.term + 1, self.me.id, self.nonce(), 1)
         proposer = Proposer(self._highest, self._committed)
-        self.leader = Leader(self, proposer, self.members, self.witness, self._host)
+        self.leader = Leader(self, proposer, self.members, self.witness, self._host, self._clock)
         self.log.info("leading", term=self._highest.term)
 
     def _step_down(self) -> None:

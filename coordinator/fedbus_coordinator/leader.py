@@ -1,6 +1,7 @@
 """One term of leadership: what the fleet does next, from one committed record to the following."""
 
 import math
+from collections.abc import Callable
 
 from fedbus_coordinator import commands, waiting
 from fedbus_coordinator.consensus import quorum
@@ -39,6 +40,7 @@ class Leader:
         members: Membership,
         witness: Witness | None,
         host: str | None,
+        clock: Callable[[], float],
     ) -> None:
         self.settled = False  # a quorum has confirmed the committed record, in this attempt
         self.step: Step | None = None
@@ -47,6 +49,7 @@ class Leader:
         self.proposer = proposer
         self.readiness = Readiness(role)
         self._role, self._members, self._witness, self._host = role, members, witness, host
+        self._clock = clock
         self._command = PendingCommand(role, members)
         self._state_changed = True
         self._opened = self._ended = -math.inf  # the last round of this term
@@ -87,7 +90,7 @@ class Leader:
         elif command.verb == "recover":
             self._recover(operator, command)
         elif self._command.take(operator, command) and self.round:
-            if self._command.proposal(self.committed, ()):
+            if self._command.proposal(self.committed, (), 0):
                 self._new_attempt(f"the operator's {command.verb}")
 
     def advance(self) -> None:
@@ -112,6 +115,11 @@ class Leader:
         own = self._witness.vote if self._witness else None
         ids = [report.vote.voter for report in servers.values() if report.vote]
         return quorum.choose_voters(ids, own.voter if own else None)
+
+    def _stamp(self) -> int:
+        """For a release that is made now. It passes those on devices, whatever the clock says."""
+        held = (server.newest_stamp + 1 for server in self._members.servers.values())
+        return max([int(self._clock() * 1000), *held])
 
     def _new_attempt(self, reason: str) -> None:
         self.proposer.next_attempt()
@@ -176,7 +184,7 @@ class Leader:
         if not servers:
             return waiting.SERVERS_TO_ANSWER
         committed, voters = self.committed, self._voters(servers)
-        if proposal := self._command.proposal(committed, voters):
+        if proposal := self._command.proposal(committed, voters, self._stamp()):
             archived = commands.archived(committed, proposal)
             self._open(servers, proposal, self._command.operator, archived)
             return None
@@ -194,10 +202,13 @@ class Leader:
         able = {id: report for id, report in servers.items() if job.id not in report.unreadable}
         if not able:
             return waiting.UNREADABLE_JOB
+        committed = self.committed.id if self.committed else None
+        if any(report.job != job.id and committed in report.holds for report in able.values()):
+            return waiting.SERVERS_TO_ANSWER  # their counts of devices are for the job before
         if reason := self.readiness.waiting_for(job, able.values(), self._ended):
             return reason
-        primary = self._open(able).primary
-        self.round = Round(self._role, self.ballot, job, primary, self.readiness.connected)
+        primary, connected = self._open(able).primary, self.readiness.connected
+        self.round = Round(self._role, self.ballot, job, primary, connected, self._stamp())
         self._opened = self._role.now
         return None
 
@@ -258,11 +269,15 @@ class Leader:
 
     def _commit(self, record: Record) -> None:
         broadcast_second_trigger(self._role, self.ballot, self.committed, record)
-        if self.round:
-            self._ended = self._role.now
+        round, job = self.round, record.job
         self.proposer.learn(record)
         self.step = self.round = None
         self.settled = self._state_changed = True
+        if round:
+            self._ended = self._role.now
+        # A ballot and a number name one round, and a closing step uses up no number.
+        if round and job and job.active and job.round < round.number:
+            self._new_attempt("the job's closing takes another step")
 
     def _recover(self, operator: Peer, command: Command) -> None:
         servers = self._members.working()

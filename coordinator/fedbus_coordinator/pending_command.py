@@ -37,7 +37,7 @@ class PendingCommand:
             self._pending = None
         return gone
 
-    def proposal(self, committed: Record | None, voters: Voters) -> Record | None:
+    def proposal(self, committed: Record | None, voters: Voters, stamp: int) -> Record | None:
         """The record that carries out the command. If there is none, the command is dropped."""
         last = committed.command if committed else None
         if self._pending is None or (command := self._pending[1]).id == last:
@@ -45,7 +45,7 @@ class PendingCommand:
             return None
         try:
             self._check_features(command)
-            record = commands.carry_out(command, committed, self._role.nonce(), voters)
+            record = commands.carry_out(command, committed, self._role.nonce(), voters, stamp)
             if command.after != last:
                 raise FedbusError("Another command came first. See `fedbus status`, and try again.")
         except FedbusError as error:

@@ -5,14 +5,14 @@ from typing import Any, Self
 import msgpack
 from pydantic import ValidationError, model_validator
 
-from fedbus_core.blob import Buffer
+from fedbus_core.blob import Buffer, digest
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import Plan
 from fedbus_core.protocol import features
 from fedbus_core.protocol.features import Requirements
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Manifest, TensorKind, Weights
-from fedbus_core.values import Value
+from fedbus_core.values import DEFAULT_MODEL, Value
 
 
 class UnreadableJob(FedbusError):
@@ -70,7 +70,21 @@ class Brief(Value):
             (features.NAMED_ARRAYS,) if self.plan and self.plan.has_named_arrays else ()
         )
         both += (features.DATA,) if self.job.data.goes_beyond_first_release else ()
-        return Requirements(devices=both, daemons=both)
+        named = (features.RELEASE,) if self.job.model.name != DEFAULT_MODEL else ()
+        return Requirements(devices=(*both, *named), daemons=(*both, features.RELEASE))
+
+    @property
+    def target(self) -> str:
+        """Equal for jobs whose models predict the same thing, so that they can be compared."""
+        data = self.job.data
+        ahead = data.horizon and (data.horizon, data.interval)
+        what = data.targets, sorted(data.classes or ()), ahead, self.job.model.autoencoder
+        return digest(repr(what).encode())[:8]
+
+    @property
+    def needs_threshold(self) -> bool:
+        """The released file is an anomaly detector, which is of no use without its threshold."""
+        return self.plan is not None and self.job.model.autoencoder
 
     def frozen_weights(self) -> Weights:
         """The model's tensors that no round changes, which the manifest leaves out."""

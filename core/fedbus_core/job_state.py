@@ -7,12 +7,12 @@ from pydantic_core import from_json
 
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.machine import migrations
-from fedbus_core.metrics.tally import Confusion
+from fedbus_core.metrics.confusion import Confusion
 from fedbus_core.protocol.features import Requirements
 from fedbus_core.screening import Baseline
 from fedbus_core.settings.round import RoundSettings
 from fedbus_core.shares import Shares
-from fedbus_core.values import Amount, Count, Id, MetricValues, Value
+from fedbus_core.values import DEFAULT_MODEL, Amount, Count, Id, MetricValues, ModelName, Value
 
 Phase = Literal["running", "scoring", "paused", "finished", "stopped"]
 NO_HISTORY = Blob.of(b"")
@@ -29,7 +29,7 @@ class PreviousRound(Value):
     connected: Count
     requests: Count
     bytes: Count
-    slowest: Amount  # the longest usual time, from request to report, of the devices that counted
+    usual_seconds: Amount  # from request to report, of the median device that counted
     timer: Amount  # the second threshold
     timed_out: bool
     skips: Count  # rounds skipped in a row
@@ -63,12 +63,15 @@ class NewJob(Value):
     id: Id
     name: str
     kind: Duty = TRAIN
+    model: ModelName = DEFAULT_MODEL
+    target: str = ""  # as in its releases
     requires: Requirements = Requirements()
     rounds: Count
     seed: Count
     settings: RoundSettings
     brief: Blob
     weights: Blob
+    baseline: Baseline | None = None  # of the job that it starts from
     fleet_size: Count | None = None  # if known, round 1 opens as soon as that many are online
 
 
@@ -90,6 +93,8 @@ class JobState(NewJob):
     budget: Budget | None = None
     best: Best | None = None
     shares: Shares = Shares()
+    initial_scores: MetricValues = Field(default_factory=dict)  # the main ones of `initial`
+    held_back: str | None = None  # why the final model was not released
     notice: str | None = None  # for the operator, such as why the job ended early
     scores: MetricValues = Field(default_factory=dict)  # of the final model
     confusion: Confusion | None = None  # of the final model, on the devices' held-out data
@@ -107,8 +112,18 @@ class JobState(NewJob):
         return [*self.score_warnings, *filter(None, [self.notice])]
 
     @property
+    def baseline_now(self) -> Baseline | None:
+        """What the next round's limits on updates follow."""
+        return self.previous_round.baseline if self.previous_round else self.baseline
+
+    @property
     def history_name(self) -> str:
         return f"history-{self.id}.jsonl"
+
+    @property
+    def final_round(self) -> int:
+        """The round whose model `weights` are. A job with [stop] ends on its best one."""
+        return self.best.round if self.best and self.best.weights == self.weights else self.round
 
     @property
     def skips(self) -> int:

@@ -11,6 +11,7 @@ CLASSES = 1024  # for precision, recall and F1
 MATRIX_CLASSES = 40  # for a confusion matrix
 OUTPUTS = 1024  # of a model, for its RMSE
 SERVERS = 64
+RELEASES = 32  # that a fleet offers at a time, of all its models together
 TAGS = 16  # of one device
 DEVICES_IN_ROUND = 100_000
 CHUNK_BYTES = 1000 * KIB  # the most data in one message

@@ -2,12 +2,15 @@
 
 Each update is announced with its norms and its number of examples. The medians of those in a round
 are the baseline, and an update is screened by how far past that it lies.
+
+A device with new data also sends a large update, and that one must count. It differs from a slip in
+two ways: the model fits that device far worse than the others, and the update mends that.
 """
 
 import math
 import statistics
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -23,12 +26,14 @@ GROWTH = (0.75, 0.75, 1.0)
 # Updates shrink as a model settles, but a device with new data still has far to go. So the typical
 # norm never falls below this share of the largest that the job has had.
 FLOOR = 0.5
+MENDED = 0.9  # an update brings news if it leaves its device at most this share of its loss
 
 Norm = Annotated[float, Field(ge=0, le=1e30)]
 Norms = tuple[Amount, Amount, Amount]
 Scales = tuple[float, ...]
+MOST_NEWS = (math.inf, 10.0, 1.0)  # for each kind
 UNSCALED = (1.0, 1.0, 1.0)
-_PACKED = struct.Struct("<4f")
+_PACKED = struct.Struct("<5f")
 
 
 class UpdateStats(NamedTuple):
@@ -36,6 +41,8 @@ class UpdateStats(NamedTuple):
 
     examples: float
     norms: Sequence[float]  # of the delta's trained tensors, statistics and counters
+    loss: float | None = None  # of the model that it started from, on held-out data
+    losses: tuple[float, float] | None = None  # on its own data, before and after
 
 
 class Baseline(Value):
@@ -44,12 +51,16 @@ class Baseline(Value):
     examples: Annotated[float, Field(gt=0)]
     norms: Norms
     floor: Norms = (0, 0, 0)
+    loss: Amount | None = None
 
     @classmethod
     def of(cls, updates: Sequence[UpdateStats]) -> "Baseline":
         examples = _median(update.examples for update in updates) or 1.0
         a, b, c = (_typical_norm(updates, examples, kind) for kind in range(len(GROWTH)))
-        return cls(examples=examples, norms=(a, b, c), floor=(FLOOR * a, FLOOR * b, FLOOR * c))
+        losses = [update.loss for update in updates if update.loss is not None]
+        loss = statistics.median_low(losses) if losses else None
+        floor = FLOOR * a, FLOOR * b, FLOOR * c
+        return cls(examples=examples, norms=(a, b, c), floor=floor, loss=loss)
 
     def after(self, before: "Baseline | None") -> "Baseline":
         """The limits for the next round."""
@@ -59,34 +70,65 @@ class Baseline(Value):
             examples=self.examples,
             norms=_larger(self.norms, before.floor),
             floor=_larger(self.floor, before.floor),
+            loss=self.loss,
         )
 
     def widened(self, other: "Baseline | None") -> "Baseline":
         if other is None:
             return self
         examples = max(self.examples, other.examples)
-        return Baseline(examples=examples, norms=_larger(self.norms, other.norms))
+        return Baseline(examples=examples, norms=_larger(self.norms, other.norms), loss=self.loss)
 
-    def screen(self, update: UpdateStats) -> Scales | str:
+    @property
+    def large(self) -> float:
+        """No update up to this norm is scaled down."""
+        return min(SCALE_PAST * self.norms[0], 1e30)
+
+    def screen(self, update: UpdateStats, model_norm: Callable[[], float]) -> Scales | str:
         """What to multiply each kind's part by, or the reason to refuse the update."""
         if update.examples > MOST_EXAMPLES * self.examples:
             return "too_many_examples"
         scales = []
         for kind, norm in enumerate(update.norms):
             typical = self.norms[kind] * _growth(update, self.examples, kind)
+            if norm > SCALE_PAST * typical and (news := self._news(update)) > 1:
+                # No news is a reason to move the model by more than its own size.
+                most = math.inf if kind else max(typical, model_norm() / SCALE_PAST)
+                typical = min(typical * min(news, MOST_NEWS[kind]), most)
             if norm > REFUSE_PAST * typical and (typical or not kind):
                 return "too_large"
             scales.append(SCALE_PAST * typical / norm if norm > SCALE_PAST * typical else 1.0)
         return tuple(scales)
 
+    def _news(self, update: UpdateStats) -> float:
+        """The multiple of the typical norm that its losses explain: a gradient follows its loss."""
+        if update.losses is None or self.loss is None:
+            return 1.0
+        before, after = update.losses
+        return before / max(2 * self.loss, 1e-30) if after < MENDED * before else 1.0
+
+
+def loss_of(scores: Mapping[str, tuple[float, float]]) -> float | None:
+    """How badly a model fits, by whichever of the usual metrics there is."""
+    for name in ("loss", "mse", "mae"):
+        if name in scores and 0 <= scores[name][0] <= 1e30:
+            return float(scores[name][0])
+    accuracy = scores.get("accuracy", (-1, 0))[0]
+    return 1 - float(accuracy) if 0 <= accuracy <= 1 else None
+
 
 def pack_stats(updates: Iterable[UpdateStats]) -> bytes:
-    return b"".join(_PACKED.pack(update.examples, *update.norms) for update in updates)
+    return b"".join(
+        _PACKED.pack(u.examples, *u.norms, -1 if u.loss is None else u.loss) for u in updates
+    )
 
 
 def unpack_stats(data: bytes) -> list[UpdateStats]:
     whole = data[: len(data) - len(data) % _PACKED.size]
-    return [UpdateStats(row[0], row[1:]) for row in _PACKED.iter_unpack(whole)]
+    return [
+        UpdateStats(row[0], row[1:4], None if row[4] < 0 else row[4])
+        for row in _PACKED.iter_unpack(whole)
+    ]
 
 
 def _larger(these: Norms, those: Norms) -> Norms:

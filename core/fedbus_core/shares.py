@@ -17,6 +17,7 @@ CAUSES = {
     "restarts": "its agent keeps restarting in the middle of a round, as when memory runs out",
     "not_now": "its --only-if did not hold",
     "daily_bytes": "its --daily-bytes were used up",
+    "privacy_budget": "its privacy budget was spent",
     "scaled": "its updates were far larger than the others', and were scaled down",
     "too_large": "its updates were far larger than the others'",
     "stale": "its updates came late, and counted at a discount or not at all",

@@ -43,3 +43,6 @@ class Trainer(Protocol):
 
     def score(self, brief: Brief, weights: Weights, task: Task) -> Scored:
         """Scores the held-out data, which may be none. Leaves `weights` as they are."""
+
+    def own_loss(self, brief: Brief, weights: Weights, task: Task) -> float | None:
+        """How badly the weights fit this device's data, if that can be told."""

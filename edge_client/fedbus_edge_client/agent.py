@@ -7,7 +7,6 @@ from random import Random
 
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
-from fedbus_core.job_state import RoundOf
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol import features
@@ -15,9 +14,12 @@ from fedbus_core.protocol.device import Delivery, Invite, Receipt, Rollcall
 from fedbus_core.protocol.topics import Peer, Topics, check_id
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.task import Trainer
-from fedbus_edge_client.installer import Installer
+from fedbus_core.values import DEFAULT_MODEL
+from fedbus_edge_client.installer import Installer, OnRelease
 from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.model_download import ModelCache
+from fedbus_edge_client.privacy_budget import PrivacyBudget
+from fedbus_edge_client.released_files import ReleasedFiles
 from fedbus_edge_client.round.invitations import Invitations
 from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.round.pending_update import PendingUpdate
@@ -39,6 +41,7 @@ class Agent(Role):
         folder: Folder | None = None,
         tags: Sequence[str] = (),
         device_limits: DeviceLimits | None = None,
+        on_release: OnRelease | None = None,
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("device", id), topics, random)
@@ -46,12 +49,14 @@ class Agent(Role):
             raise FedbusError(f"A device can have {limits.TAGS} tags, not {len(tags)}.")
         self._tags = tuple(check_id(tag, "a tag") for tag in tags) or None
         self._state = state = AgentState(folder) if folder else None
+        self._files = files = ReleasedFiles(folder) if folder else None
         self._cache, self._pending = ModelCache(state), PendingUpdate(self, state)
-        local_update = LocalUpdate(id, trainer, data)
+        local_update = LocalUpdate(id, trainer, data, files)
+        self._budget = PrivacyBudget(self, folder)
         self._rounds = Invitations(
-            self, local_update, self._cache, self._pending, device_limits, self._hello
+            self, local_update, self._cache, self._pending, self._budget, device_limits, self._hello
         )
-        self.installer = Installer(self, self._cache, state, device_limits, self._hello)
+        self.installer = Installer(self, self._cache, files, device_limits, on_release, self._hello)
         self._loading = folder is not None
         self._boot = self.nonce()
         self._hello_at = math.inf
@@ -64,11 +69,12 @@ class Agent(Role):
         self.handle(Delivery, self.installer.on_delivery)
 
     def on_start(self) -> None:
-        if self._state:
+        if self._state and self._files:
+            self.work(self._files.load, self.installer.restore, _cannot_load)
+            self.work(self._budget.load, failed=_cannot_load)
             self.work(self._state.load, self._on_loaded, _cannot_load)
 
     def _on_loaded(self, saved: SavedState) -> None:
-        self.installer.restore(saved.release)
         self._cache.keep_brief(saved.brief)
         if saved.update:
             self._rounds.restore(*saved.update)
@@ -101,15 +107,17 @@ class Agent(Role):
         self.installer.tick()
 
     def _details(self) -> dict[str, object]:
-        release = self.installer.release
+        holds = {model: release.held for model, release in self.installer.releases.items()}
+        default = holds.pop(DEFAULT_MODEL, None)
         return {
             "boot": self._boot,
             "features": features.OF_DEVICES or None,
-            "released": release.edition if release else None,
-            "model": RoundOf(release.job, release.round) if release else None,
+            "released": default and default.edition,
+            "model": default and default.origin,
+            "other_models": holds or None,
             "counted": self._rounds.counted,
             "tags": self._tags,
-            "error": self._rounds.error,
+            "error": self._rounds.error or self.installer.error,
         }
 
     def _hello(self) -> None:

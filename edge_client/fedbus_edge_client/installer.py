@@ -1,8 +1,11 @@
-"""Brings a released model to the device's application."""
+"""Brings released models to the device's application."""
 
 from collections.abc import Callable
 from functools import partial
 
+from fedbus_core import limits
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Delivery
 from fedbus_core.protocol.topics import Peer
@@ -10,32 +13,34 @@ from fedbus_core.protocol.transfer import Chunk, Missing
 from fedbus_core.release import Release
 from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.model_download import ModelCache, ModelDownload
-from fedbus_edge_client.rollback import RollbackDetector
-from fedbus_edge_client.state import AgentState
+from fedbus_edge_client.released_files import ReleasedFiles
 
-ROLLBACK_SECONDS = 30.0
+# The owner's command. It gets the release and the name of its file, and says if it succeeded.
+OnRelease = Callable[[Release, str], bool]
 
 
 class Installer:
-    """Downloads a release that a server offers, and writes it to the state folder."""
+    """Downloads and installs one release at a time. After a failure it waits for the next offer."""
 
     def __init__(
         self,
         role: Role,
         cache: ModelCache,
-        state: AgentState | None,
+        files: ReleasedFiles | None,
         device_limits: DeviceLimits | None,
-        installed: Callable[[], None],
+        on_release: OnRelease | None,
+        changed: Callable[[], None],
     ) -> None:
-        self.release: Release | None = None  # the one that the application has
-        self._download: ModelDownload | None = None
-        self._role, self._cache, self._installed = role, cache, installed
-        self._state, self._limits = state, device_limits
-        self._older = RollbackDetector(role, ROLLBACK_SECONDS)
+        self.releases: dict[str, Release] = {}  # those that the application has, by model
+        self.error: str | None = None
+        self._role, self._cache, self._files, self._limits = role, cache, files, device_limits
+        self._on_release, self._changed = on_release, changed
+        self._offers: dict[str, tuple[Peer, Release]] = {}  # not yet begun, by model
         self._coming: Release | None = None
+        self._download: ModelDownload | None = None
 
-    def restore(self, release: Release | None) -> None:
-        self.release = release
+    def restore(self, releases: dict[str, Release]) -> None:
+        self.releases = releases
 
     def tick(self) -> None:
         if self._download:
@@ -50,65 +55,91 @@ class Installer:
             self._download.on_missing(server, missing)
 
     def on_delivery(self, server: Peer, delivery: Delivery) -> None:
-        release = delivery.release
-        own = self.release.edition if self.release else None
-        if not (release.edition.follows(own) or self._older.persists(release.edition, own)):
-            if release.edition == own:
-                self._installed()  # the server has missed the hello that said so
-            return
-        self._older.reset()
-        if release.edition.follows(self._coming.edition if self._coming else None):
-            blobs = release.brief, release.weights
-            download = ModelDownload(self._role, self._cache, blobs, self._install, self._give_up)
-            self._coming, self._download = release, None
-            begin = partial(self._begin, server, release, download)
-            if self._limits:
-                self._role.work(
-                    partial(self._limits.refusal, download.lacking, training=False), begin
-                )
-            else:
-                begin(None)
-        elif self._download:
-            self._begin(server, release, self._download, None)
+        release, coming = delivery.release, self._coming
+        held, offered = self.releases.get(release.model), self._offers.get(release.model)
+        if held and held.edition == release.edition:
+            self._changed()  # the server has missed the hello that said so
+        elif release == coming:
+            self._pull(server)
+        elif self._wants(release) and not (offered and offered[1].edition.follows(release.edition)):
+            self._offers[release.model] = server, release
+            outdated = (
+                coming and coming.model == release.model and release.edition.follows(coming.edition)
+            )
+            if coming is None or (outdated and self._download):
+                self._next()
 
-    def _begin(
-        self, server: Peer, release: Release, download: ModelDownload, refusal: str | None
-    ) -> None:
-        if release != self._coming:
-            return
-        if refusal:
-            self._give_up()
-            return
-        self._download = download
-        for pull in download.begin(server):
+    def _wants(self, release: Release) -> bool:
+        if (held := self.releases.get(release.model)) is None:
+            return len(self.releases) < limits.RELEASES
+        other_target = release.basis != "asked" and not release.same_target(held)
+        return release.may_replace(held.held) and not other_target
+
+    def _next(self) -> None:
+        if self._download:
+            self._download.close()
+        self._coming = self._download = None
+        while self._offers and self._coming is None:
+            server, release = self._offers.pop(next(iter(self._offers)))
+            if self._wants(release):
+                self._begin(server, release)
+
+    def _begin(self, server: Peer, release: Release) -> None:
+        blobs, self._coming = (release.brief, release.weights), release
+        download = ModelDownload(self._role, self._cache, blobs, self._install, self._next)
+
+        def on_limits(refusal: str | None) -> None:
+            if refusal:
+                self._next()
+            else:
+                self._download = download
+                self._pull(server)
+
+        if self._limits:
+            ask = partial(self._limits.refusal, download.lacking, training=False)
+            self._role.work(ask, on_limits)
+        else:
+            on_limits(None)
+
+    def _pull(self, server: Peer) -> None:
+        for pull in self._download.begin(server) if self._download else ():
             self._role.tell(server, pull)
         self._install()
-
-    def _give_up(self) -> None:
-        """Until the next offer, which follows the next hello."""
-        self._coming = self._download = None
 
     def _install(self) -> None:
         download, release = self._download, self._coming
         if download and download.unreadable:
-            self._give_up()
-        if not release or not download or download.brief is None or download.model is None:
-            return
-        brief, model, self._download = download.brief, download.model, None
-        download.close()
-        if self._state is None:
-            self._done(release)
-            return
-        install = partial(self._state.install, release, brief, model)
-        self._role.work(install, lambda _: self._done(release), self._failed)
+            self._end("unreadable_release")
+        elif release and download and download.brief and download.model is not None:
+            write = partial(self._write, release, download.brief, download.model)
+            download.close()
+            self._download = None
+            self._role.work(write, partial(self._installed, release), self._failed, lane="release")
 
-    def _done(self, release: Release) -> None:
-        self.release = release
-        if self._coming == release:
-            self._coming = None
-        self._role.log.info("model released", job=release.job, round=release.round)
-        self._installed()
+    def _write(self, release: Release, brief: Brief, model: Buffer) -> bool:
+        """Returns whether the owner's command succeeded. A crash makes it run again."""
+        if self._files is None:
+            return True
+        name = self._files.write_model(release, brief, model)
+        succeeded = self._on_release is None or self._on_release(release, name)
+        self._files.write_release(release, brief, model)
+        return succeeded
+
+    def _installed(self, release: Release, succeeded: bool) -> None:
+        self.releases[release.model] = release
+        self._role.log.info(
+            "model released", model=release.model, job=release.job, round=release.round
+        )
+        self.error = None if succeeded else "on_release_failed"
+        self._changed()
+        self._next()
 
     def _failed(self, error: Exception) -> None:
         self._role.log.error("cannot store the released model", cause=str(error))
-        self._give_up()
+        self._end("cannot_store_release")
+
+    def _end(self, error: str) -> None:
+        if error != self.error:
+            self.error = error
+            self._changed()
+        self._next()

@@ -1,12 +1,9 @@
-"""What an agent keeps through a reboot. Call it from `Work` only, since it blocks.
+"""What an agent keeps of its job through a reboot. Call it from `Work` only, since it blocks.
 
-model.onnx, model.npz   the released model, for the application on this device
-release                 which release that is
-brief                   the job's settings and plan
-update                  an update that may not have counted yet
+brief    the job's settings and plan
+update   an update that may not have counted yet
 """
 
-import io
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,8 +18,6 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.stored import Damaged, frame, unframe
 from fedbus_core.protocol.device import Announcement, Invite
-from fedbus_core.release import Release
-from fedbus_core.tensors.weights import write_npz
 from fedbus_edge_client.kinds.kind import Update
 
 log = structlog.get_logger()
@@ -33,7 +28,6 @@ T = TypeVar("T")
 class SavedState:
     """What was on disk at the start."""
 
-    release: Release | None
     brief: tuple[Blob, Brief] | None
     update: tuple[Invite, Update] | None
 
@@ -45,12 +39,8 @@ class AgentState:
         self._folder = folder
 
     def load(self) -> SavedState:
-        has_model = any(name.startswith("model.") for name in self._folder.names())
-        return SavedState(
-            self._read("release", Release.model_validate_json) if has_model else None,
-            self._read("brief", lambda data: (Blob.of(data), Brief.decode(data, on_device=True))),
-            self._read("update", _decode_update),
-        )
+        brief = read_state_file(self._folder, "brief", _decode_brief)
+        return SavedState(brief, read_state_file(self._folder, "update", _decode_update))
 
     def keep_brief(self, data: Buffer) -> None:
         self._keep("brief", data)
@@ -63,16 +53,6 @@ class AgentState:
         with suppress(OSError):
             self._folder.delete("update")
 
-    def install(self, release: Release, brief: Brief, model: Buffer) -> None:
-        weights = brief.manifest.unpack(model)
-        if brief.plan:
-            name, content = "model.onnx", brief.plan.inference_file(weights, release.scores)
-        else:
-            write_npz(file := io.BytesIO(), weights)
-            name, content = "model.npz", file.getvalue()
-        self._folder.write(name, content, shared=True)
-        self._folder.write("release", *frame(release.model_dump_json().encode()))
-
     def _keep(self, name: str, content: Buffer) -> None:
         """A device with a full disk can still train."""
         try:
@@ -80,18 +60,23 @@ class AgentState:
         except OSError as error:
             log.warning("cannot write to the state folder", file=name, cause=str(error))
 
-    def _read(self, name: str, decode: Callable[[bytes], T]) -> T | None:
-        """None for a file that is absent or cannot be read. A server sends its content again."""
-        try:
-            content = unframe(name, self._folder.read(name))
-            with suppress(FedbusError, ValueError):
-                return decode(content)
-        except FileNotFoundError:
-            return None
-        except Damaged:
-            pass
-        log.warning("a state file is damaged, and is left out", file=name)
+
+def read_state_file(folder: Folder, name: str, decode: Callable[[bytes], T]) -> T | None:
+    """None for a file that is absent or cannot be read. A server sends its content again."""
+    try:
+        content = unframe(name, folder.read(name))
+        with suppress(FedbusError, ValueError):
+            return decode(content)
+    except FileNotFoundError:
         return None
+    except Damaged:
+        pass
+    log.warning("a state file is damaged, and is left out", file=name)
+    return None
+
+
+def _decode_brief(content: bytes) -> tuple[Blob, Brief]:
+    return Blob.of(content), Brief.decode(content, on_device=True)
 
 
 def _decode_update(content: bytes) -> tuple[Invite, Update]:

@@ -19,7 +19,7 @@ COMMANDS = (
     *(local.demo, local.init, local.run, local.predict),
     *(daemons.broker, daemons.coordinator, daemons.server, daemons.agent),
     *(jobs.submit, reports.status, views.watch, views.dashboard, reports.devices),
-    *(reports.history, reports.jobs, models.export, models.release),
+    *(reports.history, reports.jobs, models.export, models.release, models.releases),
     *(jobs.pause, jobs.resume, jobs.stop, jobs.extend, jobs.recover),
     doctor.doctor,
 )

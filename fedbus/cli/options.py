@@ -132,3 +132,9 @@ def _import_structlog_without_rich() -> None:
             import structlog  # noqa: F401
         finally:
             del sys.modules["rich"]
+
+
+def tag_names(given: list[str] | None) -> list[str]:
+    """From any number of --tag options, each of which may list several with commas."""
+    names = (name.strip() for names in given or () for name in names.split(","))
+    return list(dict.fromkeys(filter(None, names)))

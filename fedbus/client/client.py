@@ -16,6 +16,7 @@ from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import SILENCE, State
 from fedbus_core.protocol.operator import DeviceList, Verb
 from fedbus_core.protocol.reasons import WaitCode, Waiting
+from fedbus_core.screening import Baseline
 
 if TYPE_CHECKING:
     from fedbus_core.brief import Brief  # which loads numpy
@@ -133,11 +134,19 @@ class Client:
             raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
         return record.job
 
-    async def submit(self, brief: "Brief", weights: Buffer, fleet_size: int | None = None) -> str:
+    async def submit(
+        self,
+        brief: "Brief",
+        weights: Buffer,
+        fleet_size: int | None = None,
+        baseline: Baseline | None = None,
+    ) -> str:
         """Returns the job's id, once the job is committed."""
         await self.ready()
         ids = []
-        submit = partial(self._operator.submit, brief, weights, fleet_size=fleet_size)
+        submit = partial(
+            self._operator.submit, brief, weights, fleet_size=fleet_size, baseline=baseline
+        )
         await self._ask(lambda done: ids.append(submit(done)))
         return ids[0]
 

@@ -8,6 +8,7 @@ from typing import Any
 from fedbus.client.client import Client
 from fedbus_core.job_state import RoundOf
 from fedbus_core.protocol.operator import DeviceView
+from fedbus_core.values import DEFAULT_MODEL
 
 DeviceRow = dict[str, Any]  # a line of `fedbus devices --json`
 DeviceReport = tuple[str, DeviceView]  # with the site
@@ -64,7 +65,13 @@ def merge(reports: Iterable[DeviceReport], job: str | None) -> list[DeviceRow]:
         site, view = seen[0]
         counted = max((v.counted for _, v in seen if v.counted), key=recency, default=None)
         error = next((v.error for at, v in seen if v.error and at == site), None)
-        merged = {"counted": _named(counted), "released": _named(view.released), "error": error}
+        holds = {model: origin._asdict() for model, origin in view.holds.items()}
+        merged = {
+            "counted": _named(counted),
+            "released": holds.get(DEFAULT_MODEL),
+            "holds": holds,
+            "error": error,
+        }
         devices.append({"id": view.id, "site": site} | vars(view) | merged)
     return devices
 

@@ -8,15 +8,14 @@ from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import Summary
-from fedbus_core.protocol.operator import Choice
+from fedbus_core.release import Candidate
 from fedbus_core.values import MetricValues
 
 
-async def fetch_model(client: Client, job: JobState, round: int | None) -> tuple[Choice, Buffer]:
+async def fetch_model(client: Client, job: JobState, round: int | None) -> tuple[Candidate, Buffer]:
     """The model as it stood after that round, or the job's present one."""
     if round is None:
-        best = job.best if job.best and job.best.weights == job.weights else None
-        choice = Choice(round=(best or job).round, weights=job.weights, scores=job.scores)
+        choice = Candidate.of(job, job.final_round, job.weights, job.scores)
     else:
         choice = choose(job, await read_history(client, job), round)
     weights = await client.fetch(choice.weights)
@@ -36,7 +35,7 @@ async def fetch_brief(client: Client, job: JobState) -> Buffer:
     return brief
 
 
-def choose(job: JobState, history: Sequence[Summary], round: int) -> Choice:
+def choose(job: JobState, history: Sequence[Summary], round: int) -> Candidate:
     digests = {0: job.initial.digest} | {line.round: line.digest for line in history}
     if round not in digests:
         raise FedbusError(
@@ -44,7 +43,7 @@ def choose(job: JobState, history: Sequence[Summary], round: int) -> Choice:
         )
     weights = Blob(digest=digests[round], size=job.weights.size)
     final = job.scores if weights == job.weights else {}
-    return Choice(round=round, weights=weights, scores=final or _scores(history, round))
+    return Candidate.of(job, round, weights, final or _scores(history, round))
 
 
 def _scores(history: Sequence[Summary], round: int) -> MetricValues:

@@ -13,6 +13,7 @@ from fedbus_core.protocol.control import SILENCE, State, Summary
 from fedbus_core.protocol.operator import Command, DeviceList, DeviceListQuery, Query, Refusal, Verb
 from fedbus_core.protocol.topics import Peer, Topics
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
+from fedbus_core.screening import Baseline
 from fedbus_core.transfer.fetcher import Fetcher
 from fedbus_core.transfer.sender import Sender
 
@@ -92,18 +93,22 @@ class Operator(Role):
         weights: Buffer,
         done: Callable[[str | None], None],
         fleet_size: int | None = None,
+        baseline: Baseline | None = None,
     ) -> str:
         """Returns the job's id."""
         job, encoded = brief.job, brief.encode()
         submission = NewJob(
             id=self.nonce(),
             name=job.name,
+            model=job.model.name,
+            target=brief.target,
             requires=brief.requires(),
             rounds=job.rounds,
             seed=job.seed,
             settings=job.round,
             brief=Blob.of(encoded),
             weights=Blob.of(weights),
+            baseline=baseline,
             fleet_size=fleet_size,
         )
         blobs = {submission.brief.digest: encoded, submission.weights.digest: weights}

@@ -39,6 +39,7 @@ def status_of(client: Client) -> FleetStatus:
         "digest": None,
         "progress": None,
         "released": None,
+        "held_back": None,
         "metrics": {},
         **confusions(None),
         **_reasons(client.waiting, ()),
@@ -48,7 +49,8 @@ def status_of(client: Client) -> FleetStatus:
 
 def describe(state: State) -> FleetStatus:
     record = state.committed
-    job, released = (record.job, record.released) if record else (None, None)
+    job, releases = (record.job, record.releases) if record else (None, ())
+    released = next((r for r in releases if job is None or r.model == job.model), None)
     opening = state.step.round if state.step else None
     return {
         "phase": state.phase,
@@ -65,6 +67,7 @@ def describe(state: State) -> FleetStatus:
         | {"stage": _stage(opening)},
         "released": released
         and {"job": released.job, "round": released.round, "digest": released.weights.digest},
+        "held_back": job and job.held_back,
         "metrics": newest_metrics(job) if job else {},
         **confusions(job),
         **_reasons(state.reason, state.alerts),
@@ -87,7 +90,9 @@ def gauges(status: FleetStatus, lines: Sequence[Summary]) -> dict[str, Any] | No
 
 def describe_job(job: JobState) -> dict[str, Any]:
     ended = Summary.model_validate_json(job.line).time if job.line else None
-    known = job.model_dump(include={"id", "name", "phase", "rounds", "committed", "notice"})
+    known = job.model_dump(
+        include={"id", "name", "phase", "rounds", "committed", "notice", "model", "held_back"}
+    )
     return known | {"time": ended, "digest": job.weights.digest, "metrics": newest_metrics(job)}
 
 

@@ -4,6 +4,8 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
+from threading import Thread
+from time import monotonic
 
 import structlog
 
@@ -19,6 +21,7 @@ from fedbus_edge_client.training.loading import OwnTrainer
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples
 
 ALL = math.nextafter(1, 0)  # the largest share that can be held out
+LEAST_SECONDS = 30.0  # that a round waits for its test metrics, or three times as long as the last
 
 log = structlog.get_logger()
 
@@ -29,6 +32,8 @@ class Evaluator:
     def __init__(self, test: Path, trainer: OwnTrainer | None = None) -> None:
         self._test, self._trainer = test.expanduser().absolute(), trainer
         self._source = CachedSource()
+        self._thread: Thread | None = None
+        self._seconds = LEAST_SECONDS
         if not os.path.exists(self._test):
             raise FedbusError(f"There is no {test}. Give --test a file that exists.")
         if isinstance(trainer, FlowerTrainer):
@@ -49,12 +54,26 @@ class Evaluator:
             raise FedbusError(f"Cannot score --test: {type(error).__name__}: {error}") from error
 
     def or_nothing(self, brief: Brief, weights: Buffer) -> Scored:
-        """Logs a failure and returns no metrics, so that a bad test file does not stop a fleet."""
-        try:
-            return self(brief, weights)
-        except FedbusError as error:
-            log.error("no test metrics", cause=str(error))
+        """No metrics after a failure or a hang, so that a bad test file does not stop a fleet."""
+        if self._thread and self._thread.is_alive():
+            log.error("no test metrics", cause="an earlier evaluation has not returned")
             return Scored()
+        results: list[Scored] = []
+
+        def score() -> None:
+            began = monotonic()
+            try:
+                results.append(self(brief, weights))
+            except FedbusError as error:
+                log.error("no test metrics", cause=str(error))
+            self._seconds = max(LEAST_SECONDS, 3 * (monotonic() - began))
+
+        self._thread = Thread(target=score, name="fedbus-test", daemon=True)
+        self._thread.start()
+        self._thread.join(seconds := self._seconds)
+        if self._thread.is_alive():
+            log.error("no test metrics", cause=f"the evaluation took over {seconds:.0f} s")
+        return results[0] if results else Scored()
 
     def _score(self, brief: Brief, buffer: Buffer) -> Scored:
         job, weights = brief.job, brief.manifest.unpack(buffer)

@@ -41,7 +41,11 @@ def read_weights(path: Path) -> Weights:
 
 
 def write_model(
-    path: Path, brief: Brief, weights_buffer: Buffer, scores: Mapping[str, float]
+    path: Path,
+    brief: Brief,
+    weights_buffer: Buffer,
+    scores: Mapping[str, float],
+    metadata: dict[str, str] | None = None,
 ) -> None:
     """Writes the form that the path's ending names. A reader sees the old file or the new."""
     ending, plan = path.suffix.lower(), brief.plan
@@ -58,11 +62,11 @@ def write_model(
         raise FedbusError("A .safetensors file cannot hold a tensor '__metadata__'. Use .npz.")
     with replacing(path) as file:
         if plan and ending == ".onnx":
-            file.write(plan.inference_file(weights, scores))
+            file.write(plan.inference_file(weights, scores, metadata))
         elif ending == ".safetensors":
-            file.write(safetensors.numpy.save(everything))
+            file.write(safetensors.numpy.save(everything, metadata))
         else:
-            write_npz(file, everything)
+            write_npz(file, everything, metadata)
 
 
 @contextmanager

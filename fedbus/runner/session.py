@@ -75,8 +75,10 @@ class Session:
             self.watcher.end()
             if job.phase != "finished":
                 raise FedbusError("The job was ended with `fedbus stop`.")
-            for notice in job.notices:
+            for notice in (*job.notices, *job.shares.describe()):
                 self.watcher.note(notice)
+            if job.held_back:
+                self.watcher.note(f"A fleet would hold this model back: {job.held_back}.")
             model = await self._fetch(client, job.weights)
             scored = await self._test(model)
             if scored.tally:

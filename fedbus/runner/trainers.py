@@ -75,6 +75,10 @@ class DeviceTrainer:
         with self._calling():
             return self._trainer.score(brief, weights, task)
 
+    def own_loss(self, brief: Brief, weights: Weights, task: Task) -> float | None:
+        with self._calling():
+            return self._trainer.own_loss(brief, weights, task)
+
     @contextmanager
     def _calling(self) -> Iterator[None]:
         with self._turn:

@@ -6,6 +6,7 @@ from fedbus_core.machine.role import Role
 from fedbus_core.protocol import features
 from fedbus_core.protocol.control import HEARTBEAT, MOST_NAMED, Report, ServerView, State
 from fedbus_fl_server.checkpoints.replica import Replica
+from fedbus_fl_server.devices.releases import ReleaseOffers
 from fedbus_fl_server.devices.roster import Roster
 from fedbus_fl_server.job import ActiveJob
 from fedbus_fl_server.round.participants import Stage
@@ -17,8 +18,11 @@ COUNT_SECONDS = 0.02  # between reports that only bring the counts up to date
 class Heartbeat:
     """Reports at once what the leader waits to hear, counts soon after, and else each second."""
 
-    def __init__(self, role: Role, site: str, roster: Roster, replica: Replica) -> None:
+    def __init__(
+        self, role: Role, site: str, roster: Roster, replica: Replica, offers: ReleaseOffers
+    ) -> None:
         self._role, self._site, self._roster, self._replica = role, site, roster, replica
+        self._offers = offers
         self._leaving = False
         self._sequence = 0
         self._connected_at = self._sent_at = 0.0
@@ -54,7 +58,7 @@ class Heartbeat:
         """Changes whenever something happens that the leader is waiting to hear."""
         replica = self._replica
         assert replica.vote
-        votes = replica.vote.promised, replica.vote.accepted, replica.stored
+        votes = replica.vote.promised, replica.vote.accepted, replica.stored, self._roster.job
         own = votes, replica.trouble, replica.refused, job and job.unreadable, self._leaving
         if round is None or round.opening is None:
             return own, self._answered, False
@@ -94,6 +98,7 @@ class Heartbeat:
             trouble=replica.trouble,
             copied=tuple(islice(self._roster.copied, MOST_NAMED)),
             lacking=self._roster.lacking(),
+            ahead=self._offers.ahead,
             dropped=role.dropped.total(),
         )
         report = Report(
@@ -105,9 +110,11 @@ class Heartbeat:
             intact=replica.intact,
             unreadable=unreadable,
             view=view,
+            job=self._roster.job,
             age=role.now - self._connected_at,
             reloads=replica.reloads,
             leaving=self._leaving,
+            newest_stamp=self._offers.newest_stamp,
             counts=round.counts() if round else None,
         )
         role.publish(role.topics.report(*role.me), report)

@@ -82,7 +82,7 @@ class ActiveJob:
             self._close_exchange()
             if not self.round.stays_home(servers):
                 self.drop_round()
-        if round := self.round or self._open_round(job, opening.duty, opened):
+        if round := self.round or self._open_round(base, job, opening.duty, opened):
             round.follow(ballot, servers, opening)
             if self._exchange is None:
                 self._exchange = Exchange(role, round, base, step, self._replica, self._host)
@@ -133,6 +133,8 @@ class ActiveJob:
         if announcement.update and announcement.job == self.id:
             self._activity.note_update(device.id, announcement.trained)
         round = self._round_of(announcement)
+        if round and announcement.weights not in (None, round.job.weights.digest):
+            return  # it has yet to hear which model is scored now
         if announcement.job == self.id and not (round and round.takes_updates):
             # It is too late to count, but later rounds should know how long the device takes.
             now, complete = self._role.now, announcement.update is not None
@@ -183,12 +185,12 @@ class ActiveJob:
         self.unreadable = error.cause
         self._prepared()
 
-    def _open_round(self, job: JobState, duty: str, opened: float) -> Round | None:
+    def _open_round(self, base: Record, job: JobState, duty: str, opened: float) -> Round | None:
         """None until the brief is read and the model is ready for devices to fetch."""
         role, roster, activity = self._role, self._roster, self._activity
         if self._brief is None or duty != job.duty:
             return None
-        blobs = {blob.digest: self._replica.blobs[blob.digest] for blob in job.blobs()}
+        blobs = {blob.digest: self._replica.blobs[blob.digest] for blob in base.blobs()}
         input = RoundInput(job, self._brief, blobs, self._host)
         kind = KINDS[duty](input)
         if not self._sketches.prepare(job.weights, input.weights, input.brief, kind.download):

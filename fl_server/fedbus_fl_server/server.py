@@ -26,7 +26,7 @@ from fedbus_fl_server.checkpoints.archive import Archive
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.checkpoints.store import KEEP, Store
 from fedbus_fl_server.devices.listing import list_devices
-from fedbus_fl_server.devices.releases import Releases
+from fedbus_fl_server.devices.releases import ReleaseOffers
 from fedbus_fl_server.devices.roster import Hello, Roster
 from fedbus_fl_server.heartbeat import Heartbeat
 from fedbus_fl_server.job import ActiveJob
@@ -66,8 +66,8 @@ class Server(Role):
         self._sender = Sender(self, largest_chunk)
         self._blob_server = BlobServer(self, folder, self.replica, self._sender)
         self._archive = Archive(self, folder, self._peers)
-        self._releases = Releases(self, self.roster)
-        self._heartbeat = Heartbeat(self, site, self.roster, self.replica)
+        self._releases = ReleaseOffers(self, self.roster)
+        self._heartbeat = Heartbeat(self, site, self.roster, self.replica, self._releases)
         self._state: State | None = None
         self._state_at = 0.0
         self._leaderless = False
@@ -187,8 +187,9 @@ class Server(Role):
         working = [id for id, s in state.servers.items() if s.site == self.site and not s.trouble]
         # Without a quorum, a newer record may exist that takes a release back.
         stuck = state.reason and state.reason.needs_recovery
-        settled = state.committed if ready and state.settled and not stuck else None
-        self._releases.follow(settled.released if settled else None, working)
+        sure = state.settled and not stuck and (ready or state.committed is None)
+        releases = state.committed.releases if state.committed else ()
+        self._releases.follow(releases if sure else None, working)
 
     def _advance(self) -> None:
         if self.job:

@@ -11,6 +11,7 @@ from fedbus.client.operator import Operator
 from fedbus_coordinator.coordinator import Coordinator
 from fedbus_core.brief import Brief
 from fedbus_core.protocol.topics import Topics
+from fedbus_core.release import Candidate
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Manifest
 from fedbus_edge_client.agent import Agent
@@ -53,21 +54,32 @@ class Fleet:
     def __getitem__(self, name):
         return self.world.processes[name]
 
+    def clock(self):
+        return self.world.now
+
     def add_server(self, id, **options):
         def build(disk, random):
             chance = {
-                "clock": lambda: self.world.now,
+                "clock": self.clock,
                 "entropy": random.randbytes,
                 "random": random,
             }
             server = Server(id, TOPICS, disk, **chance, **options)
-            hosted = [Coordinator(id, TOPICS, host=id, random=random)] if self.hosted else []
+            hosted = (
+                [Coordinator(id, TOPICS, host=id, clock=self.clock, random=random)]
+                if self.hosted
+                else []
+            )
             return [server, *hosted]
 
         return Process(self.world, id, build)
 
     def add_coordinator(self, id):
-        return Process(self.world, id, lambda d, r: [Coordinator(id, TOPICS, folder=d, random=r)])
+        return Process(
+            self.world,
+            id,
+            lambda d, r: [Coordinator(id, TOPICS, folder=d, clock=self.clock, random=r)],
+        )
 
     def add_device(self, id):
         def train(weights, task):
@@ -183,8 +195,19 @@ class Fleet:
     def blob(self, blob):
         return self._holder().disk.files[f"blob-{blob.digest}"]
 
-    def released(self, device):
-        return dict(np.load(io.BytesIO(self[device].disk.files["model.npz"])))
+    def released(self, device, model="model"):
+        return dict(np.load(io.BytesIO(self[device].disk.files[f"{model}.npz"])))
+
+    def release(self, job, **audience):
+        """As `fedbus release` does, with the final model of this job."""
+        candidate = Candidate.of(job, job.final_round, job.weights, job.scores)
+        blobs = {blob.digest: self.fetch(blob) for blob in (job.brief, job.weights)}
+        return self.command("release", candidate=candidate.model_copy(update=audience), blobs=blobs)
+
+    def fetch(self, blob):
+        answers = self.ask(lambda op, done: op.fetch(blob.digest, blob, done, lambda: done(None)))
+        self.wait(lambda: answers)
+        return answers[0]
 
     def triggers(self, which, round):
         topic = TOPICS.round(round, "trigger", which)

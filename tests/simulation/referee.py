@@ -117,7 +117,7 @@ class Referee:
         def at_rest():
             if not all(process.alive for process in world.processes.values()):
                 return False
-            agents = [device.machine.installer.release for device in fleet.devices]
+            agents = [device.machine.installer.releases.get("model") for device in fleet.devices]
             servers = [s.machine.replica.has(fleet.state.committed) for s in fleet.servers]
             return all(servers) and all(r and r.weights == fleet.job.weights for r in agents)
 
@@ -150,7 +150,9 @@ class Referee:
         job = self.fleet.job
         if blob := job.sections.get("participations"):
             counts = entries(self.fleet.blob(blob))["count"]
-            require(counts.sum() == sum(line["updates"] for line in lines), "the ledger is wrong")
+            # With a budget a device also counts an update that was taken but never committed.
+            extra = int(counts.sum()) - sum(line["updates"] for line in lines)
+            require(extra >= 0 if job.budget else extra == 0, "the ledger is wrong")
             require(not job.budget or counts.max() <= job.budget.participations, "overspent")
 
     def _check_round(self, line, before, after, skips):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.protocol.operator import Choice
 from tests.simulation.fleet import Fleet
 from tests.simulation.test_method import INITIAL, fedavg, uneven
 
@@ -295,36 +294,6 @@ def test_pause_holds_the_job_and_loses_no_work():
     assert (fleet.state.phase, fleet.job.round) == ("paused", 1)
     assert fleet.command("resume") is None
     assert_as_if_unbroken(fleet)
-
-
-def test_release_takes_devices_back_to_an_earlier_model():
-    fleet = Fleet(servers=2)
-    digest = fleet.run(3)[0]["digest"]
-    blob = fleet.job.weights.model_copy(update={"digest": digest})
-    data = {digest: fleet["s0"].disk.files[f"blob-{digest}"]}
-    assert (
-        fleet.command("release", choice=Choice(round=1, weights=blob, scores={}), blobs=data)
-        is None
-    )
-    fleet.world.run(1)
-    assert [fleet.released(device.name)["w"][0] for device in fleet.devices] == [1] * 4
-
-
-def test_a_fleet_restored_from_a_backup_wins_its_devices_back():
-    fleet = running(6, servers=1)
-    backup = copy.deepcopy(fleet["s0"].disk)
-    for _ in range(3):  # so that the devices have seen later terms, and a later release
-        fleet["c0"].kill(), fleet["c0"].start()
-        fleet.world.run(1.5)
-    fleet.finish()
-    kill_daemons(fleet), fleet.operator.kill()
-    fleet["s0"].disk, fleet["c0"].disk.files = backup, {}
-    fleet.start().wait(lambda: fleet.state)
-    assert fleet.command("stop") is None
-    assert fleet.submit(1, INITIAL) is None
-    fleet.finish()
-    fleet.world.run(150)
-    np.testing.assert_allclose(fleet.released("d0")["w"], fedavg(6, 1), atol=1e-6)
 
 
 def test_devices_follow_a_restored_fleets_lower_ballot():

@@ -80,7 +80,7 @@ def test_a_job_stops_at_its_target_or_on_a_plateau_with_its_best_model(stop, lin
     assert len(fleet.run(9, job={"stop": stop})) == lines
     fleet.world.run(1)
     assert fleet.weights()["w"][0] == fleet.released("d0")["w"][0] == best
-    assert (fleet.state.committed.released.round, fleet.job.scores) == (best, {"loss": 0})
+    assert (fleet.state.committed.releases[0].round, fleet.job.scores) == (best, {"loss": 0})
 
 
 def test_a_stop_metric_that_nobody_reports_is_pointed_out():

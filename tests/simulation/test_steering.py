@@ -12,15 +12,9 @@ from tests.simulation.fleet import Fleet, add_one, number
 from tests.simulation.test_method import trained_in
 
 
-def fetch(fleet, blob):
-    answers = fleet.ask(lambda op, done: op.fetch(blob.digest, blob, done, lambda: done(None)))
-    fleet.wait(lambda: answers)
-    return answers[0]
-
-
 def test_a_finished_job_takes_more_rounds_and_releases_again():
     fleet = Fleet(servers=2)
-    fleet.run(2)
+    fleet.run(2, job={"release": {"when": "always"}})
     assert fleet.command("extend", rounds=3) is None
     assert [line["round"] for line in fleet.finish()] == [1, 2, 3, 4, 5]
     fleet.world.run(1)
@@ -37,9 +31,9 @@ def test_earlier_jobs_stay_reachable_after_their_servers_have_gone():
     fleet.wait(lambda: list(fleet.state.servers) == ["s1"])
     link, found = fleet.job.previous, []
     while link:
-        job = JobState.model_validate_json(fetch(fleet, link))
-        last = json.loads(fetch(fleet, job.history).splitlines()[-1])
-        found.append((last["round"], fleet.manifest.unpack(fetch(fleet, job.weights))["w"][0]))
+        job = JobState.model_validate_json(fleet.fetch(link))
+        last = json.loads(fleet.fetch(job.history).splitlines()[-1])
+        found.append((last["round"], fleet.manifest.unpack(fleet.fetch(job.weights))["w"][0]))
         link = job.previous
     assert found == [(2, 2), (1, 1)]
 
@@ -127,7 +121,11 @@ def test_the_census_lists_every_device_in_pages():
         fleet.wait(lambda count=count: len(pages) > count)
     devices = {device.id: device for page in pages for device in page.devices}
     assert len(pages) > 2 and len(devices) == 70
-    assert (devices["d1"].tags, devices["d1"].counted.round, devices["d1"].released.round) == (
+    assert (
+        devices["d1"].tags,
+        devices["d1"].counted.round,
+        devices["d1"].holds["model"].round,
+    ) == (
         ("eu",),
         2,
         2,

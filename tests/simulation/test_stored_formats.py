@@ -34,7 +34,7 @@ def test_a_job_goes_on_from_the_folders_of_each_format(format):
             fleet[process].disk.files[name] = archive.read(path)
     fleet.manifest = Manifest.of(INITIAL)
     fleet.start().wait(lambda: fleet.state)
-    assert fleet["d0"].machine.installer.release.round == 1  # of the job before
+    assert fleet["d0"].machine.installer.releases["model"].round == 1  # of the job before
     assert [line["round"] for line in fleet.finish()] == [1, 2, 3, 4, 5]
     np.testing.assert_allclose(fleet.weights()["w"], by_the_paper("adam", 5), atol=2e-6)
     assert [device for device, _, round in fleet.trainings if round == 4] == ["d5"]

@@ -16,7 +16,6 @@ from fedbus_core.protocol.features import Requirements
 from fedbus_fl_server.checkpoints.replica import Replica
 from tests.simulation.fleet import TOPICS, Fleet
 from tests.simulation.test_failures import kill_daemons, newest_checkpoint
-from tests.simulation.test_steering import fetch
 
 
 def later_brief(change=lambda fields: None, **required):
@@ -223,6 +222,6 @@ def test_a_delayed_submit_archives_the_job_before_it_as_that_ended():
     fleet.world.filters.clear()
     fleet.wait(lambda: answers)
     fleet.finish()
-    archived = JobState.decode(fetch(fleet, fleet.job.previous))
+    archived = JobState.decode(fleet.fetch(fleet.job.previous))
     assert archived == ended and archived.committed == 3
     assert archived.weights == Blob.of(np.full(4, 3, np.float32).tobytes())

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from functools import cache, partial
 from random import Random
 
@@ -150,7 +150,7 @@ class Process:
         self._epoch = self.world.random.uniform(0, 1e5)  # no two clocks agree
         self._timers, self._stopping = {}, False
         self.machines = self.build(self.disk, Random(self.world.random.getrandbits(64)))
-        self._lanes = {machine: deque() for machine in self.machines}
+        self._lanes = defaultdict(deque)
         for machine in self.machines:
             self.call(machine, machine.on_start)
         self._later(0.01, self._connect)
@@ -256,9 +256,9 @@ class Process:
     def _carry_out(self, machine, effect):
         link, world = self.link, self.world
         if isinstance(effect, Work):
-            self._lanes[machine].append(effect)
-            if len(self._lanes[machine]) == 1:
-                self._later(self.work_seconds(effect), partial(self._run_work, machine))
+            (lane := self._lanes[machine, effect.lane]).append(effect)
+            if len(lane) == 1:
+                self._later(self.work_seconds(effect), partial(self._run_work, machine, lane))
         elif link is None:
             pass
         elif isinstance(effect, Publish):
@@ -276,8 +276,7 @@ class Process:
         if self.world.now <= link.end:
             self._reach_broker(message)
 
-    def _run_work(self, machine):
-        lane = self._lanes[machine]
+    def _run_work(self, machine, lane):
         work = lane[0]
         try:
             outcome = work.done, work.run()
@@ -287,11 +286,12 @@ class Process:
         except Exception as error:
             outcome = work.failed, error
         # The result is an event of its own, so a crash can come between write and report.
-        self._later(0.0005 * self.world.random.random(), partial(self._report, machine, outcome))
+        self._later(
+            0.0005 * self.world.random.random(), partial(self._report, machine, lane, outcome)
+        )
 
-    def _report(self, machine, outcome):
-        lane = self._lanes[machine]
+    def _report(self, machine, lane, outcome):
         lane.popleft()
         if lane:
-            self._later(self.work_seconds(lane[0]), partial(self._run_work, machine))
+            self._later(self.work_seconds(lane[0]), partial(self._run_work, machine, lane))
         self.call(machine, *outcome)

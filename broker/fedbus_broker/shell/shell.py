@@ -44,7 +44,7 @@ class Shell:
         self._machines = list(machines)  # those that have not stopped
         self._first = machines[0]
         self._workers = workers or Workers()
-        self._lanes = {machine: Lane(partial(self.call, machine)) for machine in machines}
+        self._lanes: dict[tuple[Machine, str], Lane] = {}
         self._reconnector = Reconnector(broker, client_id, self, self._will, patience)
         self._connection: Connection | None = None
         self._throttle = throttle
@@ -158,7 +158,7 @@ class Shell:
         connection, routes = self._connection, self._routes
         for effect in effects:
             if isinstance(effect, Work):
-                self._workers.submit(self._lanes[machine], effect)
+                self._workers.submit(self._lane(machine, effect.lane), effect)
             elif connection is None:
                 continue
             elif isinstance(effect, Publish):
@@ -200,8 +200,14 @@ class Shell:
         log.warning("did not stop in time", role=type(machine).__name__)
         self._retire(machine)
 
+    def _lane(self, machine: Machine, name: str) -> Lane:
+        if (lane := self._lanes.get((machine, name))) is None:
+            lane = self._lanes[machine, name] = Lane(partial(self.call, machine))
+        return lane
+
     def _retire(self, machine: Machine) -> None:
-        self._lanes[machine].closed = True
+        for (owner, _), lane in self._lanes.items():
+            lane.closed |= owner is machine
         # A new list, since a caller may be going through the old one.
         self._machines = [other for other in self._machines if other is not machine]
         if not self._machines:

@@ -35,7 +35,7 @@ class Workers:
 
     def __init__(self, threads: int | None = None) -> None:
         """`threads` compute at once; by default, one for each core."""
-        self._usual = threads or os.cpu_count() or 1
+        self._usual = threads or max(os.cpu_count() or 1, 2)  # one may spin in a hung trainer
         self._ready: SimpleQueue[Lane] = SimpleQueue()
         self._completions: deque[tuple[Lane, bool, Completion]] = deque()
         self._waking = False

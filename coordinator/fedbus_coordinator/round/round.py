@@ -18,10 +18,10 @@ class Round:
     """The counter, the timer and their thresholds. It knows nothing of what devices compute."""
 
     def __init__(
-        self, role: Role, ballot: Ballot, job: JobState, primary: str, connected: int
+        self, role: Role, ballot: Ballot, job: JobState, primary: str, connected: int, stamp: int
     ) -> None:
         self._role, self._ballot, self._job, self._primary = role, ballot, job, primary
-        self._connected = connected
+        self._connected, self._stamp = connected, stamp
         self.number = job.round + 1
         settings, previous = job.settings, job.previous_round
         if job.closing:
@@ -38,7 +38,7 @@ class Round:
         least_cap = thresholds.unmeasured_seconds(download) if settings.seconds == "auto" else None
         self.timer = Timer(seconds, role.now, least_cap)
         self._selection = Selection(self.threshold, connected)
-        self._limits = UpdateLimits(previous.baseline if previous else None, self.min_updates)
+        self._limits = UpdateLimits(job.baseline_now, self.min_updates)
         self._trigger: FirstTrigger | None = None
 
     def advance(self, reported: Sequence[RoundCounts | None]) -> bool:
@@ -106,6 +106,7 @@ class Round:
             baseline=self._limits.baseline,
             final=self._limits.final,
             stats_wanted=self._limits.stats_wanted,
+            stamp=self._stamp if self._job.closing else 0,
             trigger=self._trigger,
             requests=self.counter.requests,
             updates=self.counter.updates,

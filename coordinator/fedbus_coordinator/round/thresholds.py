@@ -47,8 +47,8 @@ def second_threshold(
     if previous is None:
         seconds = unmeasured_seconds(download_bytes)
     elif previous.skips:
-        seconds = max(previous.timer * (2 if previous.timed_out else 1), 2 * previous.slowest)
+        seconds = max(previous.timer * (2 if previous.timed_out else 1), 2 * previous.usual_seconds)
     else:
         growth = max(1.0, requests / max(1, previous.requests))
-        seconds = growth * (2 * previous.slowest + previous.bytes / SERVER_LINK)
+        seconds = growth * (2 * previous.usual_seconds + previous.bytes / SERVER_LINK)
     return round(min(max(seconds, SHORTEST_SECONDS), LONGEST_SECONDS), 2)

@@ -9,7 +9,7 @@ from fedbus_core import limits
 from fedbus_core.blob import Blob
 from fedbus_core.job_state import JobState
 from fedbus_core.protocol.topics import Peer
-from fedbus_core.release import Edition, Release
+from fedbus_core.release import Basis, Candidate, Edition, Release, Releases, with_release
 from fedbus_core.values import Count, Id, Value
 
 
@@ -56,15 +56,18 @@ class Record(Value):
     voters: Voters
     command: Id | None = None  # the last operator's command that was carried out
     job: JobState | None = None
-    released: Release | None = None
+    releases: Releases = ()
     revoked: Blob | None = None  # ids of devices that no longer count, one on each line
 
     @property
     def position(self) -> tuple[tuple[int, str], int]:
         return self.era, self.serial
 
-    def next_edition(self, id: str) -> Edition:
-        return Edition(self.lineages[0], self.era[0], self.serial + 1, id)
+    def releasing(self, candidate: Candidate, basis: Basis, id: str, stamp: int) -> Releases:
+        """The releases of the next record, which has this id, with one more."""
+        stamp = max([stamp, *(release.edition.stamp + 1 for release in self.releases)])
+        edition = Edition(self.lineages[0], stamp, self.serial + 1, id)
+        return with_release(self.releases, Release(**dict(candidate), edition=edition, basis=basis))
 
     def related(self, other: "Record | None") -> bool:
         """Whether both are of one fleet."""
@@ -88,11 +91,10 @@ class Record(Value):
 
     def blobs(self) -> list[Blob]:
         """All that a server must hold for this record, besides the history."""
-        job, release = self.job, self.released
-        released = (release.brief, release.weights) if release else ()
-        return [*(job.blobs() if job else ()), *released, *filter(None, [self.revoked])]
+        released = (blob for release in self.releases for blob in (release.brief, release.weights))
+        return [*(self.job.blobs() if self.job else ()), *released, *filter(None, [self.revoked])]
 
     def models(self) -> list[Blob]:
         """Of those, what a device may fetch."""
-        parts = (self.job, self.released)
+        parts = (self.job, *self.releases)
         return [blob for part in parts if part for blob in (part.brief, part.weights)]

@@ -36,16 +36,18 @@ class Unsubscribe:
 
 @dataclass(slots=True)
 class Work:
-    """Computing or disk access. `run` is called off the event loop, after all earlier work.
+    """Computing or disk access.
 
-    Its result goes to `done`, or the `Exception` that it raised to `failed`. Either call is an
-    event, and they come in the order of the work. Work runs whether connected or not.
+    `run` is called off the event loop, after its lane's earlier work. Its result goes to `done`,
+    or the `Exception` that it raised to `failed`. Either call is an event, and within a lane they
+    come in the order of the work. Work runs whether connected or not.
     """
 
     run: Callable[[], Any]
     done: Callable[[Any], None]
     failed: Callable[[Exception], None]
     light: bool = False  # cheaper than a thread hop, so it may run on the loop when its turn comes
+    lane: str = "main"  # work that may hang has a lane of its own, and holds up no other
 
 
 Effect = Publish | Subscribe | Unsubscribe | Work

@@ -9,6 +9,7 @@ Fields = dict[str, Any]
 
 # Format 1 had a field for each section of a job.
 _SECTIONS = {"optimiser": "optimiser", "ledger": "participations", "pool": "stale_updates"}
+_RENAMED = ("typical", "baseline"), ("slowest", "usual_seconds")
 
 
 def vote_from_format_1(vote: Fields) -> Fields:
@@ -17,7 +18,8 @@ def vote_from_format_1(vote: Fields) -> Fields:
 
 
 def _record_from_format_1(record: Fields) -> Fields:
-    return record | {"job": record.get("job") and job_from_format_1(record["job"])}
+    job, released = record.get("job"), record.get("released")
+    return record | {"job": job and job_from_format_1(job), "releases": [released] * bool(released)}
 
 
 def job_from_format_1(job: Fields) -> Fields:
@@ -27,5 +29,5 @@ def job_from_format_1(job: Fields) -> Fields:
     previous = job.get("measures")
     return job | {
         "sections": {name: job[field] for field, name in _SECTIONS.items() if job.get(field)},
-        "previous_round": previous and previous | {"baseline": previous.get("typical")},
+        "previous_round": previous and previous | {new: previous.get(old) for old, new in _RENAMED},
     }

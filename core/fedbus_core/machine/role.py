@@ -98,9 +98,10 @@ class Role(Machine):
         failed: Callable[[Exception], None] = _crash,
         *,
         size: float = math.inf,
+        lane: str = "main",
     ) -> None:
         """For work that never blocks, give `size`, the bytes it touches: small work runs inline."""
-        self.effects.append(Work(run, done, failed, size <= LIGHT_BYTES))
+        self.effects.append(Work(run, done, failed, size <= LIGHT_BYTES, lane))
 
     def wake(self, when: float) -> None:
         """Have `tick` called at this time or earlier. Each tick must ask again."""

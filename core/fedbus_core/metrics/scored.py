@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core import limits
+from fedbus_core.metrics import names
 from fedbus_core.metrics.tally import Tally
+from fedbus_core.screening import loss_of
 from fedbus_core.settings.job import Job
 
 # Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
@@ -25,7 +28,19 @@ class Scored:
     # 0 or 1 for a class, the mean absolute error for values, and an autoencoder's anomaly score.
     errors: NDArray[Any] | None = None
     truth: NDArray[Any] | None = None  # each example's class
-    predicted: NDArray[Any] | None = None
+    losses: NDArray[Any] | None = None
+
+    def objective(self, job: Job) -> float | None:
+        """The loss that training lowers. With class weights, the lightest class counts 1."""
+        weights = job.model.weights_by_label(job.data.classes)
+        if not weights or self.truth is None or self.losses is None:
+            return loss_of(self.scores)
+        labels = (names.of_class("", job.data.classes, at) for at in range(self.truth.max() + 1))
+        by_class = np.array([weights.get(label, 1.0) for label in labels])
+        lightest = min(*weights.values(), by_class.min())
+        return min(
+            float((by_class[self.truth] * self.losses.ravel()).mean()) / lightest, LARGEST_METRIC
+        )
 
     def metrics(self, job: Job, prefix: str = "") -> dict[str, float]:
         """All that follows from these examples alone, as far as a line of history can hold it."""

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from fedbus_core import limits
 from fedbus_core.metrics import names
+from fedbus_core.metrics.confusion import Confusion
 from fedbus_core.metrics.histogram import Histogram, auc, histograms
 from fedbus_core.protocol.wire import pack
 from fedbus_core.settings.job import Job
@@ -22,13 +23,6 @@ from fedbus_core.values import Count, Value
 
 Numbers = NDArray[np.float64]
 LARGEST_SQUARES = 1e200
-
-
-class Confusion(Value):
-    """A confusion matrix, with a row for each true class and a column for each predicted one."""
-
-    classes: tuple[str, ...]
-    matrix: tuple[tuple[Count, ...], ...]
 
 
 class _Packed(Value):

@@ -5,6 +5,7 @@ beside the inputs named here.
 """
 
 from collections.abc import Mapping
+from itertools import starmap
 from typing import Any, Literal
 
 import numpy as np
@@ -98,10 +99,15 @@ class Plan(Value):
     def frozen_weights(self) -> Weights:
         return {t.name: np.frombuffer(t.data, t.dtype).reshape(t.shape) for t in self.frozen}
 
-    def inference_file(self, weights: Weights, scores: Mapping[str, float]) -> bytes:
+    def inference_file(
+        self,
+        weights: Weights,
+        scores: Mapping[str, float],
+        metadata: Mapping[str, str] | None = None,
+    ) -> bytes:
         """The user's ONNX file with these weights. `scores` are the fleet's metrics for them."""
-        known = THRESHOLD in scores
-        ending = metadata_entry(THRESHOLD, repr(float(scores[THRESHOLD]))) if known else b""
+        entries = {THRESHOLD: repr(float(scores[THRESHOLD]))} if THRESHOLD in scores else {}
+        ending = b"".join(starmap(metadata_entry, (entries | dict(metadata or {})).items()))
         model = self.inference.fill(self.frozen_weights() | weights, ending)
         check_self_contained(model)
         return model

@@ -111,6 +111,7 @@ class OpenRound(Value):
     baseline: Baseline | None = None
     final: bool = False
     stats_wanted: bool = False  # the leader needs this round's `UpdateStats` to make them final
+    stamp: Count = 0  # for the edition of a release that comes of this round
     trigger: FirstTrigger | None = None
     # For those who watch.
     requests: Count = 0
@@ -150,6 +151,7 @@ class ServerView(Value):
     trouble: str | None = None
     copied: SomeDevices = ()  # ids that two devices use
     lacking: SomeDevices = ()  # devices without a feature that the job requires
+    ahead: SomeDevices = ()  # devices that keep a release which the fleet does not have
     dropped: Count = 0  # messages that were not of this protocol
 
 
@@ -230,9 +232,11 @@ class Report(Message):
     intact: Record | None = None  # after damage: the newest record that recovery could start from
     unreadable: dict[Id, str] = Field(default_factory=dict)  # jobs, each with the cause
     view: ServerView = ServerView()
+    job: Id | None = None  # the one that its view counts eligible devices for
     age: Amount = 0  # seconds on this connection
     reloads: Count = 0  # of its state folder
     leaving: bool = False
+    newest_stamp: Count = 0  # of the releases that its devices hold
     counts: RoundCounts | None = None
 
     @property

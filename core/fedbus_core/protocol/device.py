@@ -9,12 +9,13 @@ from fedbus_core.blob import Blob, Digest
 from fedbus_core.consensus.vote import Ballot
 from fedbus_core.job_state import Duty, RoundOf
 from fedbus_core.metrics.scored import LARGEST_METRIC
+from fedbus_core.protocol.comparison import Comparison
 from fedbus_core.protocol.features import Features
 from fedbus_core.protocol.transfer import ChunkSize, Pull
 from fedbus_core.protocol.wire import Message
-from fedbus_core.release import Edition, Release
-from fedbus_core.screening import Norm, UpdateStats
-from fedbus_core.values import Count, Id, MetricName, Value
+from fedbus_core.release import Edition, Held, Release
+from fedbus_core.screening import Norm, UpdateStats, loss_of
+from fedbus_core.values import DEFAULT_MODEL, Count, Id, MetricName, ModelName, Value
 
 Reason = Annotated[str, Field(pattern="^[A-Za-z0-9_:.]{1,64}$")]
 Score = tuple[Annotated[float, Field(ge=-LARGEST_METRIC, le=LARGEST_METRIC)], Norm]
@@ -34,11 +35,18 @@ class Status(Message):
     # From devices only.
     boot: Id | None = None  # drawn at each start, so that two devices with one id show
     features: Features | None = None
-    released: Edition | None = None  # the release that it holds
+    released: Edition | None = None  # the release that it holds of the model named "model"
     model: RoundOf | None = None  # and where that release's model is from
+    other_models: Annotated[dict[ModelName, Held], Field(max_length=limits.RELEASES)] | None = None
     counted: RoundOf | None = None  # its last update that a server took
     tags: Annotated[tuple[Id, ...], Field(max_length=limits.TAGS)] | None = None
     error: Reason | None = None  # the kind of a device's last error
+
+    @property
+    def holds(self) -> dict[str, Held]:
+        """By model."""
+        default = {DEFAULT_MODEL: Held(self.released, self.model)} if self.released else {}
+        return (self.other_models or {}) | default
 
 
 class Rollcall(Message):
@@ -85,6 +93,8 @@ class Invite(RoundMessage):
     weights: Blob
     sketch: Sketch | None = None
     oldest: Count | None = None  # an uncounted update from this round or later is still wanted
+    large: Norm | None = None  # an update past this norm may be refused unless it has `losses`
+    participations: Count | None = None  # the most updates that a private job takes of a device
     upload: Count = 0  # the most bytes that an update can have
     chunk: ChunkSize  # the largest that this broker lets pass
     credit: Count = 0  # an update up to this size may travel inside its announcement
@@ -127,6 +137,10 @@ class Announcement(RoundMessage):
     held_out: Count | None = None  # the examples that it scored, if it knows
     unweighed: bool | None = None  # it knows of no examples to weigh its scores by
     tally: bytes | None = None  # read apart, so that a malformed one does not cost the update
+    weights: Digest | None = None  # the model that it scored. A job may score two under one number.
+    comparison: Comparison | None = None  # of that model with the device's release
+    losses: tuple[Norm, Norm] | None = None  # on its own data, before and after a large update
+    spent: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # its updates that this job took
     data: bytes | None = None
 
     @property
@@ -139,7 +153,7 @@ class Announcement(RoundMessage):
 
     @property
     def stats(self) -> UpdateStats:
-        return UpdateStats(self.examples, self.norms)
+        return UpdateStats(self.examples, self.norms, loss_of(self.scores), self.losses)
 
 
 class Receipt(RoundMessage):

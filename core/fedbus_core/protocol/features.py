@@ -16,16 +16,11 @@ Features = Annotated[tuple[Id, ...], Field(max_length=64)]
 
 NAMED_ARRAYS = "named_arrays"  # a model with several inputs, or with a loss on several outputs
 DATA = "data"  # keys of [data] for series, gaps, categories and more kinds of file
+RELEASE = "release"  # daemons hold a worse model back; devices keep models by name
 
 # What this release supports.
-OF_DEVICES: Features = (
-    DATA,
-    NAMED_ARRAYS,
-)
-OF_DAEMONS: Features = (
-    DATA,
-    NAMED_ARRAYS,
-)
+OF_DEVICES: Features = (DATA, NAMED_ARRAYS, RELEASE)
+OF_DAEMONS: Features = (DATA, NAMED_ARRAYS, RELEASE)
 
 
 class Requirements(Value):

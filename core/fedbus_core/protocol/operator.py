@@ -2,10 +2,13 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from fedbus_core.blob import Blob
 from fedbus_core.job_state import NewJob, RoundOf
 from fedbus_core.protocol.wire import RECORDS_VERSION, Message
-from fedbus_core.values import Amount, Count, Id, MetricValues, Value
+from fedbus_core.release import Candidate
+from fedbus_core.values import Amount, Count, Id, ModelName, Value
 
 Verb = Literal["submit", "pause", "resume", "stop", "extend", "release", "revoke", "recover"]
 
@@ -37,7 +40,7 @@ class DeviceView(Value):
     version: str | None = None
     tags: tuple[Id, ...] = ()
     counted: RoundOf | None = None
-    released: RoundOf | None = None
+    holds: dict[ModelName, RoundOf] = Field(default_factory=dict)
     error: str | None = None
 
 
@@ -54,14 +57,6 @@ class DeviceList(Message):
     more: bool
 
 
-class Choice(Value):
-    """One of the job's models."""
-
-    round: Count
-    weights: Blob
-    scores: MetricValues
-
-
 class Command(Message):
     """An operator's order. It repeats until the committed record names it, or it is refused."""
 
@@ -74,7 +69,7 @@ class Command(Message):
     verb: Id  # a `Verb`, or one of a later release, which the leader refuses
     after: Id | None = None  # the last command that the operator saw, so a late copy does nothing
     submission: NewJob | None = None
-    choice: Choice | None = None
+    candidate: Candidate | None = None
     rounds: Count = 0  # to add
     revoked: Blob | None = None  # the whole list
 

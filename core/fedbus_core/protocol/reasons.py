@@ -37,6 +37,8 @@ class AlertCode(StrEnum):
     LACKING_FEATURE = "lacking_feature"
     NOTICE = "notice"
     SHARE = "share"
+    HELD_BACK = "held_back"
+    AHEAD = "ahead"
     NO_SPARE = "no_spare"
     SKIPPED = "skipped"
 

@@ -9,6 +9,7 @@ from fedbus_core.settings.compression import CompressionSettings
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.model import ModelSettings
 from fedbus_core.settings.privacy import PrivacySettings
+from fedbus_core.settings.release import ReleaseSettings
 from fedbus_core.settings.round import RoundSettings
 from fedbus_core.settings.stop import StopSettings
 from fedbus_core.settings.train import TrainSettings
@@ -30,6 +31,7 @@ class Job(Section):
     round: RoundSettings = RoundSettings()
     compression: CompressionSettings = CompressionSettings()
     aggregate: AggregateSettings = AggregateSettings()
+    release: ReleaseSettings = ReleaseSettings()
     stop: StopSettings | None = None
     privacy: PrivacySettings | None = None
 

@@ -1,10 +1,12 @@
 """The job file's [model] table."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from fedbus_core.values import Positive, Section
+from fedbus_core.metrics.names import of_class
+from fedbus_core.values import DEFAULT_MODEL, ModelName, Positive, Section
 
 Loss = Literal["cross_entropy", "binary_cross_entropy", "mse", "mae"]
 OutputLoss = Literal[Loss, "penalty"]
@@ -15,6 +17,9 @@ class ModelSettings(Section):
 
     file: str
     """An ONNX file, or initial weights (.npz, .safetensors) for your own trainer."""
+    name: ModelName = DEFAULT_MODEL
+    """A device keeps the released model as NAME.onnx or NAME.npz. A job replaces only the model of
+    its own name. Up to 32 letters, digits, `_` or `-`."""
     loss: Loss = "cross_entropy"
     """What the built-in trainer minimises. For an autoencoder the default is `"mse"`."""
     output: str | None = None
@@ -44,6 +49,13 @@ class ModelSettings(Section):
     @property
     def is_onnx(self) -> bool:
         return self.file.lower().endswith(".onnx")
+
+    def weights_by_label(self, classes: Sequence[str] | None) -> dict[str, float]:
+        """The class weights in either form as one table, which may leave classes out."""
+        weights = self.class_weights or {}
+        if isinstance(weights, dict):
+            return weights
+        return {of_class("", classes, index): weight for index, weight in enumerate(weights)}
 
     @model_validator(mode="before")
     @classmethod

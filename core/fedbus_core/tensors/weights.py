@@ -1,5 +1,6 @@
 """Weights as one flat little-endian buffer, and deltas as one float32 vector."""
 
+import json
 import math
 import re
 import zipfile
@@ -160,6 +161,12 @@ class Manifest(Value):
                 np.subtract(new, old, delta[part].reshape(shape), dtype=exact)
         return delta
 
+    def trained_norm(self, buffer: Buffer) -> float:
+        """The Euclidean norm of a model's trained tensors."""
+        views = [(run, run.view(buffer)) for run in self.runs if run.kind == TensorKind.TRAINED]
+        blocks = (view[here].astype(np.float64) for run, view in views for here, _ in run.blocks())
+        return math.sqrt(sum(float(np.dot(block, block)) for block in blocks))
+
     def norms(self, delta: Delta) -> tuple[float, float, float]:
         """The Euclidean norm of each kind's part. NaN or infinite if any number is."""
         squares = [0.0] * len(TensorKind)
@@ -170,9 +177,10 @@ class Manifest(Value):
         return math.sqrt(squares[0]), math.sqrt(squares[1]), math.sqrt(squares[2])
 
 
-def write_npz(file: BinaryIO, weights: Weights) -> None:
-    """As `numpy.savez`, which cannot take a tensor named "file"."""
+def write_npz(file: BinaryIO, weights: Weights, metadata: Mapping[str, str] | None = None) -> None:
+    """As `numpy.savez`, which cannot take a tensor named "file". `metadata` is its comment."""
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = json.dumps(metadata).encode() if metadata else b""
         for name, array in weights.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,33 +1,70 @@
 """Evaluation: the device scores a model on its held-out data."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import structlog
+
 from fedbus_core import limits
+from fedbus_core.blob import digest
 from fedbus_core.errors import DeviceError
+from fedbus_core.metrics.comparison import compare
 from fedbus_core.metrics.names import TRAIN, is_tallied
 from fedbus_core.metrics.scored import BY_EXAMPLES, LARGEST_METRIC, Scored, Scores
+from fedbus_core.protocol.comparison import Comparison
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.task import Trainer
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.kinds.kind import DeviceInput, Update
+from fedbus_edge_client.released_files import ReleasedFiles
+
+# The keys of [data] that say how files are read and what is held out, whatever the model.
+SAME_EXAMPLES = {"holdout", "max_examples", "missing", "decimal", "columns", "encoding", "table"}
+
+log = structlog.get_logger()
 
 
 class Evaluation:
     """The device's half of a round of scoring. Training scores its model through it too."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, files: ReleasedFiles | None) -> None:
+        self._trainer, self._files = trainer, files
         self._examples: int | None = None  # when it last trained
 
     def run(self, input: DeviceInput) -> Update:
-        return Update(self.announcement(input, self.score(input, input.weights())))
+        scored = self.score(input, input.weights())
+        if scored.examples and not math.isfinite(scored.scores.get("loss", (0, 0))[0]):
+            raise DeviceError("diverged", "The model's loss is not finite.")
+        comparison = self._compare(input, scored) if scored.scores else None
+        weights = input.invite.weights.digest
+        return Update(self.announcement(input, scored, weights=weights, comparison=comparison))
 
     def score(self, input: DeviceInput, weights: Weights) -> Scored:
         """Metrics take no noise, so under privacy there are none."""
         if input.brief.job.privacy:
             return Scored(examples=None)
         return self._trainer.score(input.brief, weights, input.task)
+
+    def _compare(self, input: DeviceInput, scored: Scored) -> Comparison | None:
+        """Scores the device's release on the same examples, each model by its own settings."""
+        job = input.brief.job
+        held = self._files.held(job.model.name) if self._files else None
+        if held is None or held[0].target != input.brief.target:
+            return None
+        brief, model = held
+        data = brief.job.data.model_copy(update=job.data.model_dump(include=SAME_EXAMPLES))
+        brief = brief.model_copy(update={"job": brief.job.model_copy(update={"data": data})})
+        task = replace(input.task, config=brief.job.train.config(), data_settings=data)
+        try:
+            before = self._trainer.score(
+                brief, replace(input, brief=brief, model=model).weights(), task
+            )
+            return compare(digest(model), before, brief.job, scored, job)
+        except Exception as error:  # such as an own trainer that has moved on to another network
+            log.warning("cannot score the released model", device=task.device, cause=repr(error))
+            return None
 
     def note_examples(self, examples: int) -> None:
         self._examples = examples

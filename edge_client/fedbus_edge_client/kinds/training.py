@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
+
 from fedbus_core.blob import Blob
 from fedbus_core.errors import DeviceError
 from fedbus_core.metrics.scored import Scored
-from fedbus_core.task import Trainer
+from fedbus_core.task import Result, Trainer
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.kinds.evaluation import Evaluation
 from fedbus_edge_client.kinds.kind import DeviceInput, Update, failure_of
@@ -41,12 +43,29 @@ class Training:
                 "Training gave NaN or infinity. Lower the learning rate, or check the data.",
             )
         data, sent = self._compression.compress(invite.job, brief, delta, input.task.seed)
+        norms = norms if sent is delta else manifest.norms(sent)
+        large = invite.large is not None and norms[0] > invite.large
         announcement = self._evaluation.announcement(
             input,
             scored,
             {} if private else result.metrics,
             update=Blob.of(data),
             examples=min(examples, 1) if private else examples,
-            norms=norms if sent is delta else manifest.norms(sent),
+            norms=norms,
+            losses=self._losses(input, result) if large else None,
         )
         return Update(announcement, data)
+
+    def _losses(self, input: DeviceInput, result: Result) -> tuple[float, float] | None:
+        """Before and after training. They show a server that a large update is no slip."""
+        brief, weights = input.brief, input.weights()
+        try:
+            with np.errstate(all="ignore"):
+                if (before := self._trainer.own_loss(brief, weights, input.task)) is None:
+                    return None
+                for name, tensor in weights.items():
+                    tensor[...] = result.weights[name]
+                after = self._trainer.own_loss(brief, weights, input.task)
+        except Exception:  # as a wild update may cause. It then goes by its size alone.
+            return None
+        return None if after is None else (before, after)

@@ -13,11 +13,13 @@ from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_edge_client.kinds.kind import Update
 from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.model_download import ModelCache, ModelDownload
+from fedbus_edge_client.privacy_budget import PrivacyBudget
 from fedbus_edge_client.rollback import RollbackDetector
 from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.round.pending_update import PendingUpdate
 from fedbus_edge_client.round.round import DeviceRound, DeviceStage
 
+LANE = "duty"  # of the trainer, which may hang
 ROUND_BYTES = 4 * limits.KIB  # of the small messages
 ROLLBACK_SECONDS = 3.5  # an invitation is repeated after two and four
 
@@ -31,6 +33,7 @@ class Invitations:
         local_update: LocalUpdate,
         cache: ModelCache,
         pending: PendingUpdate,
+        budget: PrivacyBudget,
         device_limits: DeviceLimits | None,
         error_changed: Callable[[], None],
     ) -> None:
@@ -38,6 +41,7 @@ class Invitations:
         self.error: str | None = None
         self._role, self._local_update, self._cache = role, local_update, cache
         self._pending, self._limits, self._error_changed = pending, device_limits, error_changed
+        self._budget = budget
         self._round: DeviceRound | None = None
         self._computing: DeviceRound | None = None  # may be an earlier round than `_round`
         self._latest: Update | None = None  # a later round may still want it
@@ -68,7 +72,9 @@ class Invitations:
             order, seen = (invite.ballot, invite.round), (last.invite.ballot, last.invite.round)
             if order < seen and not self._rollback.persists(invite.ballot, last.invite.ballot):
                 return
-            if order == seen and last.has_requested and server != last.server:
+            if order < seen or invite.round < last.invite.round:
+                self._budget.note_rollback(invite.job)
+            elif order == seen and last.has_requested and server != last.server:
                 self._decline(server, invite, "has_a_server")
                 return
         self._rollback.reset()
@@ -101,10 +107,12 @@ class Invitations:
             log.info("missed the round", round=receipt.round, reason=receipt.refused)
         elif receipt.refused:
             self._latest, self.error = None, receipt.refused
-            self._role.work(self._local_update.compression.forget_unsent, size=0)
+            self._role.work(self._local_update.compression.forget_unsent, size=0, lane=LANE)
             log.warning("update refused", round=receipt.round, reason=receipt.refused)
         elif round.invite.upload:
             self.counted = RoundOf(receipt.job, receipt.round)
+            if round.update and round.update.announcement.spent is not None:
+                self._budget.spend(round.invite, round.update)
             log.info("update taken", round=receipt.round)
 
     def _download(self, invite: Invite) -> ModelDownload:
@@ -130,7 +138,9 @@ class Invitations:
                 self._latest = None
                 if round.download.form != self._local_update.compression.form(invite):
                     round.replace_download(self._download(invite))
-        if self._limits and round.stage == DeviceStage.INVITED:
+        if self._budget.exhausted(invite, round.update):
+            self._decline(round.server, invite, "privacy_budget")
+        elif self._limits and round.stage == DeviceStage.INVITED:
             self._ask_limits(round, self._limits)
         elif round.stage != DeviceStage.ASKING:
             shared = round.can_share(self._cache.window.size)
@@ -181,11 +191,14 @@ class Invitations:
                 self._listen(None)
             self._computing = round
             run = partial(self._local_update.run, round.invite, brief, model)
-            self._role.work(run, partial(self._on_computed, round, self._role.now))
+            self._role.work(run, partial(self._on_computed, round, self._role.now), lane=LANE)
 
     def _on_computed(self, round: DeviceRound, began: float, update: Update) -> None:
         failure, current = update.announcement.failure, round is self._round
         self._computing = None
+        if round.private and update.announcement.update:
+            spent = {"spent": self._budget.spent(round.invite.job)}
+            update = Update(update.announcement.model_copy(update=spent), update.data)
         if failure != self.error and (failure or update.announcement.update):
             self.error = failure
             self._error_changed()

@@ -11,15 +11,18 @@ from fedbus_core.task import Task, Trainer
 from fedbus_edge_client.kinds.evaluation import Evaluation
 from fedbus_edge_client.kinds.kind import DeviceInput, DeviceKind, Update, failure_of
 from fedbus_edge_client.kinds.training import Training
+from fedbus_edge_client.released_files import ReleasedFiles
 from fedbus_edge_client.round.compression import Compression
 
 
 class LocalUpdate:
     """Holds the kinds that this agent can run, and turns their errors into announcements."""
 
-    def __init__(self, device: str, trainer: Trainer, data: Path | None) -> None:
+    def __init__(
+        self, device: str, trainer: Trainer, data: Path | None, files: ReleasedFiles | None = None
+    ) -> None:
         self.compression = Compression()
-        evaluation = Evaluation(trainer)
+        evaluation = Evaluation(trainer, files)
         self.kinds: dict[str, DeviceKind] = {
             TRAIN: Training(trainer, evaluation, self.compression),
             SCORE: evaluation,

@@ -42,6 +42,10 @@ class DeviceRound:
     def has_requested(self) -> bool:
         return self.stage in (DeviceStage.REQUESTED, DeviceStage.ANSWERED)
 
+    @property
+    def private(self) -> bool:
+        return bool(self.download.brief and self.download.brief.job.privacy)
+
     def is_for(self, invite: Invite) -> bool:
         own = self.invite
         return self._concerns(invite) and (invite.duty, invite.weights) == (own.duty, own.weights)

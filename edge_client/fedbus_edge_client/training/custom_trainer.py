@@ -59,6 +59,9 @@ class CustomTrainer:
         weight = BY_EXAMPLES if examples is None else float(examples)
         return Scored({name: (value, weight) for name, value in metrics.items()}, examples)
 
+    def own_loss(self, brief: Brief, weights: Weights, task: Task) -> float | None:
+        return self.score(brief, weights, task).objective(brief.job)
+
     def _call(self, function: Callable[[Weights, Task], T], weights: Weights, task: Task) -> T:
         handed: dict[Path, int] = {}
         token = handed_out.set(handed)

@@ -64,7 +64,7 @@ class ClassMetrics(Metrics):
         tally = Tally.of_classes(truth, predicted, self._classes, odds)
         errors = (truth != predicted).astype(np.float32)
         scored = self._scored(errors, tally, accuracy=np.mean(truth == predicted))
-        return replace(scored, truth=truth, predicted=predicted)
+        return replace(scored, truth=truth, losses=self._all("losses"))
 
 
 class LabelMetrics(Metrics):

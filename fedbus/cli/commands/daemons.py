@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from fedbus.cli.options import Embedded, Trainer, option, size
+from fedbus.cli.options import Embedded, Trainer, option, size, tag_names
 from fedbus_core.errors import FedbusError
 
 if TYPE_CHECKING:
@@ -172,11 +172,16 @@ def agent(
     ] = None,
     only_if: OnlyIf = None,
     daily_bytes: DailyBytes = None,
+    on_release: Annotated[
+        str | None,
+        option("--on-release", "COMMAND", "A shell command to run when a new model is in place."),
+    ] = None,
     log_level: str = "info",
 ) -> None:
     """Train on this device's data.
 
-    The released model is kept in the state folder, as model.onnx or model.npz.
+    The released model is kept in the state folder, as NAME.onnx or NAME.npz. The name is
+    "model" unless the job gives another.
     """
     connection.require("device", "enrolment")
     if data is None and trainer is None:
@@ -186,11 +191,11 @@ def agent(
     if threads or not trainer:
         limit_threads(threads or 1)
     from fedbus.daemon.identity import identity
+    from fedbus.daemon.on_release import run_on_release
     from fedbus_edge_client.agent import Agent
     from fedbus_edge_client.training.loading import load_trainer
     from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
-    tags = [name.strip() for names in tag or () for name in names.split(",") if name.strip()]
     settings = node_settings(node_config)
     with identity("agent", connection, id, state) as me:
         learner = (
@@ -205,8 +210,9 @@ def agent(
             learner,
             data=data,
             folder=me.folder,
-            tags=tags,
+            tags=tag_names(tag),
             device_limits=limits,
+            on_release=partial(run_on_release, on_release, me.folder.path) if on_release else None,
         )
         me.serve([role])
 

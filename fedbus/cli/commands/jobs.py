@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
     from fedbus_core.protocol.operator import Verb
 
+HELD_BACK = 3  # the exit status
 BROKER_SECONDS = 5.0  # for a broker that is started together with `submit`
 
 
@@ -30,22 +31,27 @@ def submit(
 ) -> None:
     """Start a job in the fleet.
 
-    One job runs at a time. It goes on when this command ends.
+    One job runs at a time. It goes on when this command ends. With --wait, the exit status is 3
+    if the final model is held back from the devices.
     """
     import asyncio
     import math
 
     from fedbus.cli.render.progress import Progress
+    from fedbus.cli.render.tables import audience
     from fedbus.client.client import Client
     from fedbus.client.history import Follower, newest_metrics
     from fedbus.client.jobs import find_job
     from fedbus.client.models import fetch_brief, fetch_model
+    from fedbus.client.outcome import Refusals, release_of
     from fedbus.client.status import confusions
     from fedbus.job.file import read_job
     from fedbus.job.submission import Submission, prepare, unnamed_data
     from fedbus.job.warm_start import warm_start
     from fedbus_core.brief import Brief
     from fedbus_core.job_state import JobState
+    from fedbus_core.protocol.reasons import Waiting
+    from fedbus_core.release import Release, held_back_notice
 
     output = Output(json)
     job = read_job(job_file)
@@ -57,15 +63,16 @@ def submit(
         async with Client(
             connection, patience=patience, timeout=timeout, on_look=progress.waiting
         ) as client:
+            baseline = None
             if from_ is not None:
                 earlier = await find_job(client, from_)
                 _, weights = await fetch_model(client, earlier, None)
                 brief = Brief.decode(await fetch_brief(client, earlier))
-                submission = warm_start(submission, brief, weights)
+                submission, baseline = warm_start(submission, brief, weights), earlier.baseline_now
             progress.note(submission.describe())
             if advice := unnamed_data(submission.brief.job):
                 progress.note(advice)
-            return await client.submit(submission.brief, submission.weights)
+            return await client.submit(submission.brief, submission.weights, baseline=baseline)
 
     id = asyncio.run(send(submission))
     known = {"job": id, "name": job.name, "fleet": connection.fleet_name}
@@ -76,29 +83,45 @@ def submit(
         output.result(known, submitted, "Follow it with `fedbus watch` or `fedbus dashboard`.")
         return
 
-    async def follow() -> JobState:
-        async with Client(
-            connection, patience=None, timeout=math.inf, on_look=progress.waiting
-        ) as client:
+    async def follow() -> tuple[JobState, Release | None]:
+        refusals = Refusals()
+
+        def on_look(waiting: Waiting | None) -> None:
+            progress.waiting(waiting)
+            refusals.on_state(client.state)
+
+        async with Client(connection, patience=None, timeout=math.inf, on_look=on_look) as client:
             follower = Follower(client, id)
             with progress:
                 progress.begin(client, job.rounds)
                 async for line in follower:
                     progress.line(line)
-            return follower.job
+                    refusals.on_line(line)
+            state = client.last_known
+            return follower.job, release_of(follower.job, state.committed if state else None)
 
     progress.note(submitted)
-    end = asyncio.run(follow())
+    end, release = asyncio.run(follow())
     metrics = newest_metrics(end)
-    for notice in end.notices:
+    for notice in (*end.notices, *end.shares.describe()):
         progress.note(notice)
+    if end.held_back:
+        outcome = held_back_notice(end.held_back)
+    elif release:
+        outcome = f"It is released to {audience(release.tags, release.share)}."
+    else:
+        outcome = "It is not released. `fedbus release` hands it to the devices."
     output.result(
-        known | {"phase": end.phase, "rounds": end.committed, "metrics": metrics} | confusions(end),
+        known
+        | {"phase": end.phase, "rounds": end.committed, "metrics": metrics}
+        | {"released": release is not None, "held_back": end.held_back}
+        | confusions(end),
         f"{end.phase.capitalize()} after {count(end.committed, 'round')}. {figures(metrics)}",
+        outcome,
         f"Save the model with `fedbus export model.{'onnx' if submission.brief.plan else 'npz'}`.",
     )
-    if end.phase != "finished":
-        raise typer.Exit(1)
+    if end.phase != "finished" or end.held_back:
+        raise typer.Exit(HELD_BACK if end.held_back else 1)
 
 
 def pause(connection: "ConnectionOptions", json: Json = False) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedbus.cli.commands.models import Job
-from fedbus.cli.options import Json, option
+from fedbus.cli.options import Json, option, tag_names
 from fedbus.cli.render.output import Output
 from fedbus_core.errors import FedbusError
 
@@ -113,7 +113,7 @@ def devices(
     from fedbus.client.status import status_of
 
     output = Output(json)
-    tags = frozenset(",".join(tag or ()).replace(",", " ").split())
+    tags = frozenset(tag_names(tag))
     device_filter = DeviceFilter(" ".join(words or ()), site, tags, online, failing)
 
     async def show() -> None:

@@ -10,7 +10,9 @@ from fedbus.cli.render.text import ago, count, figure, figures, headline, printa
 from fedbus.client.devices import DeviceFilter, DeviceRow
 from fedbus.client.status import FleetStatus
 from fedbus_core.protocol.control import Summary
+from fedbus_core.values import DEFAULT_MODEL
 
+NAMED_HOLDERS = 3
 COLUMNS = (
     *("round", "outcome", "closed_by", "requests", "updates", "examples", "scaled", "primary"),
     *("seconds", "time", "bytes_up", "bytes_down", "digest"),
@@ -97,6 +99,11 @@ def device_lines(
             return "-"
         return f"round {round['round']}" + (f" of {round['job']}" if round["job"] != job else "")
 
+    def holds(device: DeviceRow) -> str:
+        named = device["holds"].items()
+        models = (f"{model}: " * (model != DEFAULT_MODEL) + round_of(of) for model, of in named)
+        return ", ".join(models) or "-"
+
     if not known:
         yield "No device has said hello. Start one with `fedbus agent`."
         return
@@ -104,7 +111,7 @@ def device_lines(
     for device in (shown := device_filter.apply(known)):
         state = "online" if device["online"] else "offline"
         about = device["site"], device["version"] or "-", ",".join(device["tags"]) or "-"
-        work = round_of(device["counted"]), round_of(device["released"]), device["error"] or "-"
+        work = round_of(device["counted"]), holds(device), device["error"] or "-"
         rows.append((device["id"], state, ago(device["heard"]), *about, *work))
     if shown:
         yield from (*table(rows), "")
@@ -114,6 +121,27 @@ def device_lines(
         f"{failing:,} with an error."
         + (f" The filter leaves {len(shown):,}." if device_filter != DeviceFilter() else "")
     )
+
+
+def audience(tags: Sequence[str], share: float) -> str:
+    """The devices that a release is for."""
+    tagged = f" with the tag{'s' * (len(tags) > 1)} {', '.join(tags)}" if tags else ""
+    return f"{'all' if share == 1 else f'{100 * share:g}% of the'} devices{tagged}"
+
+
+def release_lines(releases: Sequence[dict[str, Any]]) -> Iterator[str]:
+    if not releases:
+        return iter(["Nothing has been released yet."])
+    rows = [("model", "job", "name", "round", "for", "held by", "scores")]
+    for release in releases:
+        ids, current = release["devices"], release["current"]
+        who = audience(release["tags"], release["share"]) if current else "not on offer"
+        holders = count(len(ids), "device")
+        if ids:
+            holders += f": {', '.join(ids[:NAMED_HOLDERS])}{', ...' * (len(ids) > NAMED_HOLDERS)}"
+        origin = release["job"], release["name"] or "-", release["round"]
+        rows.append((release["model"], *origin, who, holders, figures(release["scores"], 3) or "-"))
+    return table(rows)
 
 
 def write_csv(lines: Sequence[Summary], file: TextIO) -> None:

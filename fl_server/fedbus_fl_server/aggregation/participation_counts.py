@@ -14,9 +14,11 @@ ENTRY = np.dtype([("key", "<u8"), ("round", "<u4"), ("count", "<u4")])
 Entries = NDArray[np.void]
 
 
-def pack_entries(updates: Iterable[tuple[str, int]]) -> bytes:
-    """From each counted device's id, and the round that it trained in."""
-    return np.array([(sampling.key(id), round, 1) for id, round in updates], ENTRY).tobytes()
+def pack_entries(updates: Iterable[tuple[str, int, int]]) -> bytes:
+    """From each device's id, the round that it trained in, and its own count, which may be 0."""
+    return np.array(
+        [(sampling.key(id), round, count) for id, round, count in updates], ENTRY
+    ).tobytes()
 
 
 def entries(data: Buffer) -> Entries:
@@ -49,8 +51,15 @@ class ParticipationCounts:
     def counts(self) -> NDArray[np.uint32]:
         return self._entries["count"]
 
-    def after(self, counted: Entries) -> bytes:
+    def after(self, counted: Entries, budget: int) -> bytes:
+        """The table with a round's entries. One with round 0 only puts a count right.
+
+        A device that claims to have spent more than the `budget` is believed only that far.
+        """
         new = counted.copy()
-        new["count"] += self.look_up(counted["key"])["count"]
+        before = self.look_up(counted["key"])
+        trained = new["round"] > 0
+        new["count"] = np.maximum(new["count"].clip(max=budget), before["count"] + trained)
+        new["round"] = np.where(trained, new["round"], before["round"])
         merged = np.concatenate([self._entries[~np.isin(self._keys, new["key"])], new])
         return merged[np.argsort(merged["key"])].tobytes()

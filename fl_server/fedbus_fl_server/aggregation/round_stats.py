@@ -24,7 +24,7 @@ class RoundStats:
     scaled: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
-    slowest: float = 0.0
+    usual_seconds: float = 0.0
     timed_out: bool = False
     refused: dict[str, int] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class RoundStats:
         self.servers |= other.servers
         for name in SUMMED:
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.slowest = max(self.slowest, other.slowest)
+        self.usual_seconds = max(self.usual_seconds, other.usual_seconds)
         self.heaviest = max(self.heaviest, other.heaviest)
         self.missed |= other.missed
         self.timed_out |= other.timed_out

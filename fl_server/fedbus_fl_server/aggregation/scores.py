@@ -6,8 +6,9 @@ from functools import reduce
 
 from fedbus_core.blob import Buffer
 from fedbus_core.metrics import names
+from fedbus_core.metrics.confusion import Confusion
 from fedbus_core.metrics.scored import Scores
-from fedbus_core.metrics.tally import Confusion, Tally, imbalance
+from fedbus_core.metrics.tally import Tally, imbalance
 from fedbus_core.onnx.plan import THRESHOLD
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.settings.job import Job

@@ -22,7 +22,7 @@ def list_devices(roster: Roster, site: str, after: str, largest: int, now: float
             version=device.version,
             tags=device.tags,
             counted=device.counted,
-            released=device.model,
+            holds={model: held.origin for model, held in device.holds.items() if held.origin},
             error=f"lacks:{lacks}" if lacks else device.error or device.fault,
         )
         views.append(view)

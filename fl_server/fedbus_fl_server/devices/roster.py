@@ -15,7 +15,7 @@ from fedbus_core.job_state import RoundOf
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import MOST_NAMED
 from fedbus_core.protocol.device import Rollcall, Status
-from fedbus_core.release import Edition
+from fedbus_core.release import Held
 from fedbus_core.transfer.download import Window
 from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
 from fedbus_fl_server.devices.eligibility import Eligibility
@@ -53,17 +53,16 @@ class Device:
     version: str | None = None
     tags: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
-    model: RoundOf | None = None
     counted: RoundOf | None = None
     error: str | None = None  # by its own word
     fault: str | None = None  # as this server has found it
-    released: Edition | None = None
+    holds: Mapping[str, Held] = field(default_factory=dict)  # by model
     window: Window = field(default_factory=Window)
 
     def describe(self, status: Status) -> None:
         self.version, self.tags, self.error = status.version, status.tags or (), status.error
         self.features = _shared(status.features or ())
-        self.released, self.model = status.released, status.model
+        self.holds = status.holds
         if status.counted and status.counted != self.counted:  # at another server, since the fault
             self.counted, self.fault = status.counted, None
 
@@ -80,7 +79,7 @@ class Roster:
         self.eligibility = Eligibility(None, {})
         self._eligibility_of: object = None
         self._revoked_by: Blob | None = None
-        self._job: str | None = None
+        self.job: str | None = None
         self._left_in_job: set[str] = set()  # offline now, and online at some time in this job
         self._lacking: tuple[str, ...] = ()
         self._arrays: Arrays | None = None
@@ -103,8 +102,8 @@ class Roster:
     def follow(self, record: Record, blobs: Mapping[str, Buffer]) -> None:
         """Take from the committed record who is revoked, and whom its job may invite."""
         job = record.job
-        if job and job.id != self._job:
-            self._job, self._left_in_job = job.id, set()
+        if job and job.id != self.job:
+            self.job, self._left_in_job = job.id, set()
         if (key := job and (job.id, job.sections.get(PARTICIPATIONS))) != self._eligibility_of:
             self._eligibility_of, self._candidates = key, None
             self.eligibility = Eligibility(job, blobs)

@@ -1,13 +1,38 @@
 """Evaluation: devices score a model and train nothing. A job's final scoring is one."""
 
 from fedbus_core import limits
-from fedbus_core.job_state import Best
+from fedbus_core.blob import Buffer
+from fedbus_core.errors import FedbusError
 from fedbus_core.protocol.device import Announcement
-from fedbus_core.release import Release
+from fedbus_core.release import Candidate
+from fedbus_core.settings.job import Job
 from fedbus_core.tensors.sketch import Precision
+from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.comparisons import Comparisons
 from fedbus_fl_server.aggregation.scores import ScoreSums
+from fedbus_fl_server.kinds.gate import Evidence, Gate, HeldBack
 from fedbus_fl_server.kinds.kind import JobChanges, RoundInput, RoundResult
 from fedbus_fl_server.kinds.scoring import Model, Scoring
+
+
+class EvaluationSums(ScoreSums):
+    """The devices' scores of a model, and their comparisons of it with their releases."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.comparisons = Comparisons()
+
+    def add(self, contribution: Contribution, update: Buffer = b"") -> None:
+        if (comparison := contribution.announcement.comparison) and not self._job.privacy:
+            self.comparisons.add(contribution.device, comparison)
+
+    def merge(self, other: Encoded) -> None:
+        scores, comparisons = other.head
+        super().merge(Encoded(scores))
+        self.comparisons.merge(comparisons)
+
+    def encode(self) -> Encoded:
+        return Encoded((super().encode().head, self.comparisons.encode()))
 
 
 class Evaluation:
@@ -20,39 +45,52 @@ class Evaluation:
     def __init__(self, input: RoundInput) -> None:
         self._input = input
 
-    def aggregate(self) -> ScoreSums:
-        return ScoreSums(self._input.brief.job)
+    def aggregate(self) -> EvaluationSums:
+        return EvaluationSums(self._input.brief.job)
 
     def refusal(self, announcement: Announcement) -> str | None:
         return None
 
-    def finish(self, total: ScoreSums, result: RoundResult) -> JobChanges:
+    def model_norm(self) -> float:
+        return 0.0
+
+    def finish(self, total: EvaluationSums, result: RoundResult) -> JobChanges:
         job, input, settings = result.job, self._input, self._input.brief.job
         changes, scoring = JobChanges(job), Scoring(input, total, result, limits.MATRIX_CLASSES)
         tested = scoring.test(Model(job.round, job.weights), input.weights)
-        final = Best(round=job.round, weights=job.weights, scores=scoring.metrics)
-        confusion = None if settings.privacy else total.confusion()
-        if settings.stop:
+        chosen = job.best is not None and job.best.weights == job.weights
+        if settings.stop and not chosen:
             scoring.keep_best(settings.stop, changes)
-        if (best := changes.job.best) and best.weights != job.weights:
-            tested = scoring.test(Model(best.round, best.weights), input.blobs[best.weights.digest])
-            scores = best.scores | scoring.metrics_of(best.weights)
-            final, confusion = best.model_copy(update={"scores": scores}), scoring.details.confusion
         scoring.report(changes)
+        if chosen:  # what was amiss when it was chosen still holds
+            warnings = (*job.score_warnings, *changes.job.score_warnings)
+            changes.set(score_warnings=tuple(dict.fromkeys(warnings)))
+        best = changes.job.best
+        if best and best.weights != job.weights:  # the job ends on that one, so it is scored next
+            changes.set(weights=best.weights)
+            return changes
         changes.set(
             phase="finished",
-            weights=final.weights,
-            scores=final.scores,
-            confusion=confusion,
+            scores=(best.scores if best else {}) | scoring.metrics,
+            confusion=None if settings.privacy else total.confusion(),
             test_confusion=tested.tally.confusion(settings) if tested and tested.tally else None,
         )
-        changes.release = Release(
-            edition=result.base.next_edition(result.record_id),
-            job=job.id,
-            round=final.round,
-            brief=job.brief,
-            weights=final.weights,
-            scores=final.scores,
-            tags=job.settings.tags,
-        )
+        if settings.release.when != "never":
+            evidence = Evidence(total.comparisons, total.scorers, tested)
+            self._release(changes, result, evidence, total.examples)
         return changes
+
+    def _release(
+        self, changes: JobChanges, result: RoundResult, evidence: Evidence, examples: int
+    ) -> None:
+        job = changes.job
+        candidate = Candidate.of(job, job.final_round, job.weights, job.scores, examples)
+        decision = Gate(candidate, self._input, result, evidence).decide()
+        if isinstance(decision, HeldBack):
+            changes.set(held_back=decision.reason)
+            return
+        try:
+            stamp = result.opening.stamp
+            changes.releases = result.base.releasing(candidate, decision, result.record_id, stamp)
+        except FedbusError as error:
+            changes.set(held_back=str(error).rstrip("."))

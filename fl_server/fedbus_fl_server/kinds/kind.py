@@ -16,7 +16,7 @@ from fedbus_core.job_state import JobState
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.protocol.control import OpenRound
 from fedbus_core.protocol.device import Announcement
-from fedbus_core.release import Release
+from fedbus_core.release import Releases
 from fedbus_core.tensors.sketch import Precision
 from fedbus_fl_server.aggregation.aggregate import Aggregate
 from fedbus_fl_server.aggregation.privacy import Entropy
@@ -75,7 +75,7 @@ class JobChanges:
 
     job: JobState
     blobs: dict[str, Buffer] = field(default_factory=dict)  # new ones, which `job` names
-    release: Release | None = None
+    releases: Releases | None = None  # if they change
     committed: bool = False  # or else the round is skipped
     examples: int = 0
     by_examples: bool = False  # devices weigh as much as they have examples
@@ -111,6 +111,9 @@ class ServerKind(Protocol[A]):
 
     def refusal(self, announcement: Announcement) -> str | None:
         """The reason to refuse an update before it is uploaded, if there is one."""
+
+    def model_norm(self) -> float:
+        """The size that no update may pass, whatever news it brings. Asked seldom."""
 
     def finish(self, total: A, result: RoundResult) -> JobChanges:
         """On the primary, as work. It must leave `total` as it is."""

@@ -4,24 +4,21 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import msgpack
-from pydantic import Field
 
 from fedbus_core import limits
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.job_state import Best
 from fedbus_core.metrics import names
 from fedbus_core.metrics.scored import Scored
-from fedbus_core.metrics.tally import Confusion
 from fedbus_core.onnx.plan import THRESHOLD
 from fedbus_core.protocol.wire import pack
 from fedbus_core.settings.stop import StopSettings
-from fedbus_core.values import Value
 from fedbus_fl_server.aggregation import outliers
 from fedbus_fl_server.aggregation.early_stopping import Judge, Standing
 from fedbus_fl_server.aggregation.scores import DeviceScores, ScoreSums
 from fedbus_fl_server.kinds.kind import JobChanges, RoundInput, RoundResult
 
-SECTION = "best"
+SECTION = "best"  # each device's score of the best model, which is too much for the job's state
 NAMED = 5  # devices in a warning
 
 
@@ -30,13 +27,6 @@ class Model(NamedTuple):
 
     round: int
     weights: Blob
-
-
-class BestDetails(Value):
-    """What is known of the best model and is too large for the job's state."""
-
-    devices: DeviceScores = Field(default_factory=dict)
-    confusion: Confusion | None = None
 
 
 class Scoring:
@@ -62,7 +52,7 @@ class Scoring:
                 thresholds
             )
         stored = input.section(SECTION)
-        self.details = BestDetails(**msgpack.unpackb(stored)) if stored else BestDetails()
+        self._best_devices: DeviceScores = msgpack.unpackb(stored, use_list=False) if stored else {}
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -83,30 +73,25 @@ class Scoring:
 
     def keep_best(self, stop: StopSettings, changes: JobChanges) -> str | None:
         """Sets the job's best model. Returns the reason to end the job, if there is one."""
-        job, name, total = changes.job, stop.metric, self._total
+        job, name = changes.job, stop.metric
         if name not in self.metrics:
             return None
         model = self._tested_model if name in self._tested else self._scored
         standing = self._standing(name)
-        best, details = job.best, self.details
+        best = job.best
         judge = Judge(stop, standing, best.first_size if best else 0)
         self._far[name] = judge.far
         marks = judge.best_marks(best.marks if best else ())
-        if best is None or judge.beats(Standing(best.scores[name], details.devices)):
+        if best is None or judge.beats(Standing(best.scores[name], self._best_devices)):
             size = best.first_size if best and best.first_size else judge.size
             best = Best(round=model.round, weights=model.weights, scores={}, first_size=size)
-            details = BestDetails(devices=standing.devices)
+            changes.set_section(SECTION, pack(standing.devices))
         else:
             unbeaten = 0 if best.marks and marks != best.marks else best.unbeaten + 1
             best = best.model_copy(update={"unbeaten": unbeaten})
         # Devices score a model a round after the server does.
         scores = best.scores | self.metrics_of(best.weights)
         changes.set(best=best.model_copy(update={"scores": scores, "marks": marks}))
-        if best.weights == self._scored.weights:
-            details = details.model_copy(update={"confusion": total.confusion()})
-        if details is not self.details:
-            self.details = details
-            changes.set_section(SECTION, pack(details.model_dump()))
         if stop.target is not None and not job.past_target and judge.meets(stop.target):
             return f"The job ended early: {name} reached {scores[name]:.4g} in round {best.round}."
         if stop.patience and best.unbeaten >= stop.patience:

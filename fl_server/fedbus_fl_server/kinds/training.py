@@ -2,12 +2,17 @@
 
 from fedbus_core.job_state import Budget, JobState
 from fedbus_core.protocol.device import Announcement
+from fedbus_core.release import main_scores
 from fedbus_core.tensors.update_codec import UpdateCodec
 from fedbus_fl_server.aggregation import optimisers, privacy, staleness
 from fedbus_fl_server.aggregation.fedavg import FedAvg, Groups
 from fedbus_fl_server.aggregation.median import GeometricMedian
 from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
-from fedbus_fl_server.aggregation.participation_counts import ParticipationCounts, entries
+from fedbus_fl_server.aggregation.participation_counts import (
+    ParticipationCounts,
+    entries,
+    pack_entries,
+)
 from fedbus_fl_server.aggregation.scores import ScoreSums
 from fedbus_fl_server.aggregation.update_sum import UpdateSum
 from fedbus_fl_server.kinds.kind import JobChanges, RoundInput, RoundResult
@@ -21,6 +26,7 @@ class Training:
         settings, manifest = input.brief.job, input.brief.manifest
         self._input, self._settings, self._manifest = input, settings, manifest
         self._codec = UpdateCodec(manifest, settings.compression)
+        self._norm: float | None = None
         self.update_size = self._codec.largest
         self.screened = not settings.privacy  # limits drawn from devices' data would leak it
         precision = settings.compression.download
@@ -35,6 +41,11 @@ class Training:
             return "wrong_shape"
         return None if announcement.examples else "no_examples"
 
+    def model_norm(self) -> float:
+        if self._norm is None:
+            self._norm = self._manifest.trained_norm(self._input.weights)
+        return self._norm
+
     def finish(self, total: UpdateSum, result: RoundResult) -> JobChanges:
         job, settings = result.job, self._settings
         changes, budget = JobChanges(job), None
@@ -42,10 +53,7 @@ class Training:
             budget = privacy.budget_for(result.opening, job.budget, settings.privacy, job.rounds)
         changes.by_examples = not settings.privacy and settings.aggregate.method == "mean"
         changes.committed = self._move_model(total, result, budget, changes)
-        counts = ParticipationCounts(self._input.section(PARTICIPATIONS))
-        if changes.committed and (settings.privacy or settings.round.max_staleness):
-            changes.set_section(PARTICIPATIONS, data := counts.after(entries(result.stats.counted)))
-            counts = ParticipationCounts(data)
+        counts = self._count(result, budget, changes)
         if budget:
             self._spend(budget, counts, result, changes)
         else:
@@ -89,6 +97,22 @@ class Training:
         changes.set_section(staleness.SECTION, combined.state)
         return True
 
+    def _count(
+        self, result: RoundResult, budget: Budget | None, changes: JobChanges
+    ) -> ParticipationCounts:
+        """Privacy and late updates need to know how often, and when, each device has counted."""
+        counts, new = ParticipationCounts(self._input.section(PARTICIPATIONS)), b""
+        if changes.committed and (budget or self._settings.round.max_staleness):
+            new = result.stats.counted
+        if budget:  # after a restore, a device knows better than the checkpoint what it has spent
+            spent = [id for id, miss in result.stats.missed.items() if miss[1] == "privacy_budget"]
+            new += pack_entries((id, 0, budget.participations) for id in spent)
+        if new:
+            data = counts.after(entries(new), budget.participations if budget else 0)
+            changes.set_section(PARTICIPATIONS, data)
+            return ParticipationCounts(data)
+        return counts
+
     def _spend(
         self, budget: Budget, counts: ParticipationCounts, result: RoundResult, changes: JobChanges
     ) -> None:
@@ -97,7 +121,7 @@ class Training:
         changes.epsilon = round(privacy.epsilon(most, budget.noise, delta), 4)
         # How well an update compresses depends on the data, so history must not show it.
         result.stats.bytes_up = result.stats.updates * self.update_size
-        if not changes.committed:
+        if not len(counts):
             return
         fleet = max(budget.fleet, len(counts))
         changes.set(budget=budget.model_copy(update={"fleet": fleet}))
@@ -115,6 +139,8 @@ class Training:
         else:
             scoring.test(Model(result.job.round, result.job.weights), self._input.weights)
         changes.metrics = scoring.metrics
+        if result.job.weights == result.job.initial and changes.committed:
+            changes.set(initial_scores=main_scores(scoring.metrics_of(result.job.initial)))
         if changes.committed and stop and (reason := scoring.keep_best(stop, changes)):
             changes.end(reason)
         scoring.report(changes)

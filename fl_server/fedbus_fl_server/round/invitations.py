@@ -70,7 +70,9 @@ class Invitations:
             self._credited.add(id)
         credit, oldest = size if id in self._credited else 0, self.oldest(device)
         held = self._activity.sketch(id) if self._kind.download else None
-        key = credit, chunk, oldest, held
+        baseline = opening.baseline if self._kind.screened else None
+        large = baseline.large if baseline else 0.0 if self._kind.screened else None
+        key = credit, chunk, oldest, held, large
         if key not in self._payloads:
             self._payloads[key] = Invite(
                 job=job.id,
@@ -80,6 +82,8 @@ class Invitations:
                 brief=job.brief,
                 weights=job.weights,
                 sketch=self._sketches.offer(held),
+                large=large,
+                participations=job.budget.participations if job.budget else None,
                 upload=size,
                 chunk=chunk,
                 credit=credit,

@@ -39,8 +39,8 @@ def build_proposal(
         )
         if changes.job.committed >= before.rounds:
             changes.set(phase="scoring", notice=None)
-    released = changes.release or result.base.released
-    return result.base.child(result.record_id, voters, job=changes.job, released=released)
+    releases = changes.releases or result.base.releases
+    return result.base.child(result.record_id, voters, job=changes.job, releases=releases)
 
 
 def note_shares(result: RoundResult, changes: JobChanges, missed_before: Buffer | None) -> None:
@@ -92,7 +92,7 @@ def _previous_round(
     result: RoundResult, before: PreviousRound | None, changes: JobChanges, timing: Timing
 ) -> PreviousRound:
     stats, opening = result.stats, result.opening
-    baseline, announced = before.baseline if before else None, unpack_stats(stats.update_stats)
+    baseline, announced = result.job.baseline_now, unpack_stats(stats.update_stats)
     # A round that few devices reached says too little of what is typical.
     if announced and len(announced) >= opening.min_updates:
         baseline = Baseline.of(announced).after(baseline)
@@ -100,7 +100,7 @@ def _previous_round(
         connected=opening.connected,
         requests=stats.requests,
         bytes=stats.bytes_up + stats.bytes_down,
-        slowest=round(stats.slowest, 3),
+        usual_seconds=round(stats.usual_seconds, 3),
         timer=timing.trigger.thresholds.seconds,
         timed_out=stats.timed_out,
         skips=0 if changes.committed else 1 + (before.skips if before else 0),

@@ -1,6 +1,7 @@
 """A round on one server, from the invitations to the sealed aggregate."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -349,7 +350,6 @@ class Round:
             self._stats.name(id, refusal)
             self._roster.note_fault(id, refusal)
         elif trained:
-            self._stats.slowest = max(self._stats.slowest, self._activity.usual_seconds(id) or 0)
             self._roster.note_counted(id, RoundOf(self.job.id, self.number))
             if participant.scales != UNSCALED:
                 self._stats.scaled += 1
@@ -363,7 +363,9 @@ class Round:
         counted, participants = self._updates.counted, self.participants
         missed = {id: (1.0, why) for id, why in self._queue.left_out(self.opening.cutoff).items()}
         missed = {id: miss for id, miss in missed.items() if participants.get(id) is None}
+        times = [self._activity.usual_seconds(update.device) for update in counted]
         stats = RoundStats(
+            usual_seconds=statistics.median_low(list(filter(None, times)) or [0.0]),
             servers={self._role.me.id: len(counted)},
             requests=participants.requests,
             late=sum(update.staleness > 0 for update in counted),
@@ -371,7 +373,9 @@ class Round:
             missed=missed | dict(misses(self.job.settings, participants, counted)),
             heaviest=max(((update.examples, update.device) for update in counted), default=(0, "")),
             update_stats=pack_stats(self._updates.announced.values()),
-            counted=pack_entries((update.device, update.trained) for update in counted),
+            counted=pack_entries(
+                (update.device, update.trained, update.spent) for update in counted
+            ),
         )
         stats.merge(self._stats)
         for participant in participants.at(Stage.GONE):

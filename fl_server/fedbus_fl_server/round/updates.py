@@ -24,6 +24,7 @@ class Counted(NamedTuple):
     staleness: int
     examples: int
     scale: float  # of its trained tensors
+    spent: int  # of its privacy budget, by its own count and with this update; else 0
 
 
 class Updates:
@@ -109,7 +110,11 @@ class Updates:
         self._uploads.release(participant.id)
 
     def _screen(self, participant: Participant, announcement: Announcement) -> None:
-        verdict = self._baseline.screen(announcement.stats) if self._baseline else None
+        verdict = (
+            self._baseline.screen(announcement.stats, self._kind.model_norm)
+            if self._baseline
+            else None
+        )
         if verdict is None or (verdict != UNSCALED and not self._final):
             self._participants.hold(participant, announcement.without_data())
         elif isinstance(verdict, str):
@@ -138,8 +143,9 @@ class Updates:
         staleness = max(0, announcement.staleness - self._skips)
         contribution = Contribution(participant.id, announcement, staleness, scales, self._baseline)
         self._participants.add(participant, scales)
+        spent = 0 if announcement.spent is None else announcement.spent + 1
         counted = Counted(
-            participant.id, announcement.trained, staleness, announcement.examples, scales[0]
+            participant.id, announcement.trained, staleness, announcement.examples, scales[0], spent
         )
         added = partial(self._added, participant, counted)
         self._role.work(lambda: self.aggregate.add(contribution, read()), added, size=size)

@@ -97,7 +97,7 @@ def test_recall_is_weighted_by_each_classs_count():
     y, guesses = np.minimum(Y, 1), predict(MLP, X)[0].argmax(1)
     scored = score_examples(device.brief, device.weights, Arrays(X, y))
     assert (scored.examples, scored.errors.tolist()) == (len(y), (guesses != y).tolist())
-    assert (scored.truth.tolist(), scored.predicted.tolist()) == (y.tolist(), guesses.tolist())
+    assert (scored.truth.tolist(), scored.errors.tolist()) == (y.tolist(), (guesses != y).tolist())
     scores = scored.tally.recalls(device.brief.job)
     assert list(scores) == ["recall_ok", "recall_worn"]
     assert scores["recall_worn"] == pytest.approx(((guesses[y == 1] == 1).mean(), y.sum()))

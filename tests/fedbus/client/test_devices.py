@@ -24,6 +24,7 @@ def test_the_newest_that_any_server_knows_wins_in_any_order():
             "tags": (),
             "counted": {"job": "new", "round": 3},
             "released": None,
+            "holds": {},
             "error": "no_data",
         }
 

@@ -1,0 +1,71 @@
+"""The releases that a device holds, as files in its state folder. Call it from `Work` only.
+
+NAME.onnx or NAME.npz   the model, for the application on this device
+release-NAME            which release that is
+held-NAME               its brief and weights, for the next candidate to be compared with
+"""
+
+import io
+
+import msgpack
+
+from fedbus_core import limits
+from fedbus_core.blob import Buffer
+from fedbus_core.brief import Brief
+from fedbus_core.machine.folder import Folder
+from fedbus_core.machine.stored import frame
+from fedbus_core.release import Release
+from fedbus_core.tensors.weights import write_npz
+from fedbus_core.values import DEFAULT_MODEL
+from fedbus_edge_client.state import read_state_file
+
+ENDINGS = ".onnx", ".npz"
+FORMAT_1_RELEASE = "release"  # there was one model
+
+
+class ReleasedFiles:
+    """Writes a release for the application, and reads it back for the agent."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def load(self) -> dict[str, Release]:
+        """By model. One whose file has been removed is left out, so that it is delivered again."""
+        names, releases = self._folder.names(), {}
+        for name in sorted(name for name in names if name.partition("-")[0] == FORMAT_1_RELEASE):
+            if name.endswith(ENDINGS):
+                continue
+            release = read_state_file(self._folder, name, Release.model_validate_json)
+            if release and any(release.model + ending in names for ending in ENDINGS):
+                releases[release.model] = release
+        return dict(list(releases.items())[: limits.RELEASES])
+
+    def write_model(self, release: Release, brief: Brief, model: Buffer) -> str:
+        """Returns the name of the file."""
+        weights = brief.manifest.unpack(model)
+        name, stale = (release.model + ending for ending in ENDINGS[:: 1 if brief.plan else -1])
+        if brief.plan:
+            content = brief.plan.inference_file(weights, release.scores, release.metadata)
+        else:
+            write_npz(file := io.BytesIO(), weights, release.metadata)
+            content = file.getvalue()
+        self._folder.write(name, content, shared=True)
+        self._folder.delete(stale)
+        return name
+
+    def write_release(self, release: Release, brief: Brief, model: Buffer) -> None:
+        """It comes last. After a crash before it, the release is delivered and installed again."""
+        held = msgpack.packb((brief.encode(), model))
+        self._folder.write(f"held-{release.model}", *frame(held))
+        self._folder.write(f"release-{release.model}", *frame(release.model_dump_json().encode()))
+        if release.model == DEFAULT_MODEL:
+            self._folder.delete(FORMAT_1_RELEASE)
+
+    def held(self, model: str) -> tuple[Brief, Buffer] | None:
+        """The brief and the weights of this model's release, if the device has them."""
+
+        def decode(content: bytes) -> tuple[Brief, Buffer]:
+            brief, weights = msgpack.unpackb(content)
+            return Brief.decode(brief, on_device=True), weights
+
+        return read_state_file(self._folder, f"held-{model}", decode)

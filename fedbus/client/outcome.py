@@ -1,0 +1,49 @@
+"""What `submit --wait` makes of a job: when to give up on it, and what became of its model."""
+
+from fedbus_core.consensus.record import Record
+from fedbus_core.errors import FedbusError
+from fedbus_core.job_state import JobState
+from fedbus_core.protocol.control import State, Summary
+from fedbus_core.protocol.reasons import AlertCode, WaitCode
+from fedbus_core.release import Release
+
+REFUSED_ROUNDS = 3  # in a row
+STILL_THERE = "The job stays in the fleet, and goes on if that is mended. `fedbus stop` ends it."
+
+
+class Refusals:
+    """Raises once a job is refused, and not just waiting."""
+
+    def __init__(self) -> None:
+        self._skips = 0
+
+    def on_line(self, line: Summary) -> None:
+        self._skips = self._skips + 1 if line.outcome == "skipped" and line.refused else 0
+        if self._skips >= REFUSED_ROUNDS:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in line.refused.items())
+            logs = (
+                f" The agent's log on {next(iter(line.faults))} says more." if line.faults else ""
+            )
+            raise FedbusError(
+                f"{self._skips} rounds in a row were skipped, with updates refused: {reasons}."
+                f"{logs}\n{STILL_THERE}"
+            )
+
+    def on_state(self, state: State | None) -> None:
+        code = state.reason.code if state and state.reason else None
+        if state is None or code not in (WaitCode.DEVICES, WaitCode.READABLE_JOB):
+            return
+        nobody = code == WaitCode.READABLE_JOB or not any(
+            s.eligible for s in state.servers.values()
+        )
+        for alert in state.alerts:
+            if nobody and alert.code in (AlertCode.LACKING_FEATURE, AlertCode.UNREADABLE_JOB):
+                raise FedbusError(f"{alert.text}\n{STILL_THERE}")
+
+
+def release_of(job: JobState, record: Record | None) -> Release | None:
+    """The release of the job's final model, if there is one."""
+    final = job.id, job.weights
+    return next(
+        (r for r in (record.releases if record else ()) if (r.job, r.weights) == final), None
+    )

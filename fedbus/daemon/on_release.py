@@ -1,0 +1,46 @@
+"""`agent --on-release`: the owner's shell command, run when a released model is in place."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from fedbus_core.release import Release
+
+SECONDS = 60.0
+
+log = structlog.get_logger()
+
+
+def run_on_release(command: str, folder: Path, release: Release, file: str) -> bool:
+    """Whether it succeeded. What the fleet says reaches it in variables, never in its text."""
+    variables = {
+        "RELEASE_FILE": str(folder / file),
+        "RELEASE_MODEL": release.model,
+        "RELEASE_JOB": release.job,
+        "RELEASE_ROUND": str(release.round),
+    }
+    try:
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            env=os.environ | variables,
+            start_new_session=True,  # so that a time-out ends all that it has started
+        )
+    except OSError as error:
+        log.error("--on-release cannot be started", cause=str(error))
+        return False
+    try:
+        if status := process.wait(SECONDS):
+            log.error("--on-release failed", status=status)
+        return not status
+    except subprocess.TimeoutExpired:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        log.error("--on-release was ended", after_seconds=SECONDS)
+        return False

@@ -1,0 +1,139 @@
+"""The devices' comparisons of a candidate with their releases, and whether it is worse."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedbus_core.metrics import comparison
+from fedbus_core.metrics.comparison import UNKNOWN_EXAMPLES
+from fedbus_core.protocol.comparison import ClassCounts, Comparison
+from fedbus_core.settings.job import Job
+
+MOST_GROUPS = 64
+MOST_CLASSES = 2000
+# One device may have learned what costs the others a little. It cannot make up for more than this.
+OFFSET_POINTS, OFFSET_SHARE = 0.04, 0.25
+TRADED_POINTS = 0.1
+COLLAPSE = 0.3  # the least fall of a class's recall that counts
+
+
+class Worse(NamedTuple):
+    """A metric by which the candidate is worse."""
+
+    metric: str
+    before: float
+    after: float
+    without: str | None = None  # the device that was left out of both figures
+
+
+@dataclass
+class Group:
+    """The devices that hold one release and compare by one metric."""
+
+    # Each device's examples, its metric before and after, and the variance of their difference.
+    devices: dict[str, tuple[float, float, float, float]] = field(default_factory=dict)
+    classes: dict[str, tuple[float, ...]] = field(default_factory=dict)
+
+    def add(self, other: "Group") -> None:
+        self.devices |= other.devices
+        for label, counts in other.classes.items():
+            if label in self.classes or len(self.classes) < MOST_CLASSES:
+                own = self.classes.get(label, (0.0,) * len(counts))
+                self.classes[label] = tuple(a + b for a, b in zip(own, counts, strict=True))
+
+    def worse(self, metric: str, job: Job) -> Worse | None:
+        found = self._worse_on_the_whole(metric, bool(comparison.more_is_better(metric, job)))
+        if found and metric == "accuracy" and found.before - found.after <= TRADED_POINTS:
+            found = None if self._better_by_class_weights(job) else found
+        return found or _collapse(self.classes.items())
+
+    def _better_by_class_weights(self, job: Job) -> bool:
+        """A job that weighs a rare class up has asked to trade accuracy for that class's recall."""
+        weights = job.model.weights_by_label(job.data.classes)
+        counts = {label: ClassCounts(*row) for label, row in self.classes.items()}
+        gains = (weights.get(n, 1) * (c.right_after - c.right_before) for n, c in counts.items())
+        return bool(weights) and sum(gains) > 0
+
+    def _worse_on_the_whole(self, metric: str, more_is_better: bool) -> Worse | None:
+        rows = np.array(list(self.devices.values()))
+        counted = rows[:, 0] > 0
+        weights = np.where(counted, rows[:, 0], rows[counted, 0].mean() if counted.any() else 1)
+        if not counted.any():
+            weights *= UNKNOWN_EXAMPLES / weights.sum()
+        parts = np.c_[weights, rows[:, 1:] * weights[:, None]]
+        if found := _worse(metric, parts.sum(0), more_is_better, offset=False):
+            return found
+        # Only the device that gains most, or the one that weighs most, can tip the balance.
+        gains = (parts[:, 2] - parts[:, 1]) * (1 if more_is_better else -1)
+        for at in {int(gains.argmax()), int(weights.argmax())} if len(rows) > 1 else ():
+            rest = np.delete(parts, at, axis=0).sum(0)
+            if found := _worse(metric, rest, more_is_better, offset=True):
+                return found._replace(without=list(self.devices)[at])
+        return None
+
+
+class Comparisons:
+    """A value that adds. The candidate must be no worse for the holders of each release."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, str], Group] = {}
+
+    @property
+    def devices(self) -> int:
+        return sum(len(group.devices) for group in self._groups.values())
+
+    def holders(self, release: str) -> int:
+        """The devices that have compared the candidate with the release of these weights."""
+        return sum(len(g.devices) for (held, _), g in self._groups.items() if held == release)
+
+    def add(self, device: str, one: Comparison) -> None:
+        row = one.examples, one.before, one.after, one.variance
+        self._add((one.release, one.metric), Group({device: row}, dict(one.classes)))
+
+    def merge(self, encoded: Any) -> None:
+        for release, metric, devices, classes in encoded:
+            self._add((release, metric), Group(devices, classes))
+
+    def encode(self) -> Any:
+        return [(*key, group.devices, group.classes) for key, group in self._groups.items()]
+
+    def worse(self, job: Job) -> Worse | None:
+        largest_first = sorted(self._groups.items(), key=lambda item: -len(item[1].devices))
+        for (_, metric), group in largest_first:
+            if found := group.worse(metric, job):
+                return found
+        return None
+
+    def _add(self, key: tuple[str, str], group: Group) -> None:
+        if key in self._groups or len(self._groups) < MOST_GROUPS:
+            self._groups.setdefault(key, Group()).add(group)
+
+
+def _worse(metric: str, sums: Any, more_is_better: bool, *, offset: bool) -> Worse | None:
+    examples = float(sums[0])
+    before, after, variance = (float(total) / examples for total in sums[1:])
+    rate = comparison.is_rate(round(before, 9), round(after, 9), more_is_better)
+    allowed = comparison.tolerance(before, variance, examples, rate)
+    if offset:
+        allowed = max(allowed, OFFSET_POINTS if rate else OFFSET_SHARE * abs(before))
+    loss = before - after if more_is_better else after - before
+    return Worse(metric, before, after) if loss > allowed + 1e-12 else None
+
+
+def _collapse(classes: Iterable[tuple[str, tuple[float, ...]]]) -> Worse | None:
+    """A class whose recall has halved, on enough examples that it is no chance."""
+    for label, counts in sorted(classes):
+        examples, before, after, predicted_before, predicted_after = ClassCounts(*counts)
+        lost = before - after
+        if lost <= 0 or after > before / 2 or lost < COLLAPSE * examples:
+            continue
+        # A model that always predicts one class recalls it fully, and has learned nothing of it.
+        f1_halved = after / (examples + predicted_after) <= 0.6 * before / (
+            examples + predicted_before
+        )
+        if f1_halved and lost >= 2.2 * math.sqrt(before + after):
+            return Worse(f"recall_{label}", before / examples, after / examples)
+    return None
