@@ -96,8 +96,8 @@ class Leader:
     def advance(self) -> None:
         servers = self._own_servers()
         self.readiness.count(servers.values())
-        if upset := self._upset(servers):
-            self._new_attempt(upset)
+        if reason := self._reason_to_abandon(servers):
+            self._new_attempt(reason)
         self.waiting = self._finish_step(self.step) if self.step else None
         if not self.step:
             self.waiting = self._begin_step(servers)
@@ -127,7 +127,7 @@ class Leader:
         self._state_changed = True
         self._role.log.info("new attempt", attempt=self.ballot.attempt, reason=reason)
 
-    def _upset(self, servers: Servers) -> str | None:
+    def _reason_to_abandon(self, servers: Servers) -> str | None:
         """Why the open step cannot be finished, if it cannot."""
         abandoned, step, job = self._command.abandoned(), self.step, self.job
         if step is None:

@@ -47,7 +47,7 @@ class ActiveJob:
         prepared: Callable[[], None],
         advanced: Callable[[], None],
     ) -> None:
-        """`prepared` is called when it may be able to join a round, `advanced` on an outcome."""
+        """It calls `prepared` once the job is read, and `advanced` when an update is decided."""
         self.id = job.id
         self.unreadable: str | None = None  # the cause. Such a server still stores and votes.
         self.round: Round | None = None

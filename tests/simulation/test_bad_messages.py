@@ -79,7 +79,7 @@ def mangle(value, random):
     return random.choice(ODD)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 22])
 def test_a_device_whose_messages_are_mangled_stops_nobody(seed):
     fleet, random = Fleet(servers=2, devices=5, seed=seed), Random(seed)
 

@@ -198,3 +198,14 @@ def test_round_one_opens_though_devices_keep_coming_and_going(flapping, seconds)
     began = fleet.world.now
     fleet.reach(1)
     assert 2.5 < fleet.world.now - began < 10.5
+
+
+def test_a_new_attempt_does_not_wait_again_for_a_device_that_was_given_up():
+    fleet = fleet_of([50, 12, 0, 0, 0], coordinators=2)
+    fleet.start().submit(1, {"w": np.zeros(5, np.float32)}, min_updates=1, seconds=100)
+    fleet.reach(1)
+    began = fleet.world.now
+    fleet.world.after(0.5, fleet["d0"].kill)
+    fleet.world.after(10.5, fleet[fleet.state.leader].kill)
+    fleet.wait(lambda: fleet.triggers("second", 1))
+    assert fleet.world.now - began == pytest.approx(12, abs=0.5)

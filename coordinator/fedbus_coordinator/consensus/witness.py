@@ -77,7 +77,7 @@ class Witness:
 
 
 def _must_write(old: Vote, new: Vote) -> bool:
-    """A round's commit alone can wait, since the next proposal puts it on disk."""
+    """Not if all that is new is a round's commit: the next round's proposal will store that."""
     record = new.committed
     if new is not old and record and record.routine_after(old.committed):
         return new != old.learn(record)

@@ -65,7 +65,7 @@ class Round:
             if nobody_left and counter.requests >= self.min_updates:
                 self.threshold = min(self.threshold, counter.requests)
         enough = all_heard and counter.updates >= self.wanted and not (wait or counter.held)
-        timed_out = self._role.due(self.timer.end)
+        timed_out = self._role.due(self.timer.end(enough=counter.updates >= self.min_updates))
         if due := first_trigger_due(counter, self.threshold, enough, timed_out, self._trigger):
             self._send_first_trigger(due)
             changed |= self._job.closing

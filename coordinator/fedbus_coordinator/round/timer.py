@@ -30,9 +30,10 @@ class Timer:
         """The second threshold as it stands."""
         return round(min(max(self._threshold, self._stretched), self.cap), 2)
 
-    @property
-    def end(self) -> float:
-        return self._since + min(max(min(self._threshold, self._cut), self._stretched), self.cap)
+    def end(self, *, enough: bool) -> float:
+        """Only a round with `enough` updates to be committed is cut short for late updates."""
+        threshold = min(self._threshold, self._cut) if enough else self._threshold
+        return self._since + min(max(threshold, self._stretched), self.cap)
 
     def elapsed(self, now: float) -> float:
         return now - self._since if self._started else 0.0

@@ -120,7 +120,7 @@ class OpenRound(Value):
 
 
 class Member(Value):
-    """A server as a step counts on it. After a new session or a reload it may lack the round."""
+    """A server that takes part in a step. If these fields change, it has lost its work in it."""
 
     session: Id
     site: Id
@@ -158,9 +158,9 @@ class ServerView(Value):
 class State(Message):
     """All that the leader has decided. It repeats, so that no other message must arrive.
 
-    People's programs watch it, so it keeps version 1. A daemon with records of another version
-    would store a record in part, and must find this message malformed instead: ours need `records`,
-    and those of version 1 need a field `session`, which must therefore never come back.
+    People's programs watch it, so it keeps version 1. Daemons of two record formats must still
+    refuse each other's state, or they would store a record in part. This release requires the field
+    `records`, which 0.1.0 lacks. 0.1.0 requires a field `session`, so never add one of that name.
     """
 
     type = "state"

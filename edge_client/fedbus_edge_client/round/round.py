@@ -22,7 +22,7 @@ class DeviceStage(Enum):
     """How far a device has come with its server in a round."""
 
     INVITED = auto()
-    ASKING = auto()  # its owner's limits, whether it may take part
+    ASKING = auto()  # it checks its owner's limits, such as --only-if
     ALLOWED = auto()
     REQUESTED = auto()  # it downloads, computes, announces and uploads
     ANSWERED = auto()  # the server wants nothing more, unless it invites again
@@ -80,12 +80,12 @@ class DeviceRound:
         invite, self.stage = self.invite, DeviceStage.REQUESTED
         request = Request(job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared)
         self._role.publish(self._topic("request"), request)
-        self._announce(first=True)
+        self._announce(with_data=True)
 
     def finish(self, update: Update, *, wanted: bool) -> None:
         """Announce what the device has made. If it is late, the server still learns its time."""
         self.update, self.stage = update, DeviceStage.REQUESTED
-        self._announce(first=wanted)
+        self._announce(with_data=wanted)
 
     def on_pull(self, pull: Pull) -> None:
         blob = self.update.announcement.update if self.update else None
@@ -110,7 +110,7 @@ class DeviceRound:
         if self.stage == DeviceStage.REQUESTED:
             self.download.tick()
             if self.update and self._role.due(self._repeat_at):
-                self._announce(first=False)
+                self._announce(with_data=False)
 
     def _concerns(self, message: RoundMessage) -> bool:
         return (message.job, message.round) == (self.invite.job, self.invite.round)
@@ -118,15 +118,15 @@ class DeviceRound:
     def _topic(self, kind: str) -> str:
         return self._role.topics.round(self.invite.round, kind, self.server.id, self._role.me.id)
 
-    def _announce(self, *, first: bool) -> None:
-        """Only the first announcement to a server may hold the update itself."""
+    def _announce(self, *, with_data: bool) -> None:
+        """A small update goes `with_data`. A mere repeat of the announcement does not."""
         if self.update is None:
             return
         announcement, data = self.update.announcement, self.update.data
         room = min(self.invite.credit, self.invite.chunk - len(announcement.tally or b""))
-        if first and 0 < len(data) <= room:
+        if with_data and 0 < len(data) <= room:
             announcement = announcement.model_copy(update={"data": bytes(data)})
         self._role.publish(self._topic("update"), announcement)
-        self._repeats = 0 if first else self._repeats + 1
+        self._repeats = 0 if with_data else self._repeats + 1
         self._repeat_at = self._role.now + backoff(self._repeats, FIRST_REPEAT, LONGEST_REPEAT)
         self._role.wake(self._repeat_at)

@@ -50,6 +50,9 @@ class FlowerTrainer:
         scores = {name: (v, float(examples)) for name, v in (metrics | {"loss": loss}).items()}
         return Scored(scores, examples) if examples else Scored()
 
+    def own_loss(self, brief: Brief, weights: Weights, task: Task) -> float | None:
+        return self.score(brief, weights, task).objective(brief.job)
+
     def _client(self, brief: Brief, task: Task) -> Any:
         if not brief.job.model.file.lower().endswith(".npz"):
             raise DeviceError(

@@ -26,7 +26,7 @@ def entries(data: Buffer) -> Entries:
 
 
 class ParticipationCounts:
-    """A table of those, by the key of the device."""
+    """Each device's last round and its count of updates, by the key of the device."""
 
     def __init__(self, data: Buffer | None) -> None:
         self._entries = entries(data or b"")  # sorted by key

@@ -162,6 +162,8 @@ class Replica:
         if ballot != state.ballot or not whole or (refused and state.step and state.step.operator):
             proposal = None
         if new := vote.next(state.ballot, state.committed, proposal):
+            # The record that the vote gains, whose blobs must be on disk first. A promise to a
+            # new ballot needs none.
             named = new.proposal if new.committed is own else new.committed
             self._store(new, named if new.promised == vote.promised else None)
         elif not whole:

@@ -137,8 +137,6 @@ class Round:
             return
         self.participants.take_back(participant)
         self._note_step(participant)
-        if id not in self._roster.online:
-            self.participants.drop_off(participant, self._role.now)
         self._uploads.resume(id)
         self._invite(id)
 
@@ -284,7 +282,10 @@ class Round:
             first = self._activity.holding_updates(oldest) | self._last_chance
         self._queue.fill(set(self.participants.admitted()), first)
         for participant in self.participants.at(*OWING, Stage.GONE):
-            self.on_reconnect(participant.id)
+            if participant.id in self._roster.online:
+                self.on_reconnect(participant.id)
+            elif participant.id not in self.participants.away:
+                self.participants.drop_off(participant, role.now)
 
     def _queue_again(self, id: str) -> None:
         if self._queue.arrive(id) and (participant := self.participants.get(id)):

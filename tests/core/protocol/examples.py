@@ -221,7 +221,7 @@ EXAMPLES = {
                 "version": "0.1.0",
                 "tags": ["wrist"],
                 "counted": ["job", 3],
-                "released": ["job", 2],
+                "holds": {"model": ["job", 2]},
                 "error": "too_large",
             }
         ],
@@ -232,7 +232,7 @@ EXAMPLES = {
         "verb": "submit",
         "after": "earlier",
         "submission": NEW_JOB,
-        "choice": {"round": 2, "weights": WEIGHTS, "scores": {"loss": 0.75}},
+        "candidate": {"job": "job", "round": 2, "brief": BRIEF, "weights": WEIGHTS, "share": 0.5},
         "rounds": 5,
         "revoked": BRIEF,
     },

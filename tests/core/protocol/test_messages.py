@@ -22,7 +22,10 @@ PINNED = {
 WATCHED = (
     "v type job phase round digest waiting warnings leader devices_online servers coordinators"
 )
-IGNORED = {"announcement": {"seconds"}}  # optional then, and no longer sent or read
+IGNORED = {
+    "announcement": {"seconds"},  # optional then, and no longer sent or read
+    "census": {"devices"},  # for the `fedbus` command, which is upgraded with the daemons
+}
 
 
 def plain(payload):
