@@ -19,4 +19,5 @@ MESSAGE_BYTES = CHUNK_BYTES + 23 * KIB
 
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 ID_RULE = "1 to 64 letters, digits, '_', '.' or '-', beginning with a letter or digit"
+LARGEST_METRIC = 1e30
 METRIC_NAME_LENGTH = 64

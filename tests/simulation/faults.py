@@ -94,12 +94,20 @@ class Faults:
         for process in world.processes.values():
             process.disk.full, process.disk.fuse = False, None
             process.thaw()
-        self._revive()
+        self.revive_every(1)
 
-    def _revive(self):
+    def revive_every(self, seconds):
+        """A process that was set to crash at a later write may do so after its fault is undone."""
         for process in self._world.processes.values():
             process.start()
-        self._world.after(1, self._revive)
+        self._world.after(seconds, partial(self.revive_every, seconds))
+
+    def take_away(self, device):
+        """For long enough to miss a job."""
+        self.log(f"unplug {device.name}")
+        device.plugged = False
+        device.cut()
+        self._world.after(self._random.uniform(5, 40), partial(setattr, device, "plugged", True))
 
     def _undo(self, what, action):
         def undo():

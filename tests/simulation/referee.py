@@ -175,6 +175,10 @@ class Referee:
             require(math.isclose(moved[device, round], share, rel_tol=1e-6), "a wrong average")
         require(line["late"] or after[-1] == before[-1] / 2, "updates of another model")
 
+    def times_counted(self, device):
+        """After `check_history`."""
+        return sum(counted == number(device) for counted, _ in self._counted)
+
     def check_nobody_trained_twice(self):
         twice = [key for key, count in self.fleet.trainings.items() if count > 1]
         require(not twice, f"trained twice: {twice}")

@@ -2,8 +2,12 @@
 
 from fedbus_coordinator.consensus import quorum
 from fedbus_coordinator.coordinator import Coordinator
+from fedbus_core import release
 from fedbus_core.consensus.vote import Ballot
 from fedbus_fl_server.aggregation.round_stats import RoundStats
+from fedbus_fl_server.kinds.gate import Gate
+from fedbus_fl_server.round.patience import Patience
+from fedbus_fl_server.round.queue import InvitationQueue
 from fedbus_fl_server.round.round import Round
 
 
@@ -61,3 +65,23 @@ def old_voters(patch):
     """The new voters commit a record, whether or not the old ones have stored it."""
     agreed = quorum.agreed
     patch(quorum, "agreed", lambda old, new, holders: agreed(None, new, holders))
+
+
+def gate(patch):
+    """Every final model is released."""
+    patch(Gate, "decide", lambda self: "no_worse")
+
+
+def audiences(patch):
+    """A release to a tag or a share hides all earlier ones."""
+    patch(release.Candidate, "covers", lambda self, other: True)
+
+
+def patience(patch):
+    """No round waits past its timer for a slow device."""
+    patch(Patience, "wait", 0.0)
+
+
+def naming(patch):
+    """A device that is offline misses its turn unnoticed."""
+    patch(InvitationQueue, "left_out", lambda self, cutoff: {})

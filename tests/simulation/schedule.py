@@ -7,6 +7,7 @@ from tests.simulation.agreement import changing_voters, competing_proposals
 from tests.simulation.faults import MOMENTS, Faults, Moments
 from tests.simulation.fleet import Fleet
 from tests.simulation.referee import FoundedTwice, Referee, require
+from tests.simulation.releases import releases_under_faults
 
 
 def one_death(seed, log, patience):
@@ -66,6 +67,35 @@ def storm(seed, log, patience, *, rivals=False):
     referee.check_ending(4, patience)
 
 
+def unequal_devices(seed, log, patience):
+    """Devices up to 20 times slower have their share. One that faults keep from it is named."""
+    fleet = Fleet(servers=2 + seed % 2, coordinators=2, devices=6, seed=seed)
+    referee, world, random = Referee(fleet, 6), fleet.world, fleet.world.random
+    slowness, rounds = {"d3": 3, "d4": 10, "d5": 20}, 6
+    fleet.seconds = lambda device, round: slowness.get(device, 1) * random.uniform(0.25, 0.35)
+    faults = Faults(fleet, log)
+    fleet.start().submit(rounds, {"w": referee.initial}, min_devices=6)
+    fleet.reach(1)
+    if one_fault := random.random() < 0.5:
+        victim = random.choice(fleet.servers + fleet.coordinators)
+        how = random.choice([victim.kill, victim.freeze, victim.stop])
+        world.after(random.uniform(0, 30), how)
+        log(f"{how.__name__} {victim.name}")
+    else:
+        faults.strike_later(random.randint(2, 7))
+        if random.random() < 0.5:
+            world.after(random.uniform(0, 20), partial(faults.take_away, fleet.devices[-1]))
+    world.run(50, lambda: fleet.state.phase == "finished")
+    faults.mend_all()
+    referee.check_ending(rounds, patience)
+    named = {short.device for short in fleet.job.shares.short}
+    for device in fleet.devices:
+        missed = rounds - referee.times_counted(device.name)
+        require(not (one_fault and missed), f"{device.name} lost its share to a daemon's death")
+        require(missed < 2 or device.name in named, f"{device.name} missed {missed}, unnamed")
+        require(missed or device.name not in named, f"{device.name} is named for nothing")
+
+
 SCHEDULES = (
     one_death,
     partial(storm, rivals=True),
@@ -74,7 +104,9 @@ SCHEDULES = (
     storm,
     changing_voters,
     storm,
+    releases_under_faults,
     storm,
+    unequal_devices,
 )
 
 

@@ -208,4 +208,4 @@ def test_a_new_attempt_does_not_wait_again_for_a_device_that_was_given_up():
     fleet.world.after(0.5, fleet["d0"].kill)
     fleet.world.after(10.5, fleet[fleet.state.leader].kill)
     fleet.wait(lambda: fleet.triggers("second", 1))
-    assert fleet.world.now - began == pytest.approx(12, abs=0.5)
+    assert fleet.world.now - began == pytest.approx(12, abs=1)

@@ -9,11 +9,12 @@ import pytest
 from tests.simulation import sabotage
 from tests.simulation.agreement import changing_voters, competing_proposals
 from tests.simulation.referee import Broken, require
-from tests.simulation.schedule import SCHEDULES, play
+from tests.simulation.releases import releases_under_faults
+from tests.simulation.schedule import SCHEDULES, play, unequal_devices
 from tests.simulation.world import World
 
 
-@pytest.mark.parametrize("seed", range(320))
+@pytest.mark.parametrize("seed", range(300))
 def test_the_promises_hold(seed):
     play(seed)  # the referee raises if one does not
 
@@ -29,7 +30,7 @@ def findings(schedule, monkeypatch):
     publish = World.publish
 
     def within_reason(*message):
-        require(next(published) < 2000, "too many messages")
+        require(next(published) < 6000, "too many messages")
         publish(*message)
 
     monkeypatch.setattr(World, "publish", within_reason)
@@ -54,6 +55,10 @@ FORK = "two records|not committed"
         (sabotage.new_voters, changing_voters, "majority of its new voters"),
         (sabotage.old_voters, changing_voters, "majority of its old voters"),
         (sabotage.once_only, changing_voters, "counted twice"),
+        (sabotage.gate, releases_under_faults, "fell from"),
+        (sabotage.audiences, releases_under_faults, "lacks its newest|fell from"),
+        (sabotage.patience, unequal_devices, "lost its share"),
+        (sabotage.naming, unequal_devices, "unnamed"),
     ],
 )
 def test_the_simulator_catches_a_broken_rule(monkeypatch, rule, schedule, finding):

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core.limits import LARGEST_METRIC
 from fedbus_core.metrics import names
-from fedbus_core.metrics.scored import LARGEST_METRIC, Scored
+from fedbus_core.metrics.scored import Scored
 from fedbus_core.protocol.comparison import MOST_CLASSES, ClassCounts, Comparison
 from fedbus_core.settings.job import Job
 

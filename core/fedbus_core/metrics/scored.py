@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core import limits
+from fedbus_core.limits import LARGEST_METRIC
 from fedbus_core.metrics import names
 from fedbus_core.metrics.tally import Tally
 from fedbus_core.screening import loss_of
@@ -15,7 +16,6 @@ from fedbus_core.settings.job import Job
 # Name to (value, weight). The fleet's figure is the weighted mean of its devices' values.
 Scores = dict[str, tuple[float, float]]
 BY_EXAMPLES = -1.0  # as a weight: the number of examples that the device trains on
-LARGEST_METRIC = 1e30
 
 
 @dataclass(frozen=True, slots=True)

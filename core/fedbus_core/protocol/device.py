@@ -8,7 +8,7 @@ from fedbus_core import limits
 from fedbus_core.blob import Blob, Digest
 from fedbus_core.consensus.vote import Ballot
 from fedbus_core.job_state import Duty, RoundOf
-from fedbus_core.metrics.scored import LARGEST_METRIC
+from fedbus_core.limits import LARGEST_METRIC
 from fedbus_core.protocol.comparison import Comparison
 from fedbus_core.protocol.features import Features
 from fedbus_core.protocol.transfer import ChunkSize, Pull

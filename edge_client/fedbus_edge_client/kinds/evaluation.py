@@ -10,9 +10,10 @@ import structlog
 from fedbus_core import limits
 from fedbus_core.blob import digest
 from fedbus_core.errors import DeviceError
+from fedbus_core.limits import LARGEST_METRIC
 from fedbus_core.metrics.comparison import compare
 from fedbus_core.metrics.names import TRAIN, is_tallied
-from fedbus_core.metrics.scored import BY_EXAMPLES, LARGEST_METRIC, Scored, Scores
+from fedbus_core.metrics.scored import BY_EXAMPLES, Scored, Scores
 from fedbus_core.protocol.comparison import Comparison
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.task import Trainer

@@ -98,12 +98,15 @@ class Roster:
         if id not in self.devices and id not in self.revoked and len(self.devices) < MOST_DEVICES:
             self.devices[id] = Device(sampling.key(id), self._role.now)
             self.devices[id].describe(status)
+            self._left_in_job.add(id)
 
     def follow(self, record: Record, blobs: Mapping[str, Buffer]) -> None:
         """Take from the committed record who is revoked, and whom its job may invite."""
         job = record.job
         if job and job.id != self.job:
-            self.job, self._left_in_job = job.id, set()
+            # A server that has just started cannot tell since when a device has been away.
+            unheard = {id for id in self._left_in_job if not self.devices[id].session}
+            self.job, self._left_in_job = job.id, set() if self.job else unheard
         if (key := job and (job.id, job.sections.get(PARTICIPATIONS))) != self._eligibility_of:
             self._eligibility_of, self._candidates = key, None
             self.eligibility = Eligibility(job, blobs)
@@ -113,6 +116,7 @@ class Roster:
             for id in self.revoked & self.devices.keys():
                 self.leave(id)
                 del self.devices[id]
+                self._left_in_job.discard(id)
 
     def hear(self, id: str) -> Device | None:
         device = self.online.get(id)
@@ -164,7 +168,7 @@ class Roster:
 
     def left_out(self) -> dict[str, str]:
         """Devices that the job is meant for and cannot invite, each with the cause."""
-        gone = {id: self.devices[id] for id in self._left_in_job if id in self.devices}
+        gone = {id: self.devices[id] for id in self._left_in_job}
         keys = np.fromiter((device.key for device in gone.values()), np.uint64)
         eligible = self.eligibility.of(keys, gone.values()).tolist() if gone else []
         lacking = {id: f"lacks:{self.eligibility.lacks(self.online[id])}" for id in self.lacking()}

@@ -22,6 +22,7 @@ class InvitationQueue:
         self._seed, self._round = seed, round
         self._queue: list[tuple[int, str]] = []  # by minus the rank, so the lowest is popped first
         self._queued: set[str] = set()
+        self._absent = roster.left_out()  # one of them may return too late to be invited
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -56,7 +57,7 @@ class InvitationQueue:
 
     def left_out(self, cutoff: int) -> dict[str, str]:
         """Devices that would have been invited here, each with the cause that they were not."""
-        causes = self._roster.left_out()
+        causes = self._absent | self._roster.left_out()
         if not causes:
             return {}
         keys = np.fromiter(map(sampling.key, causes), np.uint64)
