@@ -17,9 +17,9 @@ from fedbus.job.torch_noise import exportable_noise
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.session import open_session
 from fedbus_model.graph import DETACH, EVAL_MODE
-from fedbus_model.noise import switch_noise_off
 from fedbus_model.probing import cause
 from fedbus_model.reading import NOTES
+from fedbus_model.repairs.noise import switch_noise_off
 from fedbus_model.writing import OPSET
 
 

@@ -27,16 +27,16 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import TensorKind, Weights
 from fedbus_model.backward import differentiate
-from fedbus_model.classes import with_own_classes
-from fedbus_model.fixed_batch import probe_with_free_batch
-from fedbus_model.free_axes import fix_free_axes
 from fedbus_model.graph import Edge, Network, nodes_behind, op, stored_behind
-from fedbus_model.ml_ops import expand_ml_ops
-from fedbus_model.objective import Objective, objective
-from fedbus_model.outputs import note_on_choice
+from fedbus_model.loss.classes import with_own_classes
+from fedbus_model.loss.objective import Objective, objective
+from fedbus_model.loss.outputs import note_on_choice
 from fedbus_model.probing import cause
 from fedbus_model.reading import NOTES, check_valid, read_network
-from fedbus_model.repairs import repair, set_inference_mode
+from fedbus_model.repairs.fixed_batch import probe_with_free_batch
+from fedbus_model.repairs.free_axes import fix_free_axes
+from fedbus_model.repairs.ml_ops import expand_ml_ops
+from fedbus_model.repairs.tensors import repair, set_inference_mode
 from fedbus_model.rules.shapes import indices, reshape_like
 from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
 from fedbus_model.selection import Selection, select

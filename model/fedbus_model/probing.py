@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.session import Session, open_session
 from fedbus_model.graph import ABSENT, Edge, Network, Node, nodes_behind, op, stored_behind
-from fedbus_model.noise import NORMAL, UNIFORM
+from fedbus_model.repairs.noise import NORMAL, UNIFORM
 from fedbus_model.writing import write
 
 BATCHES = (2, 3)

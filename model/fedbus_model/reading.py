@@ -13,7 +13,7 @@ from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.protobuf import DOMAINS
 from fedbus_model.graph import ABSENT, Edge, Network, Node, constant
-from fedbus_model.noise import switch_noise_off
+from fedbus_model.repairs.noise import switch_noise_off
 from fedbus_model.writing import OPSET, UNNAMED
 
 NOTES = "fedbus.training"  # metadata, as JSON: {"parameters": [name], "padding_rows": {name: row}}

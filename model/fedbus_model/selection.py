@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from fedbus_core.errors import FedbusError
 from fedbus_model.backward import gradient_inputs
 from fedbus_model.graph import EVAL_MODE, Edge, Network, Node, nodes_behind, stored_behind
-from fedbus_model.ml_ops import WITHOUT_GRADIENT
 from fedbus_model.reading import NOTES
+from fedbus_model.repairs.ml_ops import WITHOUT_GRADIENT
 
 Uses = dict[Edge, list[tuple[Node, int]]]  # the nodes that a gradient comes back from, and where
 

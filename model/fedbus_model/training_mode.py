@@ -9,7 +9,7 @@ import numpy as np
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import NOISE, NOISE_LENGTH
 from fedbus_model.graph import EVAL_MODE, Edge, Node, op
-from fedbus_model.noise import IS_TRAINING, NORMAL, UNIFORM
+from fedbus_model.repairs.noise import IS_TRAINING, NORMAL, UNIFORM
 from fedbus_model.rules.convolution import small_conv
 from fedbus_model.rules.normalisation import Channels
 from fedbus_model.rules.pooling import tiled_max_pool

@@ -6,8 +6,8 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.usage import USAGE, Meaning, Usage
 from fedbus_core.settings.job import Job
 from fedbus_model.graph import Network
-from fedbus_model.logits import logits_of
-from fedbus_model.objective import Objective
+from fedbus_model.loss.logits import logits_of
+from fedbus_model.loss.objective import Objective
 from fedbus_model.scaling import ANOMALY_SCORE
 
 

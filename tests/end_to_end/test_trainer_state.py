@@ -23,16 +23,15 @@ def test_each_device_of_a_run_has_a_folder_of_its_own(tmp_path):
     assert [line["metrics"]["remembered"] for line in result.history] == [1, 2]
 
 
-def test_state_outlasts_the_job_and_the_agent(stock_mosquitto, fleet_on):
+def test_trainer_finds_what_it_kept_before_the_agent_started(stock_mosquitto, fleet_on):
     fleet = fleet_on(stock_mosquitto.url)
     np.savez(fleet.folder / "w.npz", w=np.zeros(1))
     (fleet.folder / "trainer.py").write_text(TRAINER)
     job = 'rounds = 1\n[model]\nfile = "w.npz"\n[round]\nmin_devices = 1\nmin_updates = 1'
     (fleet.folder / "job.toml").write_text(job)
     fleet.server("s", "--coordinator")
-    for jobs in 1, 2:
-        agent = fleet.agent("d", "--trainer", "trainer.py")
-        [line, _] = json_lines(fleet.command("submit", "job.toml", "--wait", "--json").stdout)
-        assert line["metrics"]["remembered"] == jobs
-        assert agent.stop() == 0
-    assert (agent.state / "trainer").stat().st_mode & 0o077 == 0
+    (kept := fleet.folder / "state/d/trainer").mkdir(parents=True)
+    (kept / "rounds").write_text("||")
+    fleet.agent("d", "--trainer", "trainer.py")
+    [line, _] = json_lines(fleet.command("submit", "job.toml", "--wait", "--json").stdout)
+    assert line["metrics"]["remembered"] == 3

@@ -143,6 +143,15 @@ def test_other_classes_than_the_models_own_are_refused(zipmap, classes):
         Device(file, data={"classes": classes})
 
 
+def test_labels_in_a_constant_node_are_the_classes():
+    nodes = [node("Constant", [], ["codes"], value=from_array(np.array([30, 10, 20])))]
+    nodes += [node("ArgMax", ["y"], ["best"], axis=1), node("Gather", ["codes", "best"], ["code"])]
+    model = onnx.load_from_string(dense())
+    model.graph.node.extend(nodes)
+    model.graph.output.add(name="code")
+    assert Device(model.SerializeToString()).brief.job.data.classes == ("30", "10", "20")
+
+
 def test_run_takes_the_order_of_classes_from_the_model(tmp_path):
     from sklearn.linear_model import LogisticRegression
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.model import ModelSettings, OutputLoss
-from fedbus_model.free_axes import free_axes
 from fedbus_model.graph import Edge, Network, stored_behind
 from fedbus_model.probing import FREE_BATCH
+from fedbus_model.repairs.free_axes import free_axes
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import ARRAY, GAIN, ArraySpec, ExampleSpec, Y
 from fedbus_core.settings.job import Job
 from fedbus_model.graph import Edge, Network, op
-from fedbus_model.losses import LossTerm, output_loss, penalty, reconstruction_loss
-from fedbus_model.outputs import judged_outputs
+from fedbus_model.loss.outputs import judged_outputs
+from fedbus_model.loss.terms import LossTerm, output_loss, penalty, reconstruction_loss
 
 
 @dataclass(frozen=True)

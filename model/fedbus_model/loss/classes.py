@@ -4,6 +4,7 @@ import json
 import statistics
 
 import numpy as np
+from onnx.numpy_helper import to_array
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.job import Job
@@ -20,7 +21,11 @@ def own_classes(network: Network) -> tuple[str, ...]:
     for node in nodes_behind(network.outputs):
         labels = next((node.get(key) for key in node.attributes if "classlabels" in key), None)
         if node.op in ("ArrayFeatureExtractor", "Gather") and _is_best_class(node.inputs[1]):
-            table = node.inputs[0].value
+            source = node.inputs[0].node
+            is_constant = source and source.op == "Constant" and "value" in source.attributes
+            table = (
+                to_array(source.get("value")) if source and is_constant else node.inputs[0].value
+            )
             labels = table.tolist() if table is not None and table.ndim == 1 else None
         if labels and labels != list(range(len(labels))):
             return tuple(own.decode() if isinstance(own, bytes) else str(own) for own in labels)

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.session import open_session
 from fedbus_model.graph import ABSENT, Edge, Network, Node, constant, nodes_behind, op
-from fedbus_model.noise import NORMAL
 from fedbus_model.probing import FREE_BATCH, probe, sample_shape
+from fedbus_model.repairs.noise import NORMAL
 from fedbus_model.writing import write
 
 FREE_AXIS = 64  # the size to try

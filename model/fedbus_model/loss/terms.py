@@ -7,10 +7,10 @@ import numpy as np
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.job import Job
-from fedbus_model.classes import bounded, class_weights
 from fedbus_model.graph import Edge, Operand, op
-from fedbus_model.logits import Logits, logits_of
-from fedbus_model.outputs import JudgedOutput
+from fedbus_model.loss.classes import bounded, class_weights
+from fedbus_model.loss.logits import Logits, logits_of
+from fedbus_model.loss.outputs import JudgedOutput
 from fedbus_model.rules.shapes import reshape_like, shape_of, size_of
 
 
