@@ -86,6 +86,8 @@ def _job(
     if profile.labels:
         if weights := _class_weights(profile):
             (model if template == "onnx" else extra)["class_weights"] = weights
+        if template == "onnx" and "window" in data:
+            train |= {"learning_rate": 0.02, "momentum": 0.9}
     elif template == "onnx":
         # Adam's steps do not depend on the target's unit, unless its squares are all but zero.
         model["loss"] = "mse" if min(profile.target_scale) > 0.01 else "mae"
@@ -98,6 +100,9 @@ def _job(
         extra = {"target_mean": profile.target_mean[0], "target_scale": profile.target_scale[0]}
     if template != "onnx" and "gaps" in data:
         data["gaps"] = "fill"  # only the ONNX networks take NaN
+    # Devices that differ pull the model apart, and momentum keeps what their updates share.
+    # A quantity is learnt in fewer rounds, so much momentum would overshoot it.
+    momentum = 0.7 if profile.labels else 0.3 if "horizon" in data else 0.5
     name = folder.resolve().name.encode(errors="replace").decode()[:100] or "job"
     return {
         "": {"name": name, "rounds": ROUNDS},
@@ -105,8 +110,7 @@ def _job(
         "data": {key: data[key] for key in DataSettings.model_fields if key in data},
         "train": train,
         "train.extra": extra,
-        # Devices that differ pull the model apart. Momentum keeps what their updates share.
-        "aggregate": {"optimizer": "momentum"},
+        "aggregate": {"optimizer": "momentum", "momentum": momentum},
     }
 
 

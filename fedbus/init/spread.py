@@ -16,11 +16,12 @@ APART = 4  # deviations of the other values, between them and an error code
 def mean_and_scale(values: Values) -> tuple[float, float]:
     """Rounded to the scale's third significant digit. The scale is the standard deviation.
 
-    A lone wild value is left out. Rare peaks widen the scale, so that they are not out of it.
+    A few wild values are left out. Rare peaks widen the scale, so that they are not out of it.
     """
     if not len(values):
         return 0.0, 1.0
-    ordered, few = np.sort(values).astype(np.float64), len(values) // 1000 + 1
+    ordered = np.sort(values).astype(np.float64)
+    few = max(len(values) // 1000 + 1, min(len(values) // 50, 5))
     if len(values) >= 20 and (reach := FAR / 5 * (ordered[-1 - few] - ordered[few])):
         ordered = ordered[(ordered > ordered[few] - reach) & (ordered < ordered[-1 - few] + reach)]
     mean = float(ordered.mean())

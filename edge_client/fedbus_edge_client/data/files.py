@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +53,7 @@ class Listing(NamedTuple):
         versions, others = [], []
         for name in sorted(_below(path)):
             with suppress(FileNotFoundError):  # it has just been rotated away
-                if may_be_data_file(name) and stat.S_ISREG(os.stat(name).st_mode):
+                if may_be_data_file(name) and os.path.isfile(name):
                     versions.append(FileVersion.of(name))
                 else:
                     others.append(os.path.relpath(name, path))

@@ -11,6 +11,7 @@ import structlog
 from fedbus_core.errors import DeviceError
 from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.cells.names import listed
 from fedbus_edge_client.data.dataset import Dataset, by_kind
 from fedbus_edge_client.data.examples import FileExamples, JoinedExamples, make_examples
 from fedbus_edge_client.data.files import FileVersion, Listing, is_data_file
@@ -134,11 +135,12 @@ class DataSource:
         causes = listing.notes([])
         if skipped:
             causes.append(f"Rows are skipped ({by_kind(skipped)}).")
-        if skipped["gap"]:
+        if skipped["gap"] and self._settings.gaps == "skip":
             causes.append("A gap is an empty cell: leave empty columns out, or set gaps in [data].")
         if window := self._settings.window:
             span = window + (self._settings.horizon or 0)
-            causes.append(f"It needs over {span} rows with no break between them.")
+            pause = f", and no pause in {listed(self._settings.times)}" * bool(self._settings.time)
+            causes.append(f"It needs over {span} rows with no break between them{pause}.")
         cause = " ".join(causes) or "It needs rows of data."
         return DeviceError("no_data", f"{self._path} holds no examples. {cause}")
 

@@ -62,8 +62,8 @@ def device_data(
         source = (NpzSource if is_npz(data) else TableSource)(data, job.data)
         if not len(source):
             raise FedbusError(f"{data} holds no rows. Check --data.")
-        window = job.data.window if job.data.window and source.is_series else 1
-        window = (window + (job.data.horizon or 0)) * source.lines_in_a_row()
+        span = (job.data.window or 1) + (job.data.horizon or 0)
+        window = (span if source.is_series else 1) * source.lines_in_a_row()
         place = np.argsort(source.in_order())  # of each row, along its series
         interleaved = False
         if split.startswith("by:"):
@@ -79,7 +79,7 @@ def device_data(
     scratch.mkdir(parents=True, exist_ok=True)
     paths = {}
     for device, rows in zip(_ids(names), parts, strict=True):
-        if not source.is_series or window == 1:
+        if window == 1:
             paths[device] = scratch / f"{device}{source.ending}"
             source.write(paths[device], rows)
         else:

@@ -60,6 +60,8 @@ SPELLINGS = {
     "German thousands": SEMICOLONS.replace("1450", "1.450").replace("1200", "1.200,0"),
     "quoted decimal commas": 'oil_temp,rpm,state\n"21,5",1450,ok\n"-3,25",980,fault\n'
     '"0,125",1200,ok\n',
+    "minus as brackets": CLEAN.replace("-3.25", "(3.25)"),
+    "minus behind": CLEAN.replace("-3.25", "3.25-"),
     "typeset minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
 }
 

@@ -82,6 +82,8 @@ def test_file_without_a_header_takes_the_jobs_names_if_they_fit(tmp_path):
     for columns in None, ["time", *NAMES]:
         with pytest.raises(DeviceError, match=r"3 cells.*--columns"):
             load(tmp_path, **KEYS, columns=columns)
+    (tmp_path / "a.csv").write_text(each("{} {}  {}  "))
+    assert_rows(load(tmp_path, **KEYS, columns=NAMES))
     (tmp_path / "a.csv").write_text("rh,temp,state\n" + each("{1},{0},{2}"))
     assert_rows(load(tmp_path, **KEYS, columns=NAMES))
 
@@ -92,6 +94,11 @@ def test_names_and_labels_match_in_a_windows_encoding(tmp_path, encoding):
     (tmp_path / "a.csv").write_bytes(text.encode("cp1252"))
     keys = {"features": ["Temp °C", "rh"], "classes": ["ok", "Störung"], "encoding": encoding}
     assert_rows(load(tmp_path, **KEYS | keys))
+
+
+def test_columns_that_pandas_numbered_keep_rows_of_the_same_digits(tmp_path):
+    (tmp_path / "a.csv").write_text("0,1,2\n0,1,1\n2,0,0\n")
+    assert arrays(load(tmp_path, features=["0", "1"]).train)[0].tolist() == [[0, 1], [2, 0]]
 
 
 def test_nested_json_is_named_by_its_path(tmp_path):
@@ -173,6 +180,7 @@ DAMAGE = {
     "21.5,9_80,ok": "bad_number",
     "21.5,48.5,leak": "unknown_label",
     "21.5,48.5,ok26.25,43.5,fault": "bad_row",
+    "21.5,4temp,rh,state": "bad_row",
     '21.5,"48.5,ok': "bad_row",
     "21.5,4" + "\0" * 300_000 + ".5,ok": "bad_row",
     "\xff" * 512: "bad_row",

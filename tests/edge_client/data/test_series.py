@@ -35,6 +35,7 @@ SPELLINGS = {
     "day first": lambda at: f"{at:%d.%m.%Y %H:%M}",
     "month first": lambda at: f"{at.month}/{at.day}/{at:%y %I:%M:%S %p}",
     "month by name": lambda at: f"{at:%d-%b-%Y %H:%M:%S}",
+    "digits only": lambda at: f"{at:%Y%m%d%H%M}",
     "Unix seconds": lambda at: (at - datetime(1970, 1, 1)).total_seconds(),
     "Unix milliseconds": lambda at: int((at - datetime(1970, 1, 1)).total_seconds() * 1000),
 }

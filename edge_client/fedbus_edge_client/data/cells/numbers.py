@@ -65,6 +65,8 @@ def number(cell: str, mark: str) -> float:
         return math.nan
     if text in TRUTH:
         return TRUTH[text]
+    if negative := re.fullmatch(r"\(([\d.,' ]+)\)|([\d.,' ]+)-", text):  # as accountants write
+        text = f"-{negative[1] or negative[2]}"
     if not _NUMBER[mark].fullmatch(text):
         raise ValueError(cell)
     return float(text.translate(_PLAIN[mark]))

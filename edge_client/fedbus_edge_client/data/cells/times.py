@@ -15,6 +15,9 @@ DAY = 86_400
 COMPLAINT = "is no time. Write times as 2026-01-31 14:05:00, or as numbers."
 _EPOCH = datetime(1970, 1, 1)
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_COMPACT = re.compile(  # as weather services write 2026013114
+    r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])?([0-5]\d)?([0-5]\d)?"
+)
 _SPELLED = re.compile(
     r"(?:(?:[a-z]{3,9}, )?(\d{1,4}|[a-z]{3,9})[-/. ]+(\d\d?|[a-z]{3,9})[-/., ]+(\d{1,4})(?!\d|:))?"
     r"[t,_ ]*(?:(\d{1,4})[:.](\d\d)(?:[:.](\d\d(?:[.,]\d+)?))?\s?([ap]m)?)?"
@@ -23,8 +26,9 @@ _SPELLED = re.compile(
 
 
 def is_time(cell: str) -> bool:
-    """Whether the cell spells a date or a time of day. A bare number does not count."""
-    return not is_number(cell) and not math.isnan(_iso_or_spelled(cell)[0])
+    """Whether the cell spells a date or a time of day. A count of seconds does not."""
+    is_count = is_number(cell) and not _COMPACT.fullmatch(cell.strip())
+    return not is_count and not math.isnan(_iso_or_spelled(cell)[0])
 
 
 class Times:
@@ -39,7 +43,10 @@ class Times:
     def add(self, cells: Cells) -> None:
         if self._is_numeric is None:
             if first := [text for cell in as_list(cells[:50]) if (text := as_text(cell).strip())]:
-                self._is_numeric = 2 * sum(map(is_number, first)) > len(first)
+                is_compact = sum(bool(_COMPACT.fullmatch(text)) for text in first) > 0.9 * len(
+                    first
+                )
+                self._is_numeric = 2 * sum(map(is_number, first)) > len(first) and not is_compact
         if self._is_numeric:
             one = other = _from_unix(self._numbers.read(cells)[0])
         else:
@@ -63,6 +70,8 @@ class Times:
 
 
 def _iso(cells: Any) -> list[float]:
+    if len(cells) and _COMPACT.fullmatch(cells[0]):
+        raise ValueError  # the library would take the hour's first digit for a separator
     return [
         (time - _EPOCH).total_seconds() if time.tzinfo is None else time.timestamp()
         for time in map(datetime.fromisoformat, cells)
@@ -72,6 +81,10 @@ def _iso(cells: Any) -> list[float]:
 def _iso_or_spelled(cell: Any) -> tuple[float, float, float]:
     """Any valid reading of the cell; then that with the day first, and with the month first."""
     text = as_text(cell).strip()
+    if compact := _COMPACT.fullmatch(text):
+        text = "{}-{}-{}T{}:{}:{}".format(*compact.groups("00"))
+    elif re.fullmatch(r"\d{4}-\d\d", text):
+        text += "-01"
     try:
         return (_iso([text])[0],) * 3
     except ValueError:

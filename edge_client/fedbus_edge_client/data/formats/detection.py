@@ -6,7 +6,7 @@ from pathlib import Path
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.formats.columns import ColumnFile
-from fedbus_edge_client.data.formats.csv import CsvFile
+from fedbus_edge_client.data.formats.csv.file import CsvFile
 from fedbus_edge_client.data.formats.json_lines import JsonLinesFile
 from fedbus_edge_client.data.formats.parquet import ParquetFile
 from fedbus_edge_client.data.formats.text import TextFile, first_bytes
