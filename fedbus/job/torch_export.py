@@ -13,6 +13,7 @@ from typing import Any
 from onnx import ModelProto
 
 from fedbus.job.model_files import replacing
+from fedbus.job.torch_gradients import trained_parameters
 from fedbus.job.torch_noise import exportable_noise
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.session import open_session
@@ -46,11 +47,11 @@ def export_torch(
             f"export_torch needs {error.name}: pip install torch onnxscript"
         ) from error
 
-    module, call = copy.deepcopy(module).cpu(), _Arguments.of(torch, example)
+    module, call = copy.deepcopy(module).cpu().float(), _Arguments.of(torch, example)
     with torch.enable_grad(), exportable_noise(torch, at_mean=True):
-        returned = module.eval()(*call.by_place, **call.by_name)
+        returned = call.to(module.eval())
         expected = _tensors(torch, returned)
-        parameters = _trained_parameters(module, expected)
+        parameters = trained_parameters(torch, module, lambda own: _tensors(torch, call.to(own)))
     names = list(output_names or _own_names(returned, len(expected)))
     if output_names and not len(expected) == len(names) == len(set(names)):
         raise FedbusError(f"The module has {len(expected)} outputs. Give a name to each.")
@@ -110,6 +111,16 @@ class _Arguments:
             return cls((), {name: pair(given) for name, given in example.items()})
         return cls(tuple(map(pair, example if isinstance(example, tuple) else [example])), {})
 
+    def to(self, module: Any) -> Any:
+        """What the module returns for them, in the precision of its own parameters."""
+        is_double = any(own.element_size() == 8 for own in module.parameters())
+
+        def cast(batch: Any) -> Any:
+            return batch.double() if is_double and batch.is_floating_point() else batch.clone()
+
+        by_name = {name: cast(batch) for name, batch in self.by_name.items()}
+        return module(*map(cast, self.by_place), **by_name)
+
 
 def _tensors(torch: Any, returned: Any) -> list[Any]:
     """In the exporter's order."""
@@ -125,19 +136,6 @@ def _own_names(returned: Any, count: int) -> list[str]:
         return []
     names = [str(name) for name, value in fields.items() if value is not None]
     return names if len(names) == count else []
-
-
-def _trained_parameters(module: Any, outputs: list[Any]) -> list[str]:
-    """Those that PyTorch would find a gradient for, and so none that is used under `no_grad`."""
-    reached: set[int] = set()
-    seen, pending = {None}, [output.grad_fn for output in outputs]
-    while pending:
-        if (function := pending.pop()) not in seen:
-            seen.add(function)
-            reached.add(id(getattr(function, "variable", None)))
-            pending += [earlier for earlier, _ in function.next_functions]
-    parameters = module.named_parameters(remove_duplicate=False)
-    return [name for name, parameter in parameters if id(parameter) in reached]
 
 
 def _export(torch: Any, module: Any, call: _Arguments, output_names: list[str]) -> ModelProto:

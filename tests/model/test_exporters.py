@@ -268,3 +268,29 @@ def test_stochastic_depth_drops_in_training_only(tmp_path):
     device = Device(exported(module, x, tmp_path), loss="mse")
     assert device.score(x, x)["loss"] == pytest.approx(0, abs=1e-9)
     assert device.train(x, x) == pytest.approx(1 / 3, abs=0.04)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, slope):
+        context.slope = slope
+        return x * 2
+
+    @staticmethod
+    def backward(context, dy):
+        return dy * context.slope, None
+
+
+@pytest.mark.parametrize(
+    "last", [lambda z: Scaled.apply(z, -1), lambda z: z + torch.no_grad()(torch.tanh)(z)]
+)
+def test_gradient_that_a_file_cannot_hold_is_refused(last, tmp_path):
+    with pytest.raises(FedbusError, match="changes its gradients"):
+        exported(Ending(last), X, tmp_path)
+
+
+def test_own_function_with_the_true_gradient_trains(tmp_path):
+    module = Ending(lambda z: Scaled.apply(z, 2))
+    loss_of(module, X, LABELS).backward()
+    gradients = Device(exported(module, X, tmp_path)).gradients(X, LABELS)
+    assert_close(gradients["weight"], module.weight.grad)
