@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedbus.job.file import read_job
 from fedbus.job.submission import prepare
-from fedbus_edge_client.data.files import Listing
+from fedbus_edge_client.data.formats.listing import Listing
 from fedbus_edge_client.data.source import DataSource
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, train_examples
 

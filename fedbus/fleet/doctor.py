@@ -205,9 +205,9 @@ class Examination:
 
 def examine_data(path: Path, settings: DataSettings | None) -> Finding:
     """Reads the data as an agent would with these settings, or else reads its numeric columns."""
+    from fedbus_edge_client.data.file_reader import column_files
     from fedbus_edge_client.data.schema import find_features
     from fedbus_edge_client.data.source import DataSource
-    from fedbus_edge_client.data.tables import column_files
 
     try:
         if settings is None:

@@ -1,63 +1,38 @@
 """What `fedbus init` makes of each column: a target, a feature, the time, or nothing."""
 
-import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedbus.init.options import InitOptions, split_names
+from fedbus.init.sample import Columns, Sample, named_columns, repeats
+from fedbus.init.series import find_long_form, find_series, readings_by_name
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.names import (
     UNREADABLE,
-    column_key,
-    could_be,
     is_integer,
     listed,
     quoted,
     shared_name,
 )
 from fedbus_edge_client.data.cells.numbers import as_list, as_text, is_number, readings
-from fedbus_edge_client.data.cells.times import is_time
+from fedbus_edge_client.data.file_reader import column_files
 from fedbus_edge_client.data.formats.columns import ColumnFile
-from fedbus_edge_client.data.reader import decimal_mark
 from fedbus_edge_client.data.schema import (
-    MAX_CLASSES,
     Holds,
     count_labels,
     filled,
     holds,
     sample_columns,
 )
-from fedbus_edge_client.data.tables import column_files
+from fedbus_edge_client.data.table_reader import decimal_mark
 
 MOST_CODES = 20  # a target of more whole numbers than this is a quantity
 MOST_CATEGORIES = 50  # a column of more texts than this is no feature, unless the user says so
 COMPARED_FILES = 20
-NAMES = re.compile(
-    r"_?(entity id|field|name|sensor( name| id)?|topic|metric|key|tag|variable|parameter)"
-)
-VALUES = re.compile(r"_?(value|val|state|reading|payload)")
-
-Sample = dict[str, list[str]]  # some cells of each column
-
-
-@dataclass
-class Columns:
-    """The [data] keys that name columns, and what to tell the user about them."""
-
-    keys: dict[str, Any]
-    files: list[ColumnFile]
-    labels: dict[str, int] | None = None  # rows for each; None if the target is a quantity
-    left_out: dict[str, str] = field(default_factory=dict)  # a column, and what it holds
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def settings(self) -> DataSettings:
-        return data_settings(self.keys)
 
 
 def choose_columns(data: Path, options: InitOptions) -> Columns:
@@ -68,18 +43,18 @@ def choose_columns(data: Path, options: InitOptions) -> Columns:
     kinds = {name: holds(name, own) for name, own in sample.items()}
     if not options.target:
         raise FedbusError(f"Name the column to predict with --target: {listed(file.names)}.")
-    has_readings = _find_long_form(chosen, options.target, sample, kinds)
-    _find_series(chosen, options, sample, kinds)
+    has_readings = find_long_form(chosen, options.target, sample, kinds)
+    find_series(chosen, options, sample, kinds)
     if has_readings:
-        sample = _readings(file, keys["names_from"], keys["values_from"])
+        sample = readings_by_name(file, keys["names_from"], keys["values_from"])
         kinds = {name: holds(name, own) for name, own in sample.items()}
     else:
         kinds |= dict.fromkeys(_device_numbers(chosen.files, sample, kinds), Holds.IDS)
 
-    targets = _found(options.target, sample, file)
+    targets = named_columns(options.target, sample, file)
     used = {*(() if options.horizon else targets), *chosen.keys.get("time", ()), keys.get("series")}
-    excluded = _found(options.exclude, sample, file)
-    asked = _found(options.features, sample, file)
+    excluded = named_columns(options.exclude, sample, file)
+    asked = named_columns(options.features, sample, file)
     features, categories = [], {}
     reading = data_settings(keys | {"features": ["?"]})
     for name in asked or [name for name in sample if name not in used]:
@@ -87,7 +62,7 @@ def choose_columns(data: Path, options: InitOptions) -> Columns:
         is_text = 2 * sum(map(is_number, sample[name][:100])) < len(sample[name][:100])
         if name in excluded:
             continue
-        if is_text and (asked or (kind == Holds.TEXT and _repeats(sample[name]))):
+        if is_text and (asked or (kind == Holds.TEXT and repeats(sample[name]))):
             values = list(count_labels(chosen.files, name, reading) or ())
             if asked or 1 < len(values) <= MOST_CATEGORIES:
                 categories[name] = values
@@ -137,112 +112,6 @@ def _open(data: Path, options: InitOptions) -> Columns:
     return Columns(keys, files)
 
 
-def _found(text: str | None, sample: Sample, file: ColumnFile) -> list[str]:
-    """The columns that an option names, as the sample spells them."""
-    found = []
-    for name in split_names(text, list(sample)):
-        alike = (
-            own for own in sample if column_key(own) == column_key(name) or could_be(own, name)
-        )
-        if (own := name if name in sample else next(alike, None)) is None:
-            raise FedbusError(
-                f"{file.path} has no column {quoted(name)}; it has {listed(list(sample))}."
-            )
-        found.append(own)
-    return list(dict.fromkeys(found))
-
-
-def _find_long_form(chosen: Columns, target: str, sample: Sample, kinds: dict[str, Holds]) -> bool:
-    """Whether the file has one reading on each line, and if so which columns name and hold it."""
-    file = chosen.files[0]
-    wanted = {column_key(name) for name in [target, *split_names(target)]}
-    texts = [n for n in sample if kinds[n] in (Holds.TEXT, Holds.IDS) and _repeats(sample[n])]
-    numbers = [name for name in sample if kinds[name] in (Holds.NUMBERS, Holds.COUNTER)]
-    values = [name for name in sample if VALUES.fullmatch(column_key(name))]
-    values = values or (numbers if len(numbers) == 1 else [])
-    if not values or not texts or Holds.TIMES not in kinds.values():
-        return False
-    if not wanted.isdisjoint(map(column_key, sample)):
-        names = [n for n in texts if NAMES.fullmatch(column_key(n)) and len(set(sample[n])) > 1]
-        if names and column_key(values[0]) in wanted and {*numbers} <= {values[0], "table"}:
-            raise FedbusError(
-                f"{file.path} has one reading on each line. Give --target the name of one: "
-                f"{listed(sorted(set(sample[names[0]])))}."
-            )
-        return False
-    for name in sorted(texts, key=lambda name: not NAMES.fullmatch(column_key(name))):
-        known = {column_key(own) for own in _readings(file, name, values[0])}
-        if not wanted.isdisjoint(known) or NAMES.fullmatch(column_key(name)):
-            chosen.keys |= {"names_from": name, "values_from": values[0]}
-            chosen.notes.append(f"Each line has one reading, named by {quoted(name)}.")
-            return True
-    return False
-
-
-def _readings(file: ColumnFile, names_from: str, values_from: str) -> Sample:
-    sample: Sample = {}
-    for chunk in file.chunks(file.columns([names_from, values_from])):
-        for name, cell in zip(*map(as_list, chunk.columns), strict=True):
-            if name and len(own := sample.setdefault(as_text(name).strip(), [])) < 2000:
-                own.append(as_text(cell))
-        if len(sample) > MAX_CLASSES:
-            break
-    # A name that stands once among thousands is that of a damaged line.
-    least = min(3, max(map(len, sample.values()), default=0) // 10)
-    return {name: filled(cells) for name, cells in sorted(sample.items()) if len(cells) >= least}
-
-
-def _find_series(
-    chosen: Columns, options: InitOptions, sample: Sample, kinds: dict[str, Holds]
-) -> None:
-    """Finds the columns of the time and of the machine, unless the options name them."""
-    file, keys = chosen.files[0], chosen.keys
-    time, series = _found(options.time, sample, file), _found(options.series, sample, file)
-    if options.window or options.interval or "names_from" in keys:
-        time = time or _time_columns(sample, kinds)
-        taken = {keys.get("names_from"), keys.get("values_from"), *time}
-        if "names_from" not in keys:
-            taken |= {
-                *_found(options.target, sample, file),
-                *_found(options.features, sample, file),
-            }
-        times = list(zip(*(sample[name] for name in time), strict=False))
-        # Where times repeat, a column of text may name the machines too.
-        is_shared = 1.5 * len(set(times)) < len(times) and "names_from" not in keys
-        for kind in (Holds.IDS, Holds.TEXT)[: 1 + is_shared]:
-            series += [
-                name
-                for name, cells in sample.items()
-                if kinds[name] == kind and name and name not in {*taken, "table"}
-                if len(set(cells)) * max(options.window or 0, 5) <= len(cells)
-            ]
-    if options.interval and not time:
-        raise FedbusError("--interval needs a column of times. Name it with --time.")
-    keys |= {"time": time} if time else {}
-    keys |= {"series": series[0]} if series else {}
-    keys |= {"interval": options.interval} if options.interval else {}
-
-
-def _time_columns(sample: Sample, kinds: dict[str, Holds]) -> list[str]:
-    """The finest column of times, after the column of dates if it has only the time of day."""
-    names = [
-        name
-        for name, cells in sample.items()
-        if kinds[name] == Holds.TIMES
-        and 2 * sum(is_time(c) or is_number(c) for c in cells[:20]) > len(cells[:20])
-    ]
-    clocks = [
-        n
-        for n in names
-        if re.fullmatch(r"\d\d?[:.]\d\d([:.]\d\d\S*)?( ?[AP]M)?", sample[n][0].strip())
-    ]
-    clocks = [name for name in clocks if is_time(sample[name][0])]
-    dates = [name for name in names if name not in clocks and is_time(sample[name][0])]
-    if clocks and dates and ":" not in sample[dates[0]][0]:
-        return [dates[0], clocks[0]]
-    return sorted(names, key=lambda name: -len(set(sample[name])))[:1]
-
-
 def _device_numbers(files: list[ColumnFile], sample: Sample, kinds: dict[str, Holds]) -> list[str]:
     """The columns that have one value in each file, and another in each: a device's number."""
     names = [name for name, cells in sample.items() if len(cells) > 4 and len(set(cells)) == 1]
@@ -256,11 +125,6 @@ def _device_numbers(files: list[ColumnFile], sample: Sample, kinds: dict[str, Ho
                 if all(float(cell) >= 0 for own in values for cell in own if is_integer(cell)):
                     found.append(name)
     return found
-
-
-def _repeats(cells: list[str]) -> bool:
-    """Whether a column of text has a few values, and is no free text."""
-    return 2 * sum(count for count in Counter(cells).values() if count > 2) > len(cells)
 
 
 def _check_numbers(chosen: Columns, names: list[str], sample: Sample) -> None:

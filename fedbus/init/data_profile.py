@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbus.init.columns import Columns, choose_columns
+from fedbus.init.columns import choose_columns
 from fedbus.init.options import InitOptions
+from fedbus.init.sample import Columns
 from fedbus.init.spread import Values, broken_sensors, error_codes, mean_and_scale
 from fedbus_core.errors import DeviceError
 from fedbus_core.onnx.plan import Batch
@@ -16,9 +17,9 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.names import quoted
 from fedbus_edge_client.data.dataset import Dataset
+from fedbus_edge_client.data.file_reader import FileReader
 from fedbus_edge_client.data.source import DataSource
 from fedbus_edge_client.data.table import State
-from fedbus_edge_client.data.tables import Tables
 
 MOST_ROWS = 100_000  # that the statistics are taken from
 MOST_NUMBERS = 2_000_000  # in the examples that are looked at
@@ -71,9 +72,11 @@ def profile_data(data: Path, options: InitOptions) -> DataProfile:
                     f"{code:g} lies far from the rest of {quoted(names[at])}, so it is taken as a "
                     "code for no reading. If it is a reading, take it out of missing in the job."
                 )
+    codes = [code for code in keys.get("missing", ()) if not isinstance(code, str)]
+    columns = [own[~np.isin(own, np.array(codes, np.float32))] for own in columns]
     spreads = [mean_and_scale(own) if is_number[at] else (0, 1) for at, own in enumerate(columns)]
     mean, scale = map(list, zip(*spreads, strict=True))
-    width, codes = len(features), [c for c in keys.get("missing", ()) if not isinstance(c, str)]
+    width = len(features)
     keys |= {"mean": mean[:width], "scale": scale[:width]}
     if (
         settings.window
@@ -93,12 +96,12 @@ def profile_data(data: Path, options: InitOptions) -> DataProfile:
 def _readings(chosen: Columns) -> dict[Path, Values]:
     """Some of each file's sound rows: its features and then its targets, with NaN for a gap."""
     settings = chosen.settings
-    tables = Tables(settings.model_copy(update={"gaps": "keep", "window": None}), None, True)
+    reader = FileReader(settings.model_copy(update={"gaps": "keep", "window": None}), None, True)
     codes = np.array([c for c in settings.missing or () if not isinstance(c, str)], np.float32)
     found, errors = {}, []
     for file in chosen.files:
         try:
-            (table,) = tables.read(file.path)
+            (table,) = reader.read(file.path)
         except DeviceError as error:
             errors.append(error)
             continue

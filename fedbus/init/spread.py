@@ -64,8 +64,10 @@ def error_codes(values: Values) -> list[float]:
             mean = np.average(others, weights=counts[rest])
             deviation = math.sqrt(np.average((others - mean) ** 2, weights=counts[rest]))
             is_round = code in CODES or (code < 0 and code % 100 == 0 and counts[end] > 1)
-            gap = abs(code - others[end])
-            if is_round and (gap > APART * deviation or others[0] >= 0 > code + deviation):
+            is_apart = abs(code - others[end]) > APART * deviation
+            # Among readings that are never negative, a common negative number stands out too.
+            is_lone_negative = others[0] >= 0 > code and counts[end] > 2 * np.median(counts)
+            if is_round and (is_apart or is_lone_negative):
                 codes.append(code)
                 distinct, counts = distinct[rest], counts[rest]
                 break

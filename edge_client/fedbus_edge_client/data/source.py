@@ -14,11 +14,11 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import listed
 from fedbus_edge_client.data.dataset import Dataset, by_kind
 from fedbus_edge_client.data.examples import FileExamples, JoinedExamples, make_examples
-from fedbus_edge_client.data.files import FileVersion, Listing, is_data_file
+from fedbus_edge_client.data.file_reader import FileReader
+from fedbus_edge_client.data.formats.listing import FileVersion, Listing, is_data_file
 from fedbus_edge_client.data.holdout import EarlierSeries, Series
 from fedbus_edge_client.data.out_of_scale import out_of_scale
 from fedbus_edge_client.data.table import MostlyDamaged
-from fedbus_edge_client.data.tables import Tables
 
 log = structlog.get_logger()
 
@@ -37,7 +37,7 @@ class DataSource:
         self, path: Path, settings: DataSettings, spec: ExampleSpec | None, *, traced: bool = False
     ) -> None:
         self._path, self._settings, self._spec, self._traced = path, settings, spec, traced
-        self._tables = Tables(settings, spec, spec.target != "input" if spec else None)
+        self._reader = FileReader(settings, spec, spec.target != "input" if spec else None)
         self._outcomes: dict[FileVersion, Outcome] = {}  # by content, so a rotation reads nothing
         self._series: dict[FileVersion, list[Series]] = {}  # kept even if a read fails
         self._first_sizes: dict[str, int] = {}
@@ -86,7 +86,7 @@ class DataSource:
     def _read(self, version: FileVersion, earlier: EarlierSeries) -> Outcome:
         path, is_live = Path(version.path), version.size != self._first_sizes[version.path]
         try:
-            tables = self._tables.read(path, is_live=is_live, numbered=self._traced)
+            tables = self._reader.read(path, is_live=is_live, numbered=self._traced)
             files = [make_examples(t, self._settings, self._spec, path, earlier) for t in tables]
             if self._traced:
                 return [replace(f, origin=(path, t)) for f, t in zip(files, tables, strict=True)]

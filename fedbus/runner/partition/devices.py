@@ -18,7 +18,9 @@ from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.job import Job
 from fedbus_edge_client.data.cells.names import is_integer, natural_order, quoted
-from fedbus_edge_client.data.files import (
+from fedbus_edge_client.data.file_reader import column_files
+from fedbus_edge_client.data.formats.detection import is_npz
+from fedbus_edge_client.data.formats.listing import (
     HIDDEN,
     NAMED,
     SIDE_FILES,
@@ -26,10 +28,8 @@ from fedbus_edge_client.data.files import (
     is_data_file,
     may_be_data_file,
 )
-from fedbus_edge_client.data.formats.detection import is_npz
 from fedbus_edge_client.data.schema import count_labels, find_features
 from fedbus_edge_client.data.source import DataSource
-from fedbus_edge_client.data.tables import column_files
 
 DEFAULT_DEVICES = 10
 NOTES = re.compile(r"(readme|licen[cs]e)(\..*)?|thumbs\.db|desktop\.ini", re.IGNORECASE)

@@ -41,7 +41,7 @@ class TableSource:
         self.last_is_open = False  # it has no line end; the device decides if it is whole
         self._lines = _Lines()  # lines take a tenth of the memory that their cells would
         self._separator = "\t" if file.separator == " " else file.separator
-        writer = csv.writer(self._lines, delimiter=self._separator, lineterminator="\n")
+        writer = csv.writer(self._lines, delimiter=self._separator)
         writer.writerow(file.names)
         self._header = self._lines.pop()
         for chunk in file.chunks(range(len(file.names))) if file.names else ():
@@ -55,7 +55,7 @@ class TableSource:
                 writer.writerow([*cells, ERASED] if state else cells)
             self.last_is_open = chunk.is_open
         if self.last_is_open:
-            self._lines[-1] = self._lines[-1].removesuffix("\n")
+            self._lines[-1] = self._lines[-1].removesuffix("\r\n")
 
     def __len__(self) -> int:
         return len(self._lines)

@@ -14,8 +14,8 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.limits import MIB
 from fedbus_core.onnx.plan import ArraySpec, ExampleSpec, X, Y
 from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.file_reader import FileReader
 from fedbus_edge_client.data.source import DataSource
-from fedbus_edge_client.data.tables import Tables
 from tests.damage import memory_cap
 from tests.edge_client.data.logs import FORMATS, arrays, load, write
 
@@ -253,8 +253,10 @@ def test_rotation_reads_only_the_new_file(tmp_path, monkeypatch):
     for n in reversed(range(5)):
         (tmp_path / f"{n}.csv").rename(tmp_path / f"{n + 1}.csv")
     write(tmp_path / "0.csv", NAMES, ROWS)
-    paths, read = [], Tables.read
-    monkeypatch.setattr(Tables, "read", lambda own, p, **k: paths.append(p) or read(own, p, **k))
+    paths, read = [], FileReader.read
+    monkeypatch.setattr(
+        FileReader, "read", lambda own, p, **k: paths.append(p) or read(own, p, **k)
+    )
     source.load()
     assert paths == [tmp_path / "0.csv"]
 

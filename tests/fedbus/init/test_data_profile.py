@@ -120,6 +120,14 @@ def test_windows_find_the_time_and_the_machine(tmp_path):
     assert (found.keys["time"], found.keys["series"], found.examples) == ("at", "pump", 3 * 91)
 
 
+def test_code_that_fills_most_of_a_column_and_a_time_in_two_columns(tmp_path):
+    dates, clocks = [f"{10 + n // 24}/03/2004" for n in N], [f"{n % 24}.00.00" for n in N]
+    gas = np.where(N < 40, np.random.default_rng(0).integers(7, 900, ROWS), -200)
+    found = profile(log(tmp_path / "a.csv", Date=dates, Time=clocks, gas=gas), window=10)
+    assert (found.keys["time"], found.keys["missing"]) == (["Date", "Time"], [-200])
+    assert found.keys["mean"][1] == pytest.approx(gas[:40].mean(), abs=1)
+
+
 def test_export_of_influxdb_is_laid_side_by_side(tmp_path):
     head = "#group,false,false,true,false,false,true,true\n#datatype,string,long,t,t,double,s,s\n"
     head += "#default,_result,,,,,,\n,result,table,_start,_time,_value,_field,host\n"

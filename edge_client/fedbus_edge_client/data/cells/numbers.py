@@ -31,7 +31,7 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _PLAIN = {mark: str.maketrans(mark, ".", other + GROUPERS) for mark, other in (".,", ",.")}
-_WITH_UNIT = re.compile(r"(.{0,30}\d)\s?((?:[%‰°\ufffd]|[^\W\d_])[^\s\d.,:]{0,7}(?:/\w{1,3})?)")
+_WITH_UNIT = re.compile(r"(.{0,30}\d)\s?((?:[%‰°;\ufffd]|[^\W\d_])[^\s\d.,:]{0,7}(?:/\w{1,3})?)")
 _JOINER = "\x1f"
 
 

@@ -46,7 +46,7 @@ class ParquetFile(ColumnFile):
                 self.path, buffer_size=2**16, pre_buffer=False
             ) as file:
                 yield file
-        except (pyarrow.ArrowException, OSError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise DeviceError("bad_file", f"{self.path} cannot be read: {error}") from None
 
 

@@ -120,7 +120,7 @@ class Layout:
         if not (known >= 2 if self._given else known or is_numbered or (is_wide and has_words)):
             return None
         # A title repeats one word, or has empty cells between its words.
-        is_full = len(names) <= self.width + 1 and 3 * len({*names} - {""}) >= 2 * len(names)
+        is_full = len(names) <= self.width + 1 and all(names[1:]) and 2 * len({*names}) > len(names)
         return Rank(known, is_wide, not self._head[at].startswith("#"), is_full)
 
     def _names(self, at: int) -> list[str]:

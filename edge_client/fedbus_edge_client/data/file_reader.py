@@ -10,16 +10,16 @@ from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.labels import Labels
 from fedbus_edge_client.data.cells.names import listed
-from fedbus_edge_client.data.files import Listing, is_data_file
 from fedbus_edge_client.data.formats.columns import ColumnFile
 from fedbus_edge_client.data.formats.detection import is_npz, open_columns
+from fedbus_edge_client.data.formats.listing import Listing, is_data_file
 from fedbus_edge_client.data.formats.npz import read_npz
-from fedbus_edge_client.data.reader import TableReader
 from fedbus_edge_client.data.schema import are_numbered, find_features
 from fedbus_edge_client.data.table import Table
+from fedbus_edge_client.data.table_reader import TableReader
 
 
-class Tables:
+class FileReader:
     """Reads the files of one job. `with_y` None reads targets where there are any."""
 
     def __init__(
