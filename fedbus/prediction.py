@@ -59,19 +59,16 @@ class Predictions:
 
     def __iter__(self) -> Iterator[Prediction]:
         first, last_row = 0, (self._settings.window or 1) - 1
-        size = (
-            BATCH_NUMBERS // self._examples.take(np.arange(len(self._examples))[:1])[X].size
-            if len(self._examples)
-            else 0
-        )
+        shape = self._examples.take(np.arange(0))[X].shape[1:]
+        size = BATCH_NUMBERS // math.prod(shape) + 1
         for path, table, starts in self._examples.origins():
             rows = starts + (last_row if table.x.ndim <= 2 else 0)
             lines = rows + 1 if table.lines is None else table.lines[rows]
             order = np.arange(len(rows))
             if not self._settings.names_from:
                 order = np.argsort(lines, kind="stable")  # a series may have been sorted
-            for start in range(0, len(order), size + 1):
-                part = order[start : start + size + 1]
+            for start in range(0, len(order), size):
+                part = order[start : start + size]
                 fields = {"file": [str(path)] * len(part)} if self._is_folder else {}
                 columns: dict[str, list[Any]] = {**fields, "line": lines[part].tolist()}
                 if table.series is not None:

@@ -24,6 +24,7 @@ from fedbus_edge_client.data.schema import (
 NAMES = re.compile(
     r"_?(entity id|field|name|sensor( name| id)?|topic|metric|key|tag|variable|parameter)"
 )
+INFLUX_TABLE = "table"  # numbers the parts of an export from InfluxDB, and names no machine
 VALUES = re.compile(r"_?(value|val|state|reading|payload)")
 
 
@@ -39,7 +40,7 @@ def find_long_form(chosen: Columns, target: str, sample: Sample, kinds: dict[str
         return False
     if not wanted.isdisjoint(map(column_key, sample)):
         names = [n for n in texts if NAMES.fullmatch(column_key(n)) and len(set(sample[n])) > 1]
-        if names and column_key(values[0]) in wanted and {*numbers} <= {values[0], "table"}:
+        if names and column_key(values[0]) in wanted and {*numbers} <= {values[0]}:
             raise FedbusError(
                 f"{file.path} has one reading on each line. Give --target the name of one: "
                 f"{listed(sorted(set(sample[names[0]])))}."
@@ -91,7 +92,7 @@ def find_series(
             series += [
                 name
                 for name, cells in sample.items()
-                if kinds[name] == kind and name and name not in {*taken, "table"}
+                if kinds[name] == kind and name and name not in {*taken, INFLUX_TABLE}
                 if len(set(cells)) * max(options.window or 0, 5) <= len(cells)
             ]
     if options.interval and not time:

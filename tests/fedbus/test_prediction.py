@@ -191,3 +191,25 @@ def test_only_a_job_with_a_new_key_shuts_out_agents_of_the_first_release(tmp_pat
     assert not exported(tmp_path, {}, old)[1].requires().devices
     requires = exported(tmp_path, {}, KEYS | new)[1].requires()
     assert "data" in requires.devices and "data" in requires.daemons
+
+
+def test_model_with_two_inputs_predicts_from_named_arrays(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 20]>
+        g (float[n, 2] left, float[n, 2] right) => (float[n, 1] level)
+        <float[2, 1] w = {1, 10}> { both = Add(left, right) level = MatMul(both, w) }
+    """)
+    onnx.save(model, tmp_path / "m.onnx")
+    job = job_from({"rounds": 1, "model": {"file": "m.onnx", "loss": "mse"}})
+    submission = prepare(job, tmp_path)
+    write_model(tmp_path / "out.onnx", submission.brief, submission.weights, {})
+    np.savez(tmp_path / "a.npz", left=[[1, 2], [3, 4]], right=[[0, 1], [1, 0]])
+    lines = fedbus.predict(tmp_path / "out.onnx", tmp_path / "a.npz")
+    assert [line["prediction"] for line in lines] == [31, 44]
+
+
+def test_trained_model_refuses_a_job_that_reorders_a_category(tmp_path):
+    exported(tmp_path, {}, KEYS | {"categories": {"a": ["on", "off"]}})
+    data = KEYS | {"categories": {"a": ["off", "on"]}}
+    with pytest.raises(fedbus.FedbusError, match='"on", "off"'):
+        prepare(job_from({"rounds": 1, "model": {"file": "out.onnx"}, "data": data}), tmp_path)

@@ -28,6 +28,8 @@ OVERLAP_ROWS = 16  # the fewest shared rows that show one file to continue anoth
 def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
     """Picks each row by a hash of its values, so that other rows do not affect the choice."""
     lots = row_hashes(x)
+    if np.diff(np.sort(lots)).all():  # no two rows are equal, so the slower sort is not needed
+        return lots < np.uint64(share * 2**64)
     order = np.argsort(lots, kind="stable")
     lots.sort()
     held = np.empty(len(x), np.bool_)

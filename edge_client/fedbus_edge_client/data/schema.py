@@ -41,7 +41,7 @@ TIME_NAME = re.compile(
 )
 _MACHINE = "device|subject|user|serial|unit|machine|engine|node|station|site|host|asset|sensor"
 ID_NAME = re.compile(
-    rf"|(.* )?(id|uuid)|index|row(id)?|unnamed: \d+|({_MACHINE})(id)?|\w+ (no|nr|number)\.?"
+    rf"|(.* )?(id|uuid)|index|table|row(id)?|unnamed: \d+|({_MACHINE})(id)?|\w+ (no|nr|number)\.?"
 )
 TOTAL_NAME = re.compile(r"(.* )?(t|record|seq\w*|count(er)?|total|uptime|elapsed|sec\w*|ms)\b.*")
 UNIX_TIME = re.compile(r"\s*[12]\d{9}(\d{3})*([.,]\d*)?\s*")

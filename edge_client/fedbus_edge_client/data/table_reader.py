@@ -184,8 +184,6 @@ class TableReader:
         if states[0] or np.isnan(values).any() or not all(c[0] for c in chunk.columns):
             return False
         last = len(self._file.names) - 1
-        if last in (*self._times, *self._series):
-            return False
         return not any(
             isinstance(column, Labels) and place == last and column.begins_another(cells[0])
             for column, place, cells in zip(

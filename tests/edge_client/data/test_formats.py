@@ -213,6 +213,16 @@ def test_gzip_that_lacks_its_end_gives_the_rows_before(tmp_path):
     assert_rows(dataset, ROWS[: len(dataset.train)])
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_last_line_without_a_line_end_counts_if_its_time_is_whole(tmp_path, name):
+    text = "temp,at\n" + "\n".join(f"{n}.5,2026-01-01T00:0{n}:30" for n in range(5))
+    for content, windows in (text, 4), (text[:-3], 3):
+        (tmp_path / name).write_bytes((gzip.compress if "gz" in name else bytes)(content.encode()))
+        assert (
+            len(load(tmp_path, features=["temp"], time="at", window=2, stride=1).train) == windows
+        )
+
+
 @pytest.mark.parametrize(
     ("header", "pattern", "cut"),
     [

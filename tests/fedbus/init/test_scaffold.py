@@ -59,6 +59,20 @@ def test_quantity_is_learnt_in_any_unit(tmp_path, template, unit):
     assert learn(told)["mae"] < 0.2 * y.std()
 
 
+def test_windows_with_gaps_are_learnt_by_each_template(tmp_path, template):
+    random = np.random.default_rng(0)
+    states = np.repeat(random.integers(2, size=12), 100)
+    rows = [
+        ("" if n % 41 == 0 else round(random.normal(2 * s), 2), s) for n, s in enumerate(states)
+    ]
+    data = table(tmp_path / "a.csv", "level,state", rows)
+    options = InitOptions(target="state", window=6)
+    assert (
+        learn(init(tmp_path / "job", data=data, options=options, template=template))["accuracy"]
+        > 0.9
+    )
+
+
 def test_job_names_measurements_only_and_weighs_rare_classes(tmp_path):
     rows = [
         (f"2026-01-01 10:{n % 60:02}", n, f"note {n}", 10 + n % 2 * 4, 5, "ok" if n % 10 else "bad")

@@ -6,9 +6,11 @@ import pytest
 
 from fedbus import FedbusError
 from fedbus.job.file import job_from
-from fedbus.runner.partition.devices import complete_job, device_data
+from fedbus.runner.partition.devices import complete_job, device_data, passed_over
 from fedbus_core.limits import ID_PATTERN
 from fedbus_edge_client.data.arrays import load_data
+from fedbus_edge_client.data.source import DataSource
+from tests.edge_client.data.logs import write
 
 
 def job(seed=0, loss="cross_entropy", **data):
@@ -72,6 +74,23 @@ def test_devices_that_take_turns_in_one_log_keep_their_series(tmp_path):
     assert [int(row["n"]) for row in rows(only)] == list(range(1, 2000, 3))
 
 
+@pytest.mark.parametrize("ending", ["csv", "jsonl.gz", "db"])
+def test_machines_that_take_turns_are_dealt_in_whole_stretches(tmp_path, ending):
+    lines = [(n // 8, n % 8, n % 8 * 1000 + n // 8, f"c{n % 2}") for n in range(1600)]
+    data = write(tmp_path / f"all.{ending}", ["at", "unit", "n", "label"], lines)
+    series = {"features": ["n"], "classes": ["c0", "c1"], "time": "at", "series": "unit"}
+    series |= {"window": 5, "stride": 1, "holdout": 0}
+    parts = [load_data(path, series).x for path in split(data, "iid", 4, **series).values()]
+    assert (np.diff(np.concatenate(parts)[:, 0]) == 1).all() and sum(map(len, parts)) > 1400
+
+
+def test_damaged_line_stays_damaged_so_that_its_device_counts_it(tmp_path):
+    (data := pooled(tmp_path)).write_text(data.read_text().replace("c4\n105,", "c4105,"))
+    keys = job(features=["n"], classes=[f"c{n}" for n in range(10)]).data
+    skipped = [DataSource(p, keys, None).load().skipped for p in split(data, "by:site").values()]
+    assert skipped == [{}, {"bad_row": 1}, {}]
+
+
 def test_npz_parts_keep_every_array_and_their_held_out_rows(tmp_path):
     n = np.arange(100)
     arrays = {
@@ -93,6 +112,7 @@ def test_folder_entries_get_valid_and_distinct_ids(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "hall.b").mkdir()
     paths = split(tmp_path, "iid")
+    assert "'README.md'" in passed_over(tmp_path, job(), None)[0]
     assert sorted(paths) == ["Kuche", "device", "hall.b", "pump-1", "pump-1-2"]
     assert all(re.fullmatch(ID_PATTERN, device) for device in paths)
 

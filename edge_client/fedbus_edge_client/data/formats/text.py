@@ -21,10 +21,13 @@ _ERASED_RUN = re.compile(f"\0+|{UNREADABLE}{{16,}}")
 class _GzipSoFar(gzip.GzipFile):
     """A gzip file that may lack its end, since it is being written or the power failed."""
 
+    lacks_end = False
+
     def read1(self, size: int = -1) -> bytes:
         try:
             return super().read1(size)
         except EOFError:
+            self.lacks_end = True
             return b""
         except (gzip.BadGzipFile, zlib.error) as error:
             raise DeviceError("bad_file", f"{self.name} is damaged ({error}).") from None
@@ -44,14 +47,14 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
-        start, self.is_packed = first_bytes(path)
+        start, self._is_packed = first_bytes(path)
         marked = json.detect_encoding(start)  # by a byte-order mark; "utf-8" without one
         self._encoding = encoding if encoding and marked == "utf-8" else marked
         self.start = start.decode(self._encoding, "replace")
 
     def blocks(self) -> Iterator[tuple[list[str], bool]]:
         """Some lines, and whether they are ended. A last line that is not comes by itself."""
-        raw = _GzipSoFar(self.path) if self.is_packed else self.path.open("rb")
+        raw = _GzipSoFar(self.path) if self._is_packed else self.path.open("rb")
         # Bytes of another encoding do no harm in a column that the job does not read.
         with io.TextIOWrapper(raw, self._encoding, errors="replace") as file:
             rest = ""
@@ -64,7 +67,8 @@ class TextFile:
                     raise DeviceError("bad_file", text)
                 if lines:
                     yield lines, True
-            if rest:
+            # The last line of a gzip file that lacks its end may be cut anywhere.
+            if rest and not (isinstance(raw, _GzipSoFar) and raw.lacks_end):
                 yield [rest], False
 
     def head(self, count: int) -> list[str]:

@@ -45,8 +45,8 @@ def cut_numbers(cells: list[str], among: Sequence[int] | None) -> list[int]:
 
 def may_grow(cell: str, above: Sequence[str], is_live: bool) -> bool:
     """Whether a number that ends a file, with no line end after it, may lack digits."""
-    if not re.fullmatch(r"[\d\s.,eE+-]+", cell):
-        return False
+    if not re.fullmatch(r"[\d\s.,eE+-]+", cell):  # a time, or a number with its unit
+        return cell[:1].isdigit() and len(cell) < min(map(len, filter(None, above)), default=0)
     usual = [digits for digits in map(_digits, above) if any(digits)]
     if usual and set(usual) == {(1, 0)}:
         return False  # single digits, such as labels

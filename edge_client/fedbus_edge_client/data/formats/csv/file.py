@@ -30,7 +30,7 @@ class CsvFile(ColumnFile):
     """One CSV file. `is_live` says that it has been seen to grow."""
 
     def __init__(self, text: TextFile, settings: DataSettings, is_live: bool = False) -> None:
-        self.path, self._text, self._is_live = text.path, text, is_live or text.is_packed
+        self.path, self._text, self._is_live = text.path, text, is_live
         layout = find_layout(text.head(HEADER_LINES), settings.file_columns, settings.columns)
         self._layout, self.names, self.separator = layout, layout.names, layout.dialect.separator
         if layout.data and not layout.has_header and not (layout.names and layout.fits):
