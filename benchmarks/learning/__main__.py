@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-NAMES = "fedavg", "optimisers", "late", "hostile", "privacy", "compression"
+NAMES = "fedavg", "optimisers", "shares", "late", "slips", "hostile", "gate", "privacy", "compression"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("name", choices=NAMES)

@@ -14,7 +14,7 @@ IMAGES = 600  # on each
 POLICIES = {
     "Wait for all": (40, {}),
     "`max_staleness = 20`": (200, {"max_staleness": 20}),
-    "and `fair_share = true`": (200, {"max_staleness": 20, "fair_share": True}),
+    "and `fair_share = false`": (200, {"max_staleness": 20, "fair_share": False}),
 }
 # What the slow devices hold, whether their images are turned, and the metric to reach.
 CASES = ("Upright digits", False, "accuracy", 0.92), ("Turned digits", True, "turned", 0.4)

@@ -26,7 +26,7 @@ def turn(images: NDArray[Any]) -> NDArray[Any]:
     return np.rot90(images.reshape(-1, 28, 28), axes=(1, 2)).reshape(images.shape)
 
 
-def _forward(weights: Weights, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def forward(weights: Weights, x: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     w1, b1, w2, b2 = (weights[name] for name in NAMES)
     hidden = np.maximum(x @ w1.T + b1, 0)
     return hidden, hidden @ w2.T + b2
@@ -39,7 +39,7 @@ def _train(start: Weights, task: Task) -> Result:
     order = np.random.default_rng(task.seed).permutation(len(x))
     for batch in np.array_split(order, len(x) // task.config["batch_size"]):
         images = x[batch]
-        hidden, logits = _forward(weights, images)
+        hidden, logits = forward(weights, images)
         outer = np.exp(logits - logits.max(axis=1, keepdims=True))
         outer /= outer.sum(axis=1, keepdims=True)
         outer[np.arange(len(batch)), y[batch]] -= 1
@@ -71,10 +71,19 @@ def fifth_hostile(weights: Weights, task: Task) -> Result:
     return Result(forged, result.examples * task.config["inflate"])
 
 
+def tenth_faulty(weights: Weights, task: Task) -> Result:
+    """Every tenth device multiplies its update by `scale`, where 0 stands for NaN."""
+    result = _train(weights, task)
+    if int(task.device.rpartition("-")[2]) % 10:
+        return result
+    scale = task.config["scale"] or np.nan
+    return Result({n: weights[n] + scale * (result.weights[n] - weights[n]) for n in NAMES}, 600)
+
+
 @np.errstate(all="ignore")  # a ruined model overflows
 def evaluate(weights: Weights, task: Task) -> dict[str, float]:
     if task.device != "test":
         return {}
     x, y = _load(task.data)
     images = {"accuracy": x} | ({"turned": turn(x)} if "slow" in task.config else {})
-    return {name: np.mean(_forward(weights, i)[1].argmax(1) == y) for name, i in images.items()}
+    return {name: np.mean(forward(weights, i)[1].argmax(1) == y) for name, i in images.items()}
