@@ -6,7 +6,17 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-NAMES = "fedavg", "optimisers", "shares", "late", "slips", "hostile", "gate", "privacy", "compression"
+NAMES = (
+    "fedavg",
+    "optimisers",
+    "shares",
+    "late",
+    "slips",
+    "hostile",
+    "gate",
+    "privacy",
+    "compression",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("name", choices=NAMES)

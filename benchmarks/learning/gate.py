@@ -62,7 +62,9 @@ def spoil(weights, data: Path, seed: int):
 
 async def run(client: Client, submission, weights=None):
     manifest = submission.brief.manifest
-    id = await client.submit(submission.brief, manifest.pack(weights) if weights else submission.weights)
+    id = await client.submit(
+        submission.brief, manifest.pack(weights) if weights else submission.weights
+    )
     ended = await client.until(
         lambda: (state := client.state) and (state.job, state.phase) == (id, "finished"), 600
     )

@@ -14,7 +14,7 @@ from tests.simulation.test_fair_shares import fleet_of, shares
 from tests.simulation.world import quiet
 
 ROUNDS = 30
-SECONDS = 10.0  # that a fast device trains for, give or take a fifth
+SECONDS = 3.0  # that a fast device trains for, give or take a fifth
 SLOWER = 3, 10, 20  # each is a tenth of the fleet
 
 
@@ -29,16 +29,21 @@ def slow_groups(devices: int) -> list[str]:
 
 
 def round_seconds(devices: int, stalling: float, how: str) -> str:
-    """In each round after the first, this share of the devices stalls for 30 times its usual time."""
+    """From round 2, this share of the devices is stalled, each for ten times its usual time."""
     fleet, random = fleet_of([SECONDS] * devices, servers=2), Random(0)
 
+    ends, at_once = [], min(devices, 130)  # when each stall is over; the devices in a round
+
     def seconds(device, round):
-        if round == 1 or random.random() >= stalling:
+        now = fleet.world.now
+        ends[:] = [end for end in ends if end > now]
+        if round == 1 or len(ends) >= stalling * at_once or random.random() >= stalling:
             return SECONDS * random.uniform(0.8, 1.2)
+        ends.append(now + 10 * SECONDS)
         if how == "freeze":
             fleet.world.after(1, fleet[device].freeze)
-            fleet.world.after(30 * SECONDS, fleet[device].thaw)
-        return SECONDS * (30 if how == "trainer" else 1)
+            fleet.world.after(10 * SECONDS, fleet[device].thaw)
+        return SECONDS * (10 if how == "trainer" else 1)
 
     fleet.seconds = seconds
     shares(fleet, ROUNDS)

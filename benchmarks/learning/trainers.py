@@ -77,7 +77,9 @@ def tenth_faulty(weights: Weights, task: Task) -> Result:
     if int(task.device.rpartition("-")[2]) % 10:
         return result
     scale = task.config["scale"] or np.nan
-    return Result({n: weights[n] + scale * (result.weights[n] - weights[n]) for n in NAMES}, 600)
+    return Result(
+        {n: weights[n] + scale * (result.weights[n] - weights[n]) for n in NAMES}, result.examples
+    )
 
 
 @np.errstate(all="ignore")  # a ruined model overflows

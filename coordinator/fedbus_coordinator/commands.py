@@ -7,6 +7,7 @@ from fedbus_core.consensus.record import Record, Voters
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState, NewJob
 from fedbus_core.protocol.operator import Command, Verb
+from fedbus_core.release import Grounds
 
 
 def carry_out(
@@ -32,7 +33,7 @@ def carry_out(
     elif record is None or job is None:
         raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
     elif command.verb == "release" and command.candidate:
-        changes = {"releases": record.releasing(command.candidate, "asked", id, stamp)}
+        changes = {"releases": record.releasing(command.candidate, Grounds(), id, stamp)}
         if (command.candidate.job, command.candidate.weights) == (job.id, job.weights):
             changes["job"] = job.model_copy(update={"held_back": None})
     elif command.verb == "extend":

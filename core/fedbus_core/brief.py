@@ -78,7 +78,8 @@ class Brief(Value):
         """Equal for jobs whose models predict the same thing, so that they can be compared."""
         data = self.job.data
         ahead = data.horizon and (data.horizon, data.interval)
-        what = data.targets, sorted(data.classes or ()), ahead, self.job.model.autoencoder
+        inputs = self.job.model.autoencoder and (data.features or ())
+        what = data.targets, sorted(data.classes or ()), ahead, inputs
         return digest(repr(what).encode())[:8]
 
     @property

@@ -22,7 +22,7 @@ JOB_KEY, ROUND_KEY = "fedbus.job", "fedbus.round"
 MOST_SCORES = 24  # in a release, since every state message carries it
 
 # What a release may replace on a device:
-#   asked      any older one. An operator has said so.
+#   asked      any older one. An operator has said so, or the job has `when = "always"`.
 #   no_worse   an older one for the same target. The fleet has compared them.
 #   first      none. There was nothing to compare it with.
 Basis = Literal["asked", "no_worse", "first"]
@@ -44,7 +44,7 @@ class Edition(NamedTuple):
         return other is None or self[1:] > other[1:]
 
 
-class Held(NamedTuple):
+class Holding(NamedTuple):
     """The release that a device holds of one model."""
 
     edition: Edition
@@ -114,20 +114,35 @@ class Candidate(Value):
         return self.target == other.target or not (self.target and other.target)
 
 
-class Release(Candidate):
+class Grounds(Value):
+    """Why a model was released, and so what it may replace."""
+
+    basis: Basis = "asked"
+    # The stamps of releases to other tags that it was not compared with. Their devices keep them.
+    spares: Annotated[tuple[Count, ...], Field(max_length=limits.RELEASES)] = ()
+    inherits: Count = 0  # the stamp of the newest asked release that it descends from
+
+
+class Release(Candidate, Grounds):
     """A candidate that has been released."""
 
     edition: Edition
-    basis: Basis = "asked"
 
     @property
-    def held(self) -> Held:
-        return Held(self.edition, RoundOf(self.job, self.round))
+    def holding(self) -> Holding:
+        return Holding(self.edition, RoundOf(self.job, self.round))
 
-    def may_replace(self, held: Held | None) -> bool:
+    @property
+    def asked_at(self) -> int:
+        """An operator has agreed to the replacement of any release with an earlier stamp."""
+        return self.edition.stamp if self.basis == "asked" else self.inherits
+
+    def may_replace(self, held: Holding | None) -> bool:
         """As far as a server can tell. The device also checks the target."""
         if held is None:
             return True
+        if held.edition.stamp in self.spares:
+            return False
         own_job = held.origin is not None and held.origin.job == self.job
         return self.edition.follows(held.edition) and (self.basis != "first" or own_job)
 

@@ -92,7 +92,7 @@ class Baseline(Value):
         for kind, norm in enumerate(update.norms):
             typical = self.norms[kind] * _growth(update, self.examples, kind)
             if norm > SCALE_PAST * typical and (news := self._news(update)) > 1:
-                # No news is a reason to move the model by more than its own size.
+                # Even with news, an update may not be larger than the model itself.
                 most = math.inf if kind else max(typical, model_norm() / SCALE_PAST)
                 typical = min(typical * min(news, MOST_NEWS[kind]), most)
             if norm > REFUSE_PAST * typical and (typical or not kind):

@@ -107,7 +107,7 @@ class Agent(Role):
         self.installer.tick()
 
     def _details(self) -> dict[str, object]:
-        holds = {model: release.held for model, release in self.installer.releases.items()}
+        holds = {model: release.holding for model, release in self.installer.releases.items()}
         default = holds.pop(DEFAULT_MODEL, None)
         return {
             "boot": self._boot,

@@ -72,8 +72,15 @@ class Installer:
     def _wants(self, release: Release) -> bool:
         if (held := self.releases.get(release.model)) is None:
             return len(self.releases) < limits.RELEASES
-        other_target = release.basis != "asked" and not release.same_target(held)
-        return release.may_replace(held.held) and not other_target
+        return release.may_replace(held.holding)
+
+    def _objection(self, release: Release) -> str | None:
+        """Why this device keeps what it holds. Call it from `Work`."""
+        if (held := self.releases.get(release.model)) is None or release.basis == "asked":
+            return None
+        if not release.same_target(held) and held.edition.stamp > release.asked_at:
+            return "release_has_other_target"
+        return "release_failed_here" if self._files and self._files.is_unfit(release) else None
 
     def _next(self) -> None:
         if self._download:
@@ -95,11 +102,18 @@ class Installer:
                 self._download = download
                 self._pull(server)
 
-        if self._limits:
-            ask = partial(self._limits.refusal, download.lacking, training=False)
-            self._role.work(ask, on_limits)
-        else:
-            on_limits(None)
+        def on_objection(objection: str | None) -> None:
+            if objection:
+                download.close()
+                self._end(objection)
+            elif self._limits:
+                ask = partial(self._limits.refusal, download.lacking, training=False)
+                self._role.work(ask, on_limits, lane="release")
+            else:
+                on_limits(None)
+
+        objection = partial(self._objection, release)
+        self._role.work(objection, on_objection, self._failed, lane="release")
 
     def _pull(self, server: Peer) -> None:
         for pull in self._download.begin(server) if self._download else ():

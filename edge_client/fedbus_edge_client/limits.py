@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import Lock
 
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.stored import Damaged, frame, unframe
@@ -23,11 +24,16 @@ class DeviceLimits:
     clock: Callable[[], float] = time.time
     # By day. Several, since a clock that boots in 1970 and is then set must not wipe today's.
     _used: dict[str, int] | None = field(default=None, init=False)
+    _lock: Lock = field(default_factory=Lock, init=False)  # a round and a release book side by side
 
     def refusal(self, size: int, *, training: bool) -> str | None:
         """The reason to decline, or None and the bytes are booked."""
         if training and self.condition and not self.condition():
             return "not_now"
+        with self._lock:
+            return self._book(size)
+
+    def _book(self, size: int) -> str | None:
         if self.daily_bytes is None:
             return None
         used, day = self._recall(), str(int(self.clock() // 86400))

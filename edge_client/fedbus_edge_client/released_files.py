@@ -3,6 +3,7 @@
 NAME.onnx or NAME.npz   the model, for the application on this device
 release-NAME            which release that is
 held-NAME               its brief and weights, for the next candidate to be compared with
+unfit-NAME              the digest of a candidate that failed here, where the release works
 """
 
 import io
@@ -19,8 +20,8 @@ from fedbus_core.tensors.weights import write_npz
 from fedbus_core.values import DEFAULT_MODEL
 from fedbus_edge_client.state import read_state_file
 
-ENDINGS = ".onnx", ".npz"
-FORMAT_1_RELEASE = "release"  # there was one model
+ONNX, NPZ = ENDINGS = ".onnx", ".npz"
+RELEASE = "release"  # format 1 had one model, and this as the file's whole name
 
 
 class ReleasedFiles:
@@ -32,7 +33,7 @@ class ReleasedFiles:
     def load(self) -> dict[str, Release]:
         """By model. One whose file has been removed is left out, so that it is delivered again."""
         names, releases = self._folder.names(), {}
-        for name in sorted(name for name in names if name.partition("-")[0] == FORMAT_1_RELEASE):
+        for name in sorted(name for name in names if name.partition("-")[0] == RELEASE):
             if name.endswith(ENDINGS):
                 continue
             release = read_state_file(self._folder, name, Release.model_validate_json)
@@ -43,7 +44,7 @@ class ReleasedFiles:
     def write_model(self, release: Release, brief: Brief, model: Buffer) -> str:
         """Returns the name of the file."""
         weights = brief.manifest.unpack(model)
-        name, stale = (release.model + ending for ending in ENDINGS[:: 1 if brief.plan else -1])
+        name, stale = (release.model + e for e in ((ONNX, NPZ) if brief.plan else (NPZ, ONNX)))
         if brief.plan:
             content = brief.plan.inference_file(weights, release.scores, release.metadata)
         else:
@@ -59,7 +60,14 @@ class ReleasedFiles:
         self._folder.write(f"held-{release.model}", *frame(held))
         self._folder.write(f"release-{release.model}", *frame(release.model_dump_json().encode()))
         if release.model == DEFAULT_MODEL:
-            self._folder.delete(FORMAT_1_RELEASE)
+            self._folder.delete(RELEASE)
+
+    def note_unfit(self, model: str, weights: str) -> None:
+        self._folder.write(f"unfit-{model}", *frame(weights.encode()))
+
+    def is_unfit(self, release: Release) -> bool:
+        failed = read_state_file(self._folder, f"unfit-{release.model}", bytes.decode)
+        return failed == release.weights.digest
 
     def held(self, model: str) -> tuple[Brief, Buffer] | None:
         """The brief and the weights of this model's release, if the device has them."""

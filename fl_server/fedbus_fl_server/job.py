@@ -195,6 +195,7 @@ class ActiveJob:
         kind = KINDS[duty](input)
         if not self._sketches.prepare(job.weights, input.weights, input.brief, kind.download):
             return None
+        activity.note_duty(duty)
         topic = role.topics.round(job.round + 1, "model", role.me.id)
         forms = self._sketches.blobs or {job.weights.digest: input.weights}
         self._broadcast = ModelBroadcast(role, self._sender, topic, forms)

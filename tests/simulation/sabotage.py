@@ -69,7 +69,7 @@ def old_voters(patch):
 
 def gate(patch):
     """Every final model is released."""
-    patch(Gate, "decide", lambda self: "no_worse")
+    patch(Gate, "decide", lambda self: release.Grounds(basis="no_worse"))
 
 
 def audiences(patch):

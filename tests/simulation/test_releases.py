@@ -107,9 +107,7 @@ def test_under_privacy_the_servers_test_file_is_the_evidence():
 def test_a_model_for_another_target_replaces_no_release():
     fleet = fleet_of()
     offer(fleet, 0.5, job={"data": {"target": "fault"}})
-    assert (
-        "predicts something else" in offer(fleet, 0.9, job={"data": {"target": "wear"}}).held_back
-    )
+    assert "has another target" in offer(fleet, 0.9, job={"data": {"target": "wear"}}).held_back
     assert held(fleet) == everywhere(fleet, 50)
 
 

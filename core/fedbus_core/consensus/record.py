@@ -9,7 +9,7 @@ from fedbus_core import limits
 from fedbus_core.blob import Blob
 from fedbus_core.job_state import JobState
 from fedbus_core.protocol.topics import Peer
-from fedbus_core.release import Basis, Candidate, Edition, Release, Releases, with_release
+from fedbus_core.release import Candidate, Edition, Grounds, Release, Releases, with_release
 from fedbus_core.values import Count, Id, Value
 
 
@@ -63,11 +63,13 @@ class Record(Value):
     def position(self) -> tuple[tuple[int, str], int]:
         return self.era, self.serial
 
-    def releasing(self, candidate: Candidate, basis: Basis, id: str, stamp: int) -> Releases:
+    def releasing(self, candidate: Candidate, grounds: Grounds, id: str, stamp: int) -> Releases:
         """The releases of the next record, which has this id, with one more."""
         stamp = max([stamp, *(release.edition.stamp + 1 for release in self.releases)])
         edition = Edition(self.lineages[0], stamp, self.serial + 1, id)
-        return with_release(self.releases, Release(**dict(candidate), edition=edition, basis=basis))
+        return with_release(
+            self.releases, Release(**dict(candidate), **dict(grounds), edition=edition)
+        )
 
     def related(self, other: "Record | None") -> bool:
         """Whether both are of one fleet."""

@@ -1,8 +1,9 @@
-"""How a candidate scores beside a release, on the same examples, and how much of that is noise."""
+"""How a candidate scores beside a release on one set of data, and how much of that is noise."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,114 +11,174 @@ from numpy.typing import NDArray
 from fedbus_core.limits import LARGEST_METRIC
 from fedbus_core.metrics import names
 from fedbus_core.metrics.scored import Scored
-from fedbus_core.protocol.comparison import MOST_CLASSES, ClassCounts, Comparison
+from fedbus_core.protocol.comparison import MOST_CLASSES, MOST_COMPARISONS, ClassCounts, Comparison
 from fedbus_core.settings.job import Job
 
-# The metrics that can decide, the most telling first, and whether more is better.
-DECIDING = {"accuracy": True, "f1": True, "auc": True}
-DECIDING |= {"mae": False, "rmse": False, "mse": False, "loss": False}
+DECIDING = "accuracy", "f1", "auc", "mae", "rmse", "mse", "loss"  # the most telling first
+# A word in a metric's name that says which way is better.
+LOWER = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "nll", "perplexity", "wer", "cer"}
+HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "r2", "iou", "miou", "dice", "map", "reward"}
+
 DEVIATIONS = 2.5  # a sound model is this far below its equal in one comparison of 160
 UNKNOWN_EXAMPLES = 1000  # the noise is taken to be that of so many, where nobody gives a count
+# Two runs of one job differ by chance however many examples judge them, so this much always passes:
+# a quarter of a rate's errors, within these bounds, or this share of any other metric.
+LEAST_POINTS, LEAST_SHARE = (0.005, 0.015), 0.05
+# A wild candidate makes the noise large, so it counts only up to that of a rate near one half, or
+# up to this share of any other metric.
+MOST_NOISE_SHARE = 0.25
+
+
+class Side(NamedTuple):
+    """One of the two models: its scores, and the job that it is from."""
+
+    scored: Scored
+    job: Job
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {name: float(value) for name, (value, _) in self.scored.scores.items()}
 
 
 def more_is_better(metric: str, job: Job) -> bool | None:
     """None for a metric whose direction is not known."""
     if job.stop and metric == job.stop.metric.removeprefix(names.TEST):
         return job.stop.better(1, 0)
-    return DECIDING.get(metric, False if "loss" in metric or "error" in metric else None)
-
-
-def deciding_metric(
-    before: Mapping[str, object], after: Mapping[str, object], job: Job
-) -> str | None:
-    common = [name for name in (*DECIDING, *sorted(before)) if name in before and name in after]
-    held_out = (name for name in common if not name.startswith((names.TRAIN, names.TEST)))
-    return next((name for name in held_out if more_is_better(name, job) is not None), None)
+    words = re.split("[^a-z0-9]+", metric.lower())
+    known = next((word for word in words if word in LOWER or word in HIGHER), None)
+    if known is None and ("loss" in metric or "error" in metric):
+        return False
+    return None if known is None else known in HIGHER
 
 
 def is_rate(before: float, after: float, more_is_better: bool) -> bool:
-    """As an accuracy is."""
+    """Whether the metric is a share of right answers, as accuracy is, and so counts in points."""
     return more_is_better and 0 <= before <= 1 and 0 <= after <= 1
 
 
-def guessed_variance(before: float, after: float, rate: bool) -> float:
+def tolerance(before: float, variance: float, examples: float, rate: bool) -> float:
+    """By how much a candidate may be worse, and still count as no worse."""
+    noise = DEVIATIONS * math.sqrt(variance / examples)
+    most = DEVIATIONS / math.sqrt(examples)
+    if rate:
+        return max(float(np.clip((1 - before) / 4, *LEAST_POINTS)), min(noise, most / 2))
+    return max(LEAST_SHARE * abs(before), min(noise, max(MOST_NOISE_SHARE, most) * abs(before)))
+
+
+def compare(release: str, old: Side, new: Side) -> tuple[Comparison, ...]:
+    """By the main metric, and then by each further output or target. Empty without a metric.
+
+    `release` is the digest of the old model's weights.
+    """
+    before, after, job = old.values, new.values, new.job
+    common = [name for name in before if name in after and math.isfinite(before[name])]
+    metric = "loss" if job.model.autoencoder and "loss" in common else _deciding(common, job)
+    if metric is None:
+        return ()
+    examples = min(filter(None, (old.scored.examples, new.scored.examples)), default=0)
+
+    def one(metric: str, before: float, after: float, variance: float | None = None) -> Comparison:
+        more = bool(more_is_better(metric, job))
+        if not abs(after) <= LARGEST_METRIC:
+            after, variance = -LARGEST_METRIC if more else LARGEST_METRIC, 0.0
+        before = max(min(before, LARGEST_METRIC), -LARGEST_METRIC)
+        if variance is None:
+            variance = _guessed_variance(before, after, is_rate(before, after, more))
+        return Comparison(
+            release=release,
+            metric=metric,
+            examples=examples,
+            before=before,
+            after=after,
+            variance=min(variance, LARGEST_METRIC),
+        )
+
+    with np.errstate(all="ignore"):
+        figures = _main_figures(metric, old, new)
+    main = one(metric, *figures).model_copy(update={"classes": _classes(old, new)})
+    further = [one(*row) for row in _further(common, old, new)]
+    return main, *further[: MOST_COMPARISONS - 1]
+
+
+def _deciding(common: Collection[str], job: Job, ending: str = "") -> str | None:
+    preferred = [name + ending for name in DECIDING]
+    for name in (*preferred, *(() if ending else sorted(common))):
+        held_out = name in common and not name.startswith((names.TRAIN, names.TEST))
+        if held_out and more_is_better(name, job) is not None:
+            return name
+    return None
+
+
+def _main_figures(metric: str, old: Side, new: Side) -> tuple[float, float, float | None]:
+    """The metric before and after, and the variance of one example's difference if it is known."""
+    a, b = old.scored, new.scored
+    if old.job.data.scale != new.job.data.scale and a.squares is not None and b.squares is not None:
+        # An autoencoder's errors are in units of its job's `scale`. Both take the release's.
+        units = np.square(np.divide(new.job.data.scale or 1, old.job.data.scale or 1)).reshape(
+            -1, 1
+        )
+        converted = b.squares.reshape(len(units), -1) * units
+        return float(a.squares.mean()), float(converted.mean()), None
+    if a.errors is None or b.errors is None or metric not in ("accuracy", "mae", "loss"):
+        return old.values[metric], new.values[metric], None
+    first, second = a.errors.astype(np.float64), b.errors.astype(np.float64)
+    # Examples that are not the same, as with another stride, differ as any two would.
+    variance = np.var(second - first) if first.shape == second.shape else first.var() + second.var()
+    if metric == "accuracy":
+        first, second = 1 - first, 1 - second
+    return float(first.mean()), float(second.mean()), float(variance)
+
+
+def _further(common: Collection[str], old: Side, new: Side) -> Iterator[tuple[str, float, float]]:
+    """The main metric is of the first output, and a target of large numbers hides the others."""
+    for output in list(new.job.model.losses)[1:]:
+        if name := _deciding(common, new.job, f"_{output}"):
+            yield name, old.values[name], new.values[name]
+    before, after = _rmse_by_target(old.scored), _rmse_by_target(new.scored)
+    if 1 < len(before) == len(after) < MOST_COMPARISONS:
+        for at, pair in enumerate(zip(before, after, strict=True)):
+            yield names.of_class("rmse_", new.job.data.targets, at), *pair
+
+
+def _rmse_by_target(scored: Scored) -> list[float]:
+    if scored.tally is None or scored.tally.squares is None:
+        return []
+    return [math.sqrt(total / scored.tally.examples) for total in scored.tally.squares.tolist()]
+
+
+def _guessed_variance(before: float, after: float, rate: bool) -> float:
     """Without each example's scores. Two models for one task make half of their errors alike."""
     if rate:
         return (before * (1 - before) + after * (1 - after)) / 2
-    return min((before * before + after * after) / 2, LARGEST_METRIC)
+    return (before * before + after * after) / 2
 
 
-def tolerance(before: float, variance: float, examples: float, rate: bool) -> float:
-    """By how much a candidate may be worse, and still count as no worse.
-
-    It is the noise of the examples. On many examples the chance of training itself is more than
-    that, so there is a floor. A wild candidate makes the noise large, so there is a ceiling.
-    """
-    noise, root = DEVIATIONS * math.sqrt(variance / examples), math.sqrt(examples)
-    if rate:
-        return max(min(max(0.005, (1 - before) / 4), 0.015), min(noise, 1.25 / root))
-    return max(0.05 * abs(before), min(noise, max(0.25, DEVIATIONS / root) * abs(before)))
-
-
-def compare(
-    release: str, before: Scored, its_job: Job, after: Scored, job: Job
-) -> Comparison | None:
-    """None if the two have no metric in common that can decide."""
-    old, new = ({name: value for name, (value, _) in s.scores.items()} for s in (before, after))
-    metric = "loss" if job.model.autoencoder and "loss" in old.keys() & new else None
-    if (metric := metric or deciding_metric(old, new, job)) is None or not math.isfinite(
-        old[metric]
-    ):
-        return None
-    more, examples = bool(more_is_better(metric, job)), float(after.examples or 0)
-    means, variance = (float(old[metric]), float(new[metric])), None
-    if before.errors is not None and after.errors is not None:
-        if metric in ("accuracy", "mae", "loss") and before.errors.shape == after.errors.shape:
-            means, variance = _paired(before.errors, after.errors)
-            means = (1 - means[0], 1 - means[1]) if more else means
-    if not abs(means[1]) <= LARGEST_METRIC:
-        means, variance = (means[0], -LARGEST_METRIC if more else LARGEST_METRIC), 0.0
-    if variance is None:
-        variance = guessed_variance(*means, is_rate(*means, more))
-    return Comparison(
-        release=release,
-        metric=metric,
-        examples=examples,
-        before=max(min(means[0], LARGEST_METRIC), -LARGEST_METRIC),
-        after=means[1],
-        variance=min(variance, LARGEST_METRIC),
-        classes=_classes(_by_class(before, its_job), _by_class(after, job)),
-    )
-
-
-def _paired(before: NDArray[Any], after: NDArray[Any]) -> tuple[tuple[float, float], float]:
-    old, new = before.astype(np.float64), after.astype(np.float64)
-    with np.errstate(all="ignore"):
-        return (float(old.mean()), float(new.mean())), float(np.var(new - old))
-
-
-def _by_class(scored: Scored, job: Job) -> dict[str, tuple[float, float, float]]:
-    """By label: its examples, the right predictions, and all predictions."""
-    if scored.tally and scored.tally.classes is not None:
-        examples, predicted, right = scored.tally.classes.tolist()
-        labels = (names.of_class("", job.data.classes, at) for at in range(len(examples)))
-        return dict(zip(labels, zip(examples, right, predicted, strict=True), strict=True))
+def _by_class(side: Side) -> dict[str, NDArray[Any]]:
+    """By label: its examples, all predictions of it, and the right ones."""
+    tally, classes = side.scored.tally, side.job.data.classes
+    if tally and tally.classes is not None:
+        return {names.of_class("", classes, at): row for at, row in enumerate(tally.classes.T)}
     # A trainer's own recalls come with no counts. Each stands for ten examples.
     return {
-        name.removeprefix(names.RECALL): (10.0, 10 * float(value), 10 * float(value))
-        for name, (value, _) in scored.scores.items()
+        name.removeprefix(names.RECALL): 10 * np.array([1, value, value])
+        for name, value in side.values.items()
         if name.startswith(names.RECALL) and name != names.RECALL and 0 <= value <= 1
     }
 
 
-def _classes(
-    before: Mapping[str, tuple[float, float, float]],
-    after: Mapping[str, tuple[float, float, float]],
-) -> dict[str, ClassCounts]:
-    counts = {
-        label: ClassCounts(examples, before[label][1], right, before[label][2], predicted)
-        for label, (examples, right, predicted) in after.items()
-        if label in before and (examples or predicted or before[label][2])
-    }
-    rarest = sorted(counts, key=lambda label: counts[label].examples or math.inf)
+def _classes(old: Side, new: Side) -> dict[str, ClassCounts]:
+    """Other features or windows hold out other examples. Counts are then cut to the fewer."""
+    sides = _by_class(old), _by_class(new)
+    totals = [max(1.0, sum(float(row[0]) for row in side.values())) for side in sides]
+    counts = {}
+    for label in sides[0].keys() & sides[1].keys():
+        examples = min(float(side[label][0]) for side in sides)
+        right, predicted = [], []
+        for side, total in zip(sides, totals, strict=True):
+            own, predictions, hits = side[label].tolist()
+            right.append(hits * examples / own if own else 0.0)
+            predicted.append(right[-1] + (predictions - hits) * min(totals) / total)
+        if examples or any(predicted):
+            counts[label] = ClassCounts(examples, right[0], right[1], predicted[0], predicted[1])
+    rarest = sorted(counts, key=lambda label: (counts[label].examples or math.inf, label))
     return {label: counts[label] for label in rarest[:MOST_CLASSES]}

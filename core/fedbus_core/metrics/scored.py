@@ -29,6 +29,7 @@ class Scored:
     errors: NDArray[Any] | None = None
     truth: NDArray[Any] | None = None  # each example's class
     losses: NDArray[Any] | None = None
+    squares: NDArray[Any] | None = None  # an autoencoder's mean squared error for each number
 
     def objective(self, job: Job) -> float | None:
         """The loss that training lowers. With class weights, the lightest class counts 1."""

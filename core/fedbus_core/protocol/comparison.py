@@ -8,6 +8,7 @@ from fedbus_core.blob import Digest
 from fedbus_core.values import MetricName, Value
 
 MOST_CLASSES = 200  # the rarest on a device, so that the message stays small
+MOST_COMPARISONS = 16  # from one device: the main metric, and further outputs or targets
 Number = Annotated[float, Field(ge=-1e30, le=1e30)]
 Size = Annotated[float, Field(ge=0, le=1e30)]
 

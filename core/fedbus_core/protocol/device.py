@@ -9,11 +9,11 @@ from fedbus_core.blob import Blob, Digest
 from fedbus_core.consensus.vote import Ballot
 from fedbus_core.job_state import Duty, RoundOf
 from fedbus_core.limits import LARGEST_METRIC
-from fedbus_core.protocol.comparison import Comparison
+from fedbus_core.protocol.comparison import MOST_COMPARISONS, Comparison
 from fedbus_core.protocol.features import Features
 from fedbus_core.protocol.transfer import ChunkSize, Pull
 from fedbus_core.protocol.wire import Message
-from fedbus_core.release import Edition, Held, Release
+from fedbus_core.release import Edition, Holding, Release
 from fedbus_core.screening import Norm, UpdateStats, loss_of
 from fedbus_core.values import DEFAULT_MODEL, Count, Id, MetricName, ModelName, Value
 
@@ -37,15 +37,17 @@ class Status(Message):
     features: Features | None = None
     released: Edition | None = None  # the release that it holds of the model named "model"
     model: RoundOf | None = None  # and where that release's model is from
-    other_models: Annotated[dict[ModelName, Held], Field(max_length=limits.RELEASES)] | None = None
+    other_models: Annotated[dict[ModelName, Holding], Field(max_length=limits.RELEASES)] | None = (
+        None
+    )
     counted: RoundOf | None = None  # its last update that a server took
     tags: Annotated[tuple[Id, ...], Field(max_length=limits.TAGS)] | None = None
     error: Reason | None = None  # the kind of a device's last error
 
     @property
-    def holds(self) -> dict[str, Held]:
+    def holds(self) -> dict[str, Holding]:
         """By model."""
-        default = {DEFAULT_MODEL: Held(self.released, self.model)} if self.released else {}
+        default = {DEFAULT_MODEL: Holding(self.released, self.model)} if self.released else {}
         return (self.other_models or {}) | default
 
 
@@ -138,7 +140,8 @@ class Announcement(RoundMessage):
     unweighed: bool | None = None  # it knows of no examples to weigh its scores by
     tally: bytes | None = None  # read apart, so that a malformed one does not cost the update
     weights: Digest | None = None  # the model that it scored. A job may score two under one number.
-    comparison: Comparison | None = None  # of that model with the device's release
+    # Of that model with the device's release.
+    comparisons: Annotated[tuple[Comparison, ...], Field(max_length=MOST_COMPARISONS)] | None = None
     losses: tuple[Norm, Norm] | None = None  # on its own data, before and after a large update
     spent: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # its updates that this job took
     data: bytes | None = None

@@ -11,10 +11,9 @@ from fedbus_core import limits
 from fedbus_core.blob import digest
 from fedbus_core.errors import DeviceError
 from fedbus_core.limits import LARGEST_METRIC
-from fedbus_core.metrics.comparison import compare
+from fedbus_core.metrics.comparison import Side, compare
 from fedbus_core.metrics.names import TRAIN, is_tallied
 from fedbus_core.metrics.scored import BY_EXAMPLES, Scored, Scores
-from fedbus_core.protocol.comparison import Comparison
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.task import Trainer
 from fedbus_core.tensors.weights import Weights
@@ -35,12 +34,19 @@ class Evaluation:
         self._examples: int | None = None  # when it last trained
 
     def run(self, input: DeviceInput) -> Update:
-        scored = self.score(input, input.weights())
-        if scored.examples and not math.isfinite(scored.scores.get("loss", (0, 0))[0]):
-            raise DeviceError("diverged", "The model's loss is not finite.")
-        comparison = self._compare(input, scored) if scored.scores else None
         weights = input.invite.weights.digest
-        return Update(self.announcement(input, scored, weights=weights, comparison=comparison))
+        try:
+            scored = self.score(input, input.weights())
+            if scored.examples and not math.isfinite(scored.scores.get("loss", (0, 0))[0]):
+                raise DeviceError("diverged", "The model's loss is not finite.")
+        except Exception:
+            if self._files and self._score_release(input):  # so the fault lies in the model
+                self._files.note_unfit(input.brief.job.model.name, weights)
+            raise
+        released = self._score_release(input) if scored.scores else None
+        compared = compare(*released, Side(scored, input.brief.job)) if released else ()
+        fields = {"weights": weights, "comparisons": compared or None}
+        return Update(self.announcement(input, scored, {}, **fields))
 
     def score(self, input: DeviceInput, weights: Weights) -> Scored:
         """Metrics take no noise, so under privacy there are none."""
@@ -48,11 +54,11 @@ class Evaluation:
             return Scored(examples=None)
         return self._trainer.score(input.brief, weights, input.task)
 
-    def _compare(self, input: DeviceInput, scored: Scored) -> Comparison | None:
-        """Scores the device's release on the same examples, each model by its own settings."""
+    def _score_release(self, input: DeviceInput) -> tuple[str, Side] | None:
+        """Its digest, and its scores on the same data. Each model keeps its own features."""
         job = input.brief.job
         held = self._files.held(job.model.name) if self._files else None
-        if held is None or held[0].target != input.brief.target:
+        if held is None or job.privacy or held[0].target != input.brief.target:
             return None
         brief, model = held
         data = brief.job.data.model_copy(update=job.data.model_dump(include=SAME_EXAMPLES))
@@ -62,7 +68,8 @@ class Evaluation:
             before = self._trainer.score(
                 brief, replace(input, brief=brief, model=model).weights(), task
             )
-            return compare(digest(model), before, brief.job, scored, job)
+            sound = before.scores and math.isfinite(before.scores.get("loss", (0, 0))[0])
+            return (digest(model), Side(before, brief.job)) if sound else None
         except Exception as error:  # such as an own trainer that has moved on to another network
             log.warning("cannot score the released model", device=task.device, cause=repr(error))
             return None

@@ -103,16 +103,19 @@ class AutoencoderMetrics(Metrics):
     def __init__(self, quantile: float) -> None:
         super().__init__()
         self._quantile = quantile
+        self._squares: Any = 0.0
 
     def add(self, losses: Array, outputs: Array, y: Array | None) -> None:
+        self._squares += np.square(outputs, dtype=np.float64).sum(0)
         self._keep(losses=losses, absolute=np.abs(outputs).mean(1, np.float64))
 
     def scored(self) -> Scored:
         losses = self._all("losses")
         threshold = np.quantile(losses, self._quantile, method="weibull")
-        return self._scored(
+        scored = self._scored(
             losses, None, mae=self._all("absolute").mean(), **{THRESHOLD: threshold}
         )
+        return replace(scored, squares=self._squares / len(losses))
 
 
 def check_finite(loss: float) -> None:

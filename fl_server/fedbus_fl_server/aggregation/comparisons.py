@@ -1,7 +1,7 @@
 """The devices' comparisons of a candidate with their releases, and whether it is worse."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,12 +12,15 @@ from fedbus_core.metrics.comparison import UNKNOWN_EXAMPLES
 from fedbus_core.protocol.comparison import ClassCounts, Comparison
 from fedbus_core.settings.job import Job
 
-MOST_GROUPS = 64
+MOST_GROUPS = 256
 MOST_CLASSES = 2000
-# One device may have learned what costs the others a little. It cannot make up for more than this.
-OFFSET_POINTS, OFFSET_SHARE = 0.04, 0.25
-TRADED_POINTS = 0.1
-COLLAPSE = 0.3  # the least fall of a class's recall that counts
+# What a part may lose while the whole is no worse: the devices but one, or one further output.
+PART_POINTS, PART_SHARE = 0.04, 0.25
+TRADED_POINTS = 0.1  # the most accuracy that class weights may give up for a rare class
+# A class has collapsed if its recall has halved, and fallen by this much at least,
+COLLAPSE_POINTS = 0.3
+COLLAPSE_F1 = 0.6  # and this share of its F1 is left at most,
+COLLAPSE_DEVIATIONS = 2.2  # and the fall is this far beyond chance.
 
 
 class Worse(NamedTuple):
@@ -27,6 +30,15 @@ class Worse(NamedTuple):
     before: float
     after: float
     without: str | None = None  # the device that was left out of both figures
+    because_of: str | None = None  # the device without which it would be no worse
+
+
+class Key(NamedTuple):
+    """What a group's devices have compared the candidate with, and by what."""
+
+    release: str
+    metric: str
+    further: bool  # it is of one further output or target
 
 
 @dataclass
@@ -44,8 +56,9 @@ class Group:
                 own = self.classes.get(label, (0.0,) * len(counts))
                 self.classes[label] = tuple(a + b for a, b in zip(own, counts, strict=True))
 
-    def worse(self, metric: str, job: Job) -> Worse | None:
-        found = self._worse_on_the_whole(metric, bool(comparison.more_is_better(metric, job)))
+    def worse(self, metric: str, further: bool, job: Job) -> Worse | None:
+        more_is_better = bool(comparison.more_is_better(metric, job))
+        found = self._worse_on_the_whole(metric, more_is_better, further)
         if found and metric == "accuracy" and found.before - found.after <= TRADED_POINTS:
             found = None if self._better_by_class_weights(job) else found
         return found or _collapse(self.classes.items())
@@ -57,21 +70,27 @@ class Group:
         gains = (weights.get(n, 1) * (c.right_after - c.right_before) for n, c in counts.items())
         return bool(weights) and sum(gains) > 0
 
-    def _worse_on_the_whole(self, metric: str, more_is_better: bool) -> Worse | None:
+    def _worse_on_the_whole(self, metric: str, more_is_better: bool, further: bool) -> Worse | None:
         rows = np.array(list(self.devices.values()))
         counted = rows[:, 0] > 0
         weights = np.where(counted, rows[:, 0], rows[counted, 0].mean() if counted.any() else 1)
         if not counted.any():
             weights *= UNKNOWN_EXAMPLES / weights.sum()
         parts = np.c_[weights, rows[:, 1:] * weights[:, None]]
-        if found := _worse(metric, parts.sum(0), more_is_better, offset=False):
-            return found
-        # Only the device that gains most, or the one that weighs most, can tip the balance.
         gains = (parts[:, 2] - parts[:, 1]) * (1 if more_is_better else -1)
-        for at in {int(gains.argmax()), int(weights.argmax())} if len(rows) > 1 else ():
-            rest = np.delete(parts, at, axis=0).sum(0)
-            if found := _worse(metric, rest, more_is_better, offset=True):
-                return found._replace(without=list(self.devices)[at])
+        ids = list(self.devices)
+
+        def without(at: int, *, part: bool) -> Worse | None:
+            return _worse(metric, np.delete(parts, at, axis=0).sum(0), more_is_better, part=part)
+
+        if found := _worse(metric, parts.sum(0), more_is_better, part=further):
+            loser = int(gains.argmin())
+            alone = len(ids) > 1 and not without(loser, part=further)
+            return found._replace(because_of=ids[loser] if alone else None)
+        # Only the device that gains most, or the one that weighs most, can tip the balance.
+        for at in {int(gains.argmax()), int(weights.argmax())} if len(ids) > 1 else ():
+            if found := without(at, part=True):
+                return found._replace(without=ids[at])
         return None
 
 
@@ -79,46 +98,50 @@ class Comparisons:
     """A value that adds. The candidate must be no worse for the holders of each release."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[str, str], Group] = {}
+        self._groups: dict[Key, Group] = {}
 
     @property
     def devices(self) -> int:
-        return sum(len(group.devices) for group in self._groups.values())
+        return sum(len(group.devices) for key, group in self._groups.items() if not key.further)
 
     def holders(self, release: str) -> int:
         """The devices that have compared the candidate with the release of these weights."""
-        return sum(len(g.devices) for (held, _), g in self._groups.items() if held == release)
+        own = (group for key, group in self._groups.items() if key.release == release)
+        return len({device for group in own for device in group.devices})
 
-    def add(self, device: str, one: Comparison) -> None:
-        row = one.examples, one.before, one.after, one.variance
-        self._add((one.release, one.metric), Group({device: row}, dict(one.classes)))
+    def add(self, device: str, compared: Sequence[Comparison]) -> None:
+        """Only the first is by the main metric, so that a device counts once."""
+        for at, one in enumerate(compared):
+            row = one.examples, one.before, one.after, one.variance
+            key = Key(compared[0].release, one.metric, further=at > 0)
+            self._add(key, Group({device: row}, dict(one.classes)))
 
     def merge(self, encoded: Any) -> None:
-        for release, metric, devices, classes in encoded:
-            self._add((release, metric), Group(devices, classes))
+        for *key, devices, classes in encoded:
+            self._add(Key(*key), Group(devices, classes))
 
     def encode(self) -> Any:
         return [(*key, group.devices, group.classes) for key, group in self._groups.items()]
 
     def worse(self, job: Job) -> Worse | None:
         largest_first = sorted(self._groups.items(), key=lambda item: -len(item[1].devices))
-        for (_, metric), group in largest_first:
-            if found := group.worse(metric, job):
+        for key, group in largest_first:
+            if found := group.worse(key.metric, key.further, job):
                 return found
         return None
 
-    def _add(self, key: tuple[str, str], group: Group) -> None:
+    def _add(self, key: Key, group: Group) -> None:
         if key in self._groups or len(self._groups) < MOST_GROUPS:
             self._groups.setdefault(key, Group()).add(group)
 
 
-def _worse(metric: str, sums: Any, more_is_better: bool, *, offset: bool) -> Worse | None:
+def _worse(metric: str, sums: Any, more_is_better: bool, *, part: bool) -> Worse | None:
     examples = float(sums[0])
     before, after, variance = (float(total) / examples for total in sums[1:])
     rate = comparison.is_rate(round(before, 9), round(after, 9), more_is_better)
     allowed = comparison.tolerance(before, variance, examples, rate)
-    if offset:
-        allowed = max(allowed, OFFSET_POINTS if rate else OFFSET_SHARE * abs(before))
+    if part:
+        allowed = max(allowed, PART_POINTS if rate else PART_SHARE * abs(before))
     loss = before - after if more_is_better else after - before
     return Worse(metric, before, after) if loss > allowed + 1e-12 else None
 
@@ -128,12 +151,11 @@ def _collapse(classes: Iterable[tuple[str, tuple[float, ...]]]) -> Worse | None:
     for label, counts in sorted(classes):
         examples, before, after, predicted_before, predicted_after = ClassCounts(*counts)
         lost = before - after
-        if lost <= 0 or after > before / 2 or lost < COLLAPSE * examples:
+        if not examples or after > before / 2 or lost < COLLAPSE_POINTS * examples:
             continue
         # A model that always predicts one class recalls it fully, and has learned nothing of it.
-        f1_halved = after / (examples + predicted_after) <= 0.6 * before / (
-            examples + predicted_before
-        )
-        if f1_halved and lost >= 2.2 * math.sqrt(before + after):
+        f1_before = before / (examples + predicted_before)
+        f1_fell = after / (examples + predicted_after) <= COLLAPSE_F1 * f1_before
+        if f1_fell and lost >= COLLAPSE_DEVIATIONS * math.sqrt(before + after):
             return Worse(f"recall_{label}", before / examples, after / examples)
     return None

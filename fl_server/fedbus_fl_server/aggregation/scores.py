@@ -61,7 +61,7 @@ class ScoreSums:
         if weights or held_out:
             self.scorers += 1
             self._without_recalls += not (tally or any(n.startswith(names.RECALL) for n in scores))
-            self.examples += held_out or int(max(weights))
+            self._add_examples(held_out or max(weights))
         if unweighed := announcement.unweighed:
             self._means.add(_only(scores, names.SKIPPED_ROWS), means.WEIGHED)
             scores = {n: (v, 1.0) for n, (v, _) in scores.items() if n != names.SKIPPED_ROWS}
@@ -71,12 +71,15 @@ class ScoreSums:
             if weight > 0:
                 records[device] = value, None if unweighed else weight
 
+    def _add_examples(self, count: float) -> None:
+        self.examples = int(min(self.examples + count, 2**53))  # whatever devices claim
+
     def add(self, contribution: Contribution, update: Buffer = b"") -> None:
         """A round of scoring has no updates."""
 
     def merge(self, other: Encoded) -> None:
         counts, malformed, rows, left_out, records, squared_errors, apart, rest = other.head
-        self.examples += int(counts[0])
+        self._add_examples(counts[0])
         self.scorers += counts[1]
         self.without_data += counts[2]
         self._tallied += counts[3]

@@ -39,6 +39,14 @@ class Activity:
     def __init__(self) -> None:
         self._devices: defaultdict[str, _Activity] = defaultdict(_Activity)
         self._uncounted: dict[str, int] = {}  # the round of an update that a device holds
+        self._duty: str | None = None
+
+    def note_duty(self, duty: str) -> None:
+        """A device's time for one duty says little of its time for another."""
+        if duty != self._duty:
+            self._duty = duty
+            for device in self._devices.values():
+                device.times, device.usual = (), None
 
     def sketch(self, id: str) -> str | None:
         return self._devices[id].sketch

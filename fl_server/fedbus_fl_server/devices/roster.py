@@ -15,7 +15,7 @@ from fedbus_core.job_state import RoundOf
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import MOST_NAMED
 from fedbus_core.protocol.device import Rollcall, Status
-from fedbus_core.release import Held
+from fedbus_core.release import Holding
 from fedbus_core.transfer.download import Window
 from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
 from fedbus_fl_server.devices.eligibility import Eligibility
@@ -56,7 +56,7 @@ class Device:
     counted: RoundOf | None = None
     error: str | None = None  # by its own word
     fault: str | None = None  # as this server has found it
-    holds: Mapping[str, Held] = field(default_factory=dict)  # by model
+    holds: Mapping[str, Holding] = field(default_factory=dict)  # by model
     window: Window = field(default_factory=Window)
 
     def describe(self, status: Status) -> None:

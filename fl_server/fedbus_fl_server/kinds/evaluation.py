@@ -23,8 +23,8 @@ class EvaluationSums(ScoreSums):
         self.comparisons = Comparisons()
 
     def add(self, contribution: Contribution, update: Buffer = b"") -> None:
-        if (comparison := contribution.announcement.comparison) and not self._job.privacy:
-            self.comparisons.add(contribution.device, comparison)
+        if (compared := contribution.announcement.comparisons) and not self._job.privacy:
+            self.comparisons.add(contribution.device, compared)
 
     def merge(self, other: Encoded) -> None:
         scores, comparisons = other.head

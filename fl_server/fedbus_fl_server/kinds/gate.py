@@ -1,9 +1,9 @@
 """Decides whether a job's final model, the candidate, may replace what the devices hold.
 
 The evidence is, in this order: each device's comparison with its own release, on the same held-out
-examples; the server's `--test` file; and, for a release that too few devices have compared, the
-scores that it was released with. A model that has no release yet is compared with the weights that
-its job began with, and replaces nothing.
+data; the server's `--test` file; and, for a release that too few devices have compared, the scores
+that it was released with. A model that has no release yet is compared with the weights that its job
+began with, and replaces nothing.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from fedbus_core.brief import Brief, UnreadableJob
 from fedbus_core.metrics import names
-from fedbus_core.metrics.comparison import compare
+from fedbus_core.metrics.comparison import Side, compare
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.onnx.plan import THRESHOLD
-from fedbus_core.release import Basis, Candidate, Release
+from fedbus_core.release import Candidate, Grounds, Release
+from fedbus_core.settings.job import Job
 from fedbus_fl_server.aggregation.comparisons import Comparisons, Worse
 from fedbus_fl_server.kinds.kind import RoundInput, RoundResult
 
-HELD = "the release that the devices hold"
+THEIR_RELEASE = "the release that the devices hold"
 
 
 class HeldBack(NamedTuple):
@@ -35,6 +36,12 @@ class Evidence(NamedTuple):
     tested: Scored | None  # on the server's test file
 
 
+class Finding(NamedTuple):
+    """The outcome of one comparison that could be made."""
+
+    worse: Worse | None
+
+
 class Gate:
     """The decision on one candidate."""
 
@@ -47,84 +54,112 @@ class Gate:
         previous = result.job.previous_round
         self._witnesses = 2 if previous and previous.connected > 1 else 1
 
-    def decide(self) -> Basis | HeldBack:
+    def decide(self) -> Grounds | HeldBack:
         candidate, evidence = self._candidate, self._evidence
         if self._input.brief.needs_threshold and THRESHOLD not in candidate.scores:
             return HeldBack("no device scored it, so it has no anomaly threshold")
         if self._settings.release.when == "always":
-            return "asked"
+            return Grounds()
         if self._result.stats.refused.get("diverged", 0) > evidence.scorers:
             return HeldBack("its scores on the devices are not finite")
         if worse := evidence.comparisons.worse(self._settings):
-            return _held_back(worse, HELD)
-        replaced = [old for old in self._result.base.releases if candidate.overlaps(old)]
+            return _held_back(worse, THEIR_RELEASE)
+        replaced, spared = self._sort_releases()
         for release in replaced:
             if held_back := self._against(release):
                 return held_back
         if replaced or evidence.comparisons.devices >= self._witnesses:
-            return "no_worse"
-        return self._against_initial() or "first"
+            asked = max((release.asked_at for release in replaced), default=0)
+            return Grounds(basis="no_worse", spares=spared, inherits=asked)
+        return self._against_initial() or Grounds(basis="first")
+
+    def _sort_releases(self) -> tuple[list[Release], tuple[int, ...]]:
+        """Those that the candidate would replace, and the stamps of those that it must leave.
+
+        A device can have the candidate's tags and another release's too. If none that holds that
+        release has compared the two, such a device keeps it.
+        """
+        candidate, replaced, spared = self._candidate, [], []
+        for release in self._result.base.releases:
+            if candidate.overlaps(release):
+                replaced.append(release)
+                if release.covers(candidate):  # so none of these devices has an older one
+                    break
+            elif release.model == candidate.model and not self._holders(release):
+                spared.append(release.edition.stamp)
+        return replaced, tuple(spared)
+
+    def _holders(self, release: Release) -> int:
+        return self._evidence.comparisons.holders(release.weights.digest)
 
     def _against(self, release: Release) -> HeldBack | None:
-        candidate, comparisons = self._candidate, self._evidence.comparisons
-        if not candidate.same_target(release):
+        candidate, evidence, brief = self._candidate, self._evidence, self._brief_of(release)
+        if candidate.target != (brief.target if brief else release.target or candidate.target):
             return HeldBack(
-                f"the devices' {release.model!r} predicts something else, so the two cannot be "
-                "compared. To keep both, give this one another [model] name"
+                f"the devices' {release.model!r} has another target or other classes, so the two "
+                "cannot be compared. To keep both, give this one another [model] name"
             )
         if candidate.weights == release.weights and candidate.brief == release.brief:
             return None
-        found = list(self._on_test_file(release))
-        compared = comparisons.holders(release.weights.digest) >= self._witnesses
-        if not (compared and 2 * comparisons.devices >= self._evidence.scorers):
-            found += self._by_scores(release.scores, release.examples)
-        if not (compared or found):
-            return HeldBack(f"it has no score in common with {HELD}, so nothing shows it no worse")
-        worse = next(filter(None, found), None)
-        return _held_back(worse, HELD) if worse else None
+        findings = list(self._on_test_file(release, brief)) if brief else []
+        # A release to a few of these devices may have only one to speak for it.
+        needed = self._witnesses if release.covers(candidate) else 1
+        compared = self._holders(release) >= needed
+        if not (compared and 2 * evidence.comparisons.devices >= evidence.scorers):
+            findings += self._by_scores(release.scores, release.examples)
+        if not (compared or findings):
+            return HeldBack(self._no_evidence(release))
+        worse = next((finding.worse for finding in findings if finding.worse), None)
+        return _held_back(worse, THEIR_RELEASE) if worse else None
+
+    def _no_evidence(self, release: Release) -> str:
+        common = sorted(release.scores.keys() & self._candidate.scores.keys())
+        if common and self._evidence.scorers >= self._witnesses:
+            return (
+                f"it is not known whether a higher {common[0]} is better. Name the metric that "
+                "decides under [stop], with its goal"
+            )
+        return f"it has no score in common with {THEIR_RELEASE}, so nothing shows it no worse"
 
     def _against_initial(self) -> HeldBack | None:
         """Untrained weights can have a high accuracy by chance, so the loss must be worse too."""
         initial = self._result.job.initial_scores
         losses = {name: value for name, value in initial.items() if name.endswith("loss")}
-        found = [*self._by_scores(initial, 0), *self._by_scores(losses, 0)]
-        if found and found[0] and all(found):
-            return _held_back(found[0], "the model that the job began with")
+        findings = [*self._by_scores(initial, 0), *self._by_scores(losses, 0)]
+        worse = [finding.worse for finding in findings if finding.worse]
+        if worse and len(worse) == len(findings):
+            return _held_back(worse[0], "the model that the job began with")
         return None
 
-    def _on_test_file(self, release: Release) -> Iterator[Worse | None]:
-        """Yields a finding if the two can be compared there. So does `_by_scores`."""
-        evaluate, tested, blobs = (
-            self._input.host.evaluate,
-            self._evidence.tested,
-            self._input.blobs,
-        )
-        if not (evaluate and tested and {release.brief.digest, release.weights.digest} <= {*blobs}):
-            return
+    def _brief_of(self, release: Release) -> Brief | None:
         try:
-            brief = Brief.decode(blobs[release.brief.digest])
+            blob = self._input.blobs.get(release.brief.digest)
+            return None if blob is None else Brief.decode(blob)
         except UnreadableJob:
-            return
-        before = evaluate(brief, blobs[release.weights.digest])
-        yield from self._judge(before, brief, tested, names.TEST)
+            return None
 
-    def _by_scores(self, recorded: Mapping[str, float], examples: int) -> Iterator[Worse | None]:
+    def _on_test_file(self, release: Release, brief: Brief) -> Iterator[Finding]:
+        evaluate, tested = self._input.host.evaluate, self._evidence.tested
+        weights = self._input.blobs.get(release.weights.digest)
+        if evaluate and tested and weights is not None:
+            yield from self._judge(evaluate(brief, weights), brief.job, tested, names.TEST)
+
+    def _by_scores(self, recorded: Mapping[str, float], examples: int) -> Iterator[Finding]:
         candidate = self._candidate
         count = min(filter(None, (examples, candidate.examples)), default=None)
         for prefix in ("", names.TEST):
             if prefix or self._evidence.scorers >= self._witnesses:
                 known = None if prefix else count
                 before, after = (_scored(s, prefix, known) for s in (recorded, candidate.scores))
-                yield from self._judge(before, self._input.brief, after, prefix)
+                yield from self._judge(before, self._settings, after, prefix)
 
-    def _judge(
-        self, before: Scored, brief: Brief, after: Scored, prefix: str
-    ) -> Iterator[Worse | None]:
-        if one := compare(self._candidate.weights.digest, before, brief.job, after, self._settings):
+    def _judge(self, before: Scored, job: Job, after: Scored, prefix: str) -> Iterator[Finding]:
+        old, new = Side(before, job), Side(after, self._settings)
+        if compared := compare(self._candidate.weights.digest, old, new):
             alone = Comparisons()
-            alone.add("", one)
+            alone.add("", compared)
             worse = alone.worse(self._settings)
-            yield worse and worse._replace(metric=prefix + worse.metric)
+            yield Finding(worse and worse._replace(metric=prefix + worse.metric))
 
 
 def _scored(metrics: Mapping[str, float], prefix: str, examples: int | None) -> Scored:
@@ -141,4 +176,5 @@ def _held_back(worse: Worse, other: str) -> HeldBack:
         for value in (worse.before, worse.after)
     )
     where = f"on the devices other than {worse.without}, " if worse.without else ""
-    return HeldBack(f"{where}its {worse.metric} is {after}, against {before} for {other}")
+    cause = f". Without device {worse.because_of} it is no worse" if worse.because_of else ""
+    return HeldBack(f"{where}its {worse.metric} is {after}, against {before} for {other}{cause}")
