@@ -35,7 +35,10 @@ def deal(mnist: Mnist, folder: Path) -> Path:
     mixed, rest = np.split(random.permutation(len(mnist.y)), [DEVICES * IMAGES // 2])
     for digit, own in enumerate(np.split(mixed, DEVICES)):
         rows = random.permutation(np.r_[own, rest[mnist.y[rest] == digit][: IMAGES // 2]])
-        np.savez(folder / f"device-{digit}.npz", x=mnist.x[rows], y=mnist.y[rows])
+        held_out, trained = np.split(rows, [IMAGES // 10])
+        arrays = {"x": mnist.x[trained], "y": mnist.y[trained]}
+        arrays |= {"x_holdout": mnist.x[held_out], "y_holdout": mnist.y[held_out]}
+        np.savez(folder / f"device-{digit}.npz", **arrays)
     return folder
 
 

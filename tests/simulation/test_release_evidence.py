@@ -91,6 +91,7 @@ def test_a_device_on_which_the_candidate_fails_keeps_its_model_and_is_named(fail
     fleet = fleet_of(evaluate=evaluate)
     offer(fleet, 0.5)
     job = offer(fleet, 0.9)
+    assert "could not be scored on d3" in job.notices[0]
     away(fleet, "d3"), back(fleet, "d3")
     assert held(fleet) == everywhere(fleet, 90) | {"d3": 50}
     assert error_of(fleet, "d3") == "release_failed_here"

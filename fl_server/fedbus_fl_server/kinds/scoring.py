@@ -136,6 +136,12 @@ class Scoring:
                 f"No round has the [stop] metric {stop.metric!r}, so it stops nothing. "
                 f"There are: {_some(known, 12) or 'none'}."
             )
+        failed = {id: why for id, why in stats.faults.items() if why in stats.refused}
+        if failed and self._result.job.closing:
+            yield (
+                f"The final model could not be scored on {_some(sorted(failed))} "
+                f"({_some(sorted(set(failed.values())))}). A device whose own model works keeps it."
+            )
         if total.left_out:
             yield (
                 f"The devices report more than {limits.METRICS} metrics between them, so some are "
