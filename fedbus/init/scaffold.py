@@ -91,6 +91,8 @@ def _job(
     elif template == "onnx":
         # Adam's steps do not depend on the target's unit, unless its squares are all but zero.
         model["loss"] = "mse" if min(profile.target_scale) > 0.01 else "mae"
+        if len(profile.target_scale) > 1:
+            model |= {"loss": "mse", "target_scale": list(profile.target_scale)}
         train |= {"learning_rate": 0.001 if "window" in data else 0.003, "optimizer": "adam"}
     elif len(profile.target_mean) > 1:
         raise FedbusError(f"The {template} template predicts one column. Give --target one.")

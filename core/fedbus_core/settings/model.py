@@ -37,6 +37,9 @@ class ModelSettings(Section):
     class_weights: tuple[Positive, ...] | dict[str, Positive] | None = None
     """How much each class counts in training: a list in the order of the classes, or a table such
     as `{ fault = 20 }`, where a class that is left out counts 1."""
+    target_scale: tuple[Positive, ...] | None = None
+    """Divides each target's error in the loss, so that one of large numbers does not drown the
+    others. `fedbus init` takes it from the sample."""
     axis_sizes: dict[str, Annotated[int, Field(ge=1, lt=2**31)]] = Field(default_factory=dict)
     """Sizes for free axes of an ONNX file's inputs, by name, such as `{ sequence_length = 32 }`.
     Convolutions need fixed axes, and so does an output with a loss."""

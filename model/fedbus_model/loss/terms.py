@@ -1,9 +1,11 @@
 """The loss on one output: its value for each example, and its gradient."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.job import Job
@@ -42,7 +44,12 @@ def output_loss(output: JudgedOutput, gain: Edge, job: Job | None = None) -> Los
     if weights:
         no, yes = weights.part(0, 0, 1), weights.part(0, 1)
         share = bounded((target * (yes - no) + no) * share)
-    losses, slope = _elementwise(output, logits.values, target)
+    if job and job.model.target_scale:
+        unit = _target_unit(output, job.model.target_scale, math.prod(shape))
+        losses, slope = _elementwise(output, logits.values * unit, target * unit)
+        slope = slope * unit
+    else:
+        losses, slope = _elementwise(output, logits.values, target)
     metrics = {"mae": op("Abs", logits.values - target)}
     if is_binary:
         wrong = op("Xor", op("Greater", logits.values, 0), op("Greater", target, 0.5))
@@ -94,6 +101,15 @@ def _elementwise(output: JudgedOutput, prediction: Edge, target: Edge) -> tuple[
     if output.loss == "mae":
         return op("Abs", error), op("Sign", error)
     return op("Softplus", prediction) - prediction * target, op("Sigmoid", prediction) - target
+
+
+def _target_unit(output: JudgedOutput, scale: Sequence[float], targets: int) -> NDArray[np.float32]:
+    if output.loss not in ("mse", "mae") or len(scale) != targets:
+        raise FedbusError(
+            f"target_scale has {len(scale)} numbers, and {output.name!r} has {targets}, with the "
+            f'loss "{output.loss}". Give one for each, and a loss of "mse" or "mae".'
+        )
+    return np.reciprocal(np.array(scale, np.float32))
 
 
 def _gradient(logits: Logits, slope: Edge, share: Operand) -> Edge:

@@ -59,6 +59,13 @@ def test_quantity_is_learnt_in_any_unit(tmp_path, template, unit):
     assert learn(told)["mae"] < 0.2 * y.std()
 
 
+def test_a_target_of_small_numbers_is_learnt_beside_one_of_large_numbers(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 2))
+    data = table(tmp_path / "a.csv", "a,b,rpm,wear", np.c_[x, x * [1000, 0.01]])
+    told = init(tmp_path / "job", data=data, options=InitOptions(target="rpm,wear"))
+    assert learn(told)["loss"] < 0.05  # the mean of both, each as a share of its variance
+
+
 def test_windows_with_gaps_are_learnt_by_each_template(tmp_path, template):
     random = np.random.default_rng(0)
     states = np.repeat(random.integers(2, size=12), 100)
