@@ -45,7 +45,9 @@ def usable_rows(table: Table, settings: DataSettings) -> Usable:
     allows_gaps = settings.gaps != "skip" and x.dtype.kind == "f"
     if far is not None and allows_gaps and x.shape == far.shape:
         x[far] = np.nan
-    complete = has_target & (has_reading if allows_gaps else is_whole)
+    # A row with no reading at all can still end a window, whose other rows have some.
+    has_features = has_reading | (bool(settings.window) and x.ndim <= 2)
+    complete = has_target & (has_features if allows_gaps else is_whole)
     as_input = as_example = sound & complete & ~is_far
     if settings.horizon:
         as_input = sound & is_whole & ~is_far  # only the row that is forecast needs a target

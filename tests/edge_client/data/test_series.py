@@ -70,20 +70,19 @@ def test_uneven_steps_are_no_pauses(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("gaps", "expected"),
+    ("gaps", "first"),
     [
-        ("skip", None),
-        ("fill", [[0, 1, 1, 3], [1, 3, 3, 5]]),
-        ("keep", [[0, 1, -1, 3], [-1, 3, -1, 5]]),
+        ("skip", []),
+        ("fill", [[0, 1, 1, 3], [1, 3, 3, 5], [3, 3, 5, 6], [3, 5, 6, 7]]),
+        ("keep", [[0, 1, -1, 3], [-1, 3, -1, 5], [3, -1, 5, 6], [-1, 5, 6, 7]]),
     ],
 )
-def test_code_and_missing_row_are_gaps_in_a_window(tmp_path, gaps, expected):
-    rows = [(n, -200 if n == 2 else n) for n in range(12) if n != 4]
+def test_code_and_missing_row_are_gaps_in_a_window(tmp_path, gaps, first):
+    rows = [(n, -200 if n in (2, 9) else n) for n in range(10) if n != 4]
     path = write(tmp_path / "a.csv", ["at", "n"], rows)
     found = np.nan_to_num(windows(path, time="at", window=4, gaps=gaps, missing=[-200]), nan=-1)
-    assert found.tolist() == [*(expected or []), *found.tolist()[len(expected or []) :]]
-    assert found[-4:].tolist() == [list(range(n, n + 4)) for n in range(5, 9)]
-    assert expected or len(found) == 4
+    last = {"skip": [], "fill": [[6, 7, 8, 8]], "keep": [[6, 7, 8, -1]]}[gaps]
+    assert found.tolist() == [*first, [5, 6, 7, 8], *last]
 
 
 def test_few_empty_cells_cost_few_windows(tmp_path):
