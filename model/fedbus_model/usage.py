@@ -1,11 +1,11 @@
-"""Writes into a model how it is used, and checks a new job against what an earlier one wrote."""
+"""Writes into a model how it is used, and checks that a job's data suits the model."""
 
 import json
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.usage import USAGE, Meaning, Usage
 from fedbus_core.settings.job import Job
-from fedbus_model.graph import Network
+from fedbus_model.graph import Network, nodes_behind
 from fedbus_model.loss.logits import logits_of
 from fedbus_model.loss.objective import Objective
 from fedbus_model.scaling import ANOMALY_SCORE
@@ -23,6 +23,16 @@ def usage_entry(goal: Objective, job: Job) -> dict[str, str]:
     data = job.data.model_dump(mode="json", exclude_none=True)
     usage = Usage(data=data, example=goal.example, output=name, meaning=meaning)
     return {USAGE: usage.model_dump_json()}
+
+
+def check_gaps(network: Network, job: Job) -> None:
+    """NaN would spread through a model that does not look for it, and through a reconstruction."""
+    finds_gaps = any(node.op in ("IsNaN", "Imputer") for node in nodes_behind(network.outputs))
+    if job.data.gaps == "keep" and (job.model.autoencoder or not finds_gaps):
+        raise FedbusError(
+            f'gaps = "keep" gives the model NaN, which {job.model.file} cannot take. '
+            'Set gaps = "fill" under [data].'
+        )
 
 
 def check_categories(network: Network, job: Job) -> None:

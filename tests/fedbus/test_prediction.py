@@ -213,3 +213,8 @@ def test_trained_model_refuses_a_job_that_reorders_a_category(tmp_path):
     data = KEYS | {"categories": {"a": ["off", "on"]}}
     with pytest.raises(fedbus.FedbusError, match='"on", "off"'):
         prepare(job_from({"rounds": 1, "model": {"file": "out.onnx"}, "data": data}), tmp_path)
+
+
+def test_model_that_cannot_take_gaps_is_refused_before_any_device_sees_it(tmp_path):
+    with pytest.raises(fedbus.FedbusError, match='Set gaps = "fill"'):
+        exported(tmp_path, {}, KEYS | {"gaps": "keep"})
