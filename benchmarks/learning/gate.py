@@ -57,7 +57,7 @@ def spoil(weights, data: Path, seed: int):
         return (trainers.forward(noisy(size), x)[1].argmax(1) == y).sum()
 
     most, low, high = right(0) - WORSE * len(y), 0.0, 1.0
-    for _ in range(20):
+    for _ in range(12):  # and no finer, or an example would lie exactly between two classes
         middle = (low + high) / 2
         low, high = (low, middle) if right(middle) <= most else (middle, high)
     return noisy(high)

@@ -91,13 +91,16 @@ class Baseline(Value):
         scales = []
         for kind, norm in enumerate(update.norms):
             typical = self.norms[kind] * _growth(update, self.examples, kind)
-            if norm > SCALE_PAST * typical and (news := self._news(update)) > 1:
+            news = self._news(update) if norm > SCALE_PAST * typical else 1.0
+            if news > 1:
                 # Even with news, an update may not be larger than the model itself.
                 most = math.inf if kind else max(typical, model_norm() / SCALE_PAST)
                 typical = min(typical * min(news, MOST_NEWS[kind]), most)
             if norm > REFUSE_PAST * typical and (typical or not kind):
                 return "too_large"
-            scales.append(SCALE_PAST * typical / norm if norm > SCALE_PAST * typical else 1.0)
+            # Where nothing explains its size, it counts for no more than a typical update.
+            allowed = SCALE_PAST * typical if news > 1 else typical
+            scales.append(allowed / norm if norm > SCALE_PAST * typical else 1.0)
         return tuple(scales)
 
     def _news(self, update: UpdateStats) -> float:

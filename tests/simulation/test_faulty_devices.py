@@ -79,7 +79,7 @@ def test_an_update_a_little_past_the_limit_is_scaled_down():
     )
     [line] = fleet.run(1)
     assert (line["scaled"], line["faults"]) == (1, {"d0": "scaled"})
-    np.testing.assert_allclose(fleet.weights()["w"], (4 + 4 * 1) / 5, rtol=1e-6)
+    np.testing.assert_allclose(fleet.weights()["w"], 1, rtol=1e-6)
 
 
 def test_the_limits_move_when_most_updates_do():
