@@ -63,7 +63,7 @@ class Shares(Value):
         if heavy := self.dominant:
             yield (
                 f"Device {heavy.device} had {heavy.share:.0%} of a round's weight, with "
-                f"{heavy.examples:,} examples. If it has not that many, mend its trainer."
+                f"{heavy.examples:,} examples. Check that it really has so many."
             )
 
 

@@ -8,7 +8,8 @@ from fedbus_core import limits
 
 Id = Annotated[str, Field(pattern=f"^{limits.ID_PATTERN}$")]
 # It becomes the name of a file on devices, so it has no dot.
-ModelName = Annotated[str, Field(pattern="^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$")]
+MODEL_NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$"
+ModelName = Annotated[str, Field(pattern=MODEL_NAME_PATTERN)]
 DEFAULT_MODEL = "model"
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]

@@ -22,8 +22,8 @@ async def fetch_model(client: Client, job: JobState, round: int | None) -> tuple
     if weights is None:
         raise FedbusError(
             f"The model of round {choice.round} is no longer stored: servers keep only their "
-            "newest models, and each earlier job's last. Choose a later round, or start the "
-            "servers with a larger --keep."
+            "newest models (see their --keep), and each earlier job's last. Leave out --round "
+            "to get that one."
         )
     return choice, weights
 

@@ -8,6 +8,16 @@ from fedbus_core.protocol.reasons import AlertCode, WaitCode
 from fedbus_core.release import Release
 
 REFUSED_ROUNDS = 3  # in a row
+# Devices send only the kind of an error, since its text may quote their data.
+ADVICE = {
+    "no_plan": "This job has bare weights, so start the agents with --trainer.",
+    "no_data": "The agents find no examples: check their --data.",
+    "missing_column": "The devices' files lack a column that [data] names.",
+    "wrong_shape": "The data, or a trainer's weights, do not have the model's shape.",
+    "wrong_result": "The trainer returns something else than Fedbus expects.",
+    "diverged": "The loss is not finite: lower [train] learning_rate.",
+    "unreadable_job": "The agents cannot read this job: upgrade them.",
+}
 STILL_THERE = "The job stays in the fleet, and goes on if that is mended. `fedbus stop` ends it."
 
 
@@ -24,9 +34,10 @@ class Refusals:
             logs = (
                 f" The agent's log on {next(iter(line.faults))} says more." if line.faults else ""
             )
+            advice = "".join(f" {ADVICE[kind]}" for kind in line.refused if kind in ADVICE)
             raise FedbusError(
                 f"{self._skips} rounds in a row were skipped, with updates refused: {reasons}."
-                f"{logs}\n{STILL_THERE}"
+                f"{advice}{logs}\n{STILL_THERE}"
             )
 
     def on_state(self, state: State | None) -> None:

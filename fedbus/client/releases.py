@@ -31,9 +31,24 @@ async def release_model(
         )
     audience = {"share": share} | ({"tags": tuple(tags)} if tags else {})
     candidate = choice.model_copy(update=audience)
+    if tags or share < 1:
+        await _check_audience(client, candidate)
     blobs = {candidate.brief.digest: brief, candidate.weights.digest: weights}
     await client.command("release", candidate=candidate, blobs=blobs)
     return job, candidate
+
+
+async def _check_audience(client: Client, candidate: Candidate) -> None:
+    devices = await read_devices(client)
+    if any(candidate.meant_for(d["id"], d["tags"], candidate.requires) for d in devices):
+        return
+    tagged = sum(set(candidate.tags) <= set(device["tags"]) for device in devices)
+    if tagged:
+        raise FedbusError(
+            f"None of the {tagged:,} devices is in a share of {candidate.share:g}. Give more."
+        )
+    wanted = f" with the tags {' and '.join(candidate.tags)}" if candidate.tags else ""
+    raise FedbusError(f"The fleet knows no device{wanted}. See `fedbus devices`.")
 
 
 async def read_releases(client: Client) -> list[ReleaseRow]:

@@ -1,9 +1,11 @@
 """`agent --on-release`: the owner's shell command, run when a released model is in place."""
 
+import atexit
 import os
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -34,13 +36,21 @@ def run_on_release(command: str, folder: Path, release: Release, file: str) -> b
     except OSError as error:
         log.error("--on-release cannot be started", cause=str(error))
         return False
+    end = partial(_end, process)
+    atexit.register(end)  # or it would outlive an agent that is stopped
     try:
         if status := process.wait(SECONDS):
             log.error("--on-release failed", status=status)
         return not status
     except subprocess.TimeoutExpired:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        end()
         log.error("--on-release was ended", after_seconds=SECONDS)
         return False
+    finally:
+        atexit.unregister(end)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

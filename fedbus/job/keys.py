@@ -8,12 +8,19 @@ from typing import Any, get_args
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from fedbus_core.limits import ID_PATTERN
+from fedbus_core.values import MODEL_NAME_PATTERN
+
 KINDS = {
     "integer": ("a whole number", "whole numbers"),
     "number": ("a number", "numbers"),
     "string": ("text in quotes", "texts in quotes"),
     "boolean": ("true or false", "true or false"),
     "object": ("a table", "tables"),
+}
+PATTERNS = {
+    f"^{ID_PATTERN}$": "up to 64 of A-Z, a-z, 0-9, _, . and -, with a letter or digit first",
+    MODEL_NAME_PATTERN: "up to 32 of A-Z, a-z, 0-9, _ and -, with a letter or digit first",
 }
 BOUNDS = {
     "minimum": "at least",
@@ -75,6 +82,8 @@ def _words(schema: Mapping[str, Any], *, plural: bool = False) -> str:
         least = f"{schema['minItems']} or more " if schema.get("minItems", 0) > 1 else ""
         return f"a list of {least}{_words(schema.get('items', {}), plural=True)}"
     limits = [f"{words} {_bound(schema[name])}" for name, words in BOUNDS.items() if name in schema]
+    if pattern := PATTERNS.get(schema.get("pattern", "")):
+        limits.append(pattern)
     if "maxLength" in schema:
         limits.append(f"at most {schema['maxLength']} characters")
     kind = KINDS.get(schema.get("type", ""), ("any value", "values"))[plural]

@@ -68,6 +68,8 @@ def test_a_ruined_model_is_held_back_and_an_operator_can_try_it_and_go_back(pump
     assert re.search(r"held back: its accuracy is [0-7]?\d\.\d%, against (99|100)\.\d%", ruined)
     assert "accuracy" in pumps.status()["held_back"] and origins(pumps) == good
 
+    for mistake, cause in ("", "--tag is empty"), ("LAB", "no device with the tags LAB"):
+        assert cause in pumps.command("release", "--tag", mistake, status=2).stderr
     pumps.command("release", "--tag", "lab")
     wait_for(lambda: origins(pumps) == good | {"d0": "ruined"})
 

@@ -64,6 +64,19 @@ def test_a_device_that_was_away_keeps_the_model_of_its_other_tag():
     assert held(fleet) == {"d0": 95, "d1": 95, "d2": 60, "d3": 60}
 
 
+def test_a_model_is_held_back_while_the_devices_that_have_a_class_are_away():
+    def evaluate(weights, task):
+        truth = np.arange(100) % (3 if task.device == "d3" else 2)
+        return fedbus.score(truth, logits=np.eye(3)[truth % 2 if is_new(weights) else truth])
+
+    fleet = fleet_of(evaluate=evaluate)
+    offer(fleet, 0.5)
+    away(fleet, "d3")
+    assert "has the class '2'" in offer(fleet, 0.9).held_back
+    back(fleet, "d3")
+    assert held(fleet) == everywhere(fleet, 50)
+
+
 def test_a_device_that_missed_an_operators_change_of_classes_gets_the_later_models():
     two, three = ({"data": {"target": "y", "classes": list(labels)}} for labels in ("ab", "abc"))
     fleet = fleet_of()
@@ -115,7 +128,7 @@ def test_a_device_that_alone_holds_a_model_back_is_named():
 
     fleet = fleet_of(evaluate=evaluate)
     offer(fleet, 0.5)
-    assert offer(fleet, 0.9).held_back.endswith("Without device d0 it is no worse")
+    assert offer(fleet, 0.9).held_back.endswith("The loss is greatest on device d0")
 
 
 @pytest.mark.parametrize("name", ["r2", "val_accuracy", "mean_IoU", "acc"])

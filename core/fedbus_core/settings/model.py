@@ -19,7 +19,7 @@ class ModelSettings(Section):
     """An ONNX file, or initial weights (.npz, .safetensors) for your own trainer."""
     name: ModelName = DEFAULT_MODEL
     """A device keeps the released model as NAME.onnx or NAME.npz. A job replaces only the model of
-    its own name. Up to 32 letters, digits, `_` or `-`."""
+    its own name."""
     loss: Loss = "cross_entropy"
     """What the built-in trainer minimises. For an autoencoder the default is `"mse"`."""
     output: str | None = None

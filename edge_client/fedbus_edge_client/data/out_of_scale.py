@@ -15,7 +15,8 @@ from fedbus_edge_client.data.table import blocks
 
 OUT_OF_SCALE = "out_of_scale"
 FAR = 100  # deviations. A real fault lies tens of them out, and must be learnt
-SUSPECT = 20  # deviations, past which an error code or a stuck sensor's value is no reading
+SUSPECT = 20  # deviations, past which an error code is no reading
+STUCK_FAR = 5  # and a stuck sensor's value
 # What loggers write for "no reading": runs of nines, and the ends of 8, 16 and 32 bits.
 CODES = (
     *(sign * (10**digits - 1) for digits in range(2, 8) for sign in (1, -1)),
@@ -38,8 +39,11 @@ def far_readings(x: NDArray[Any], settings: DataSettings) -> NDArray[np.bool_] |
         scale[np.array([name in categories for name in settings.features or ()])[feature]] = np.inf
     low, high = ((mean + sign * SUSPECT * scale).astype(np.float32) for sign in (-1, 1))
     stuck, far = _stuck_values(x), None
+    is_flag = np.isin(stuck, (0, 1)) & (mean >= 0) & (mean <= 1)  # which may well never change
+    stuck[is_flag | ~(np.abs(stuck - mean) > STUCK_FAR * scale)] = np.nan
+    is_stuck = not np.isnan(stuck).all()
     for part, rows in blocks(x):
-        row, at = np.nonzero((rows < low) | (rows > high))
+        row, at = np.nonzero((rows < low) | (rows > high) | (is_stuck and rows == stuck))
         values = rows[row, at]
         absurd = np.abs(values - mean[at]) > FAR * scale[at]
         absurd |= np.isin(values, np.array(CODES, np.float32)) | (values == stuck[at])

@@ -61,10 +61,10 @@ def release(
     round: Round = None,
     tag: Annotated[
         list[str] | None,
-        option("--tag", "NAME", "Only to devices with the tag. By default, the job's tags."),
+        option("--tag", "NAME", "Only to devices with all such tags. By default the job's."),
     ] = None,
     share: Annotated[
-        float, option("--share", "0.05", "Only to this share of them, as a trial.", max=1)
+        float, option("--share", "0.05", "Only to this share of them, as a trial.")
     ] = 1,
     json: Json = False,
 ) -> None:
@@ -83,7 +83,9 @@ def release(
     from fedbus_core.protocol.topics import check_id
 
     output, tags = Output(json), [check_id(name, "a tag") for name in tag_names(tag)]
-    if not share > 0:
+    if tag and not all(name.strip(", ") for name in tag):  # as from a variable that is not set
+        raise FedbusError("--tag is empty. Name a tag, or leave it out to release to all.")
+    if not 0 < share <= 1:
         raise FedbusError(f"--share is {share:g}. Give more than 0 and at most 1, such as 0.05.")
     if len(tags) > limits.TAGS:
         raise FedbusError(f"A release can be for {limits.TAGS} tags, not {len(tags)}.")

@@ -125,7 +125,7 @@ def device_lines(
 
 def audience(tags: Sequence[str], share: float) -> str:
     """The devices that a release is for."""
-    tagged = f" with the tag{'s' * (len(tags) > 1)} {', '.join(tags)}" if tags else ""
+    tagged = f" with the tag{'s' * (len(tags) > 1)} {' and '.join(tags)}" if tags else ""
     return f"{'all' if share == 1 else f'{100 * share:g}% of the'} devices{tagged}"
 
 

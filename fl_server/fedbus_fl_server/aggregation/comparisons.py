@@ -14,6 +14,7 @@ from fedbus_core.settings.job import Job
 
 MOST_GROUPS = 256
 MOST_CLASSES = 2000
+FEWEST_CLUSTERS = 5  # devices, from which the spread between them can be estimated
 # What a part may lose while the whole is no worse: the devices but one, or one further output.
 PART_POINTS, PART_SHARE = 0.04, 0.25
 TRADED_POINTS = 0.1  # the most accuracy that class weights may give up for a rare class
@@ -81,9 +82,9 @@ class Group:
         ids = list(self.devices)
 
         def without(at: int, *, part: bool) -> Worse | None:
-            return _worse(metric, np.delete(parts, at, axis=0).sum(0), more_is_better, part=part)
+            return _worse(metric, np.delete(parts, at, axis=0), more_is_better, part=part)
 
-        if found := _worse(metric, parts.sum(0), more_is_better, part=further):
+        if found := _worse(metric, parts, more_is_better, part=further):
             loser = int(gains.argmin())
             alone = len(ids) > 1 and not without(loser, part=further)
             return found._replace(because_of=ids[loser] if alone else None)
@@ -135,10 +136,17 @@ class Comparisons:
             self._groups.setdefault(key, Group()).add(group)
 
 
-def _worse(metric: str, sums: Any, more_is_better: bool, *, part: bool) -> Worse | None:
-    examples = float(sums[0])
-    before, after, variance = (float(total) / examples for total in sums[1:])
+def _worse(metric: str, parts: Any, more_is_better: bool, *, part: bool) -> Worse | None:
+    """`parts` has each device's examples, and its before, after and variance times those."""
+    examples = float(parts[:, 0].sum())
+    before, after, variance = (float(total) / examples for total in parts[:, 1:].sum(0))
     rate = comparison.is_rate(round(before, 9), round(after, 9), more_is_better)
+    if rate and (devices := len(parts)) >= FEWEST_CLUSTERS:
+        # One device's examples are alike, as windows that overlap are, and so they say less than
+        # as many independent ones. The spread between devices shows it: a clustered variance.
+        residuals = parts[:, 2] - parts[:, 1] - (after - before) * parts[:, 0]
+        clustered = float(np.square(residuals).sum()) / examples * devices / (devices - 1)
+        variance = max(variance, clustered)
     allowed = comparison.tolerance(before, variance, examples, rate)
     if part:
         allowed = max(allowed, PART_POINTS if rate else PART_SHARE * abs(before))

@@ -164,7 +164,9 @@ class Roster:
 
     def note_counted(self, id: str, round: RoundOf) -> None:
         if device := self.devices.get(id):
-            device.counted, device.error, device.fault = round, None, None
+            device.counted, device.fault = round, None
+            if "release" not in (device.error or ""):  # training does not mend such an error
+                device.error = None
 
     def left_out(self) -> dict[str, str]:
         """Devices that the job is meant for and cannot invite, each with the cause."""

@@ -3,6 +3,7 @@
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.errors import FedbusError
+from fedbus_core.metrics.names import RECALL
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.release import Candidate
 from fedbus_core.settings.job import Job
@@ -76,7 +77,9 @@ class Evaluation:
             test_confusion=tested.tally.confusion(settings) if tested and tested.tally else None,
         )
         if settings.release.when != "never":
-            evidence = Evidence(total.comparisons, total.scorers, tested)
+            metrics = total.metrics() | (tested.metrics(settings) if tested else {})
+            classes = {n.removeprefix(RECALL) for n in metrics if n.startswith(RECALL)}
+            evidence = Evidence(total.comparisons, total.scorers, tested, classes)
             self._release(changes, result, evidence, total.examples)
         return changes
 

@@ -6,7 +6,7 @@ that it was released with. A model that has no release yet is compared with the 
 began with, and replaces nothing.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from fedbus_core.brief import Brief, UnreadableJob
@@ -19,6 +19,7 @@ from fedbus_core.settings.job import Job
 from fedbus_fl_server.aggregation.comparisons import Comparisons, Worse
 from fedbus_fl_server.kinds.kind import RoundInput, RoundResult
 
+KNOWN_RECALL = 0.5  # from which a release has learned a class
 THEIR_RELEASE = "the release that the devices hold"
 
 
@@ -34,6 +35,7 @@ class Evidence(NamedTuple):
     comparisons: Comparisons
     scorers: int  # devices that scored it
     tested: Scored | None  # on the server's test file
+    classes: Collection[str]  # of which either had examples
 
 
 class Finding(NamedTuple):
@@ -110,7 +112,21 @@ class Gate:
         if not (compared or findings):
             return HeldBack(self._no_evidence(release))
         worse = next((finding.worse for finding in findings if finding.worse), None)
-        return _held_back(worse, THEIR_RELEASE) if worse else None
+        return _held_back(worse, THEIR_RELEASE) if worse else self._unscored_class(release)
+
+    def _unscored_class(self, release: Release) -> HeldBack | None:
+        """The devices that have a class may be away, and the candidate may never have seen it."""
+        scored = self._evidence.classes
+        if not scored or release.tags != self._candidate.tags:
+            return None
+        for name, recall in release.scores.items():
+            label = name.removeprefix(names.RECALL)
+            if label != name and label not in scored and recall >= KNOWN_RECALL:
+                return HeldBack(
+                    f"no device that scored it has the class {label!r}, of which {THEIR_RELEASE} "
+                    f"finds {recall:.0%}. Those that have it may be offline"
+                )
+        return None
 
     def _no_evidence(self, release: Release) -> str:
         common = sorted(release.scores.keys() & self._candidate.scores.keys())
@@ -176,5 +192,5 @@ def _held_back(worse: Worse, other: str) -> HeldBack:
         for value in (worse.before, worse.after)
     )
     where = f"on the devices other than {worse.without}, " if worse.without else ""
-    cause = f". Without device {worse.because_of} it is no worse" if worse.because_of else ""
+    cause = f". The loss is greatest on device {worse.because_of}" if worse.because_of else ""
     return HeldBack(f"{where}its {worse.metric} is {after}, against {before} for {other}{cause}")

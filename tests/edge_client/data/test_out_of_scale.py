@@ -60,3 +60,14 @@ def test_windows_that_are_already_cut_are_checked_by_channel(tmp_path):
     with pytest.raises(DeviceError) as caught:
         load_data(tmp_path / "a.npz", SETTINGS.model_copy(update={"features": None}))
     assert caught.value.kind == "out_of_scale:x1"
+
+
+def test_a_sensor_stuck_near_its_range_is_named_and_a_flag_that_never_changes_is_not(tmp_path):
+    x = np.c_[np.random.default_rng(0).normal(4, 0.6, 200), np.ones(200)]
+    settings = {"mean": [4, 0.01], "scale": [0.6, 0.1], "holdout": 0}
+    np.savez(tmp_path / "flag.npz", x=x, y=np.zeros(200))
+    assert len(load_data(tmp_path / "flag.npz", settings)[0]) == 200
+    np.savez(tmp_path / "stuck.npz", x=x * [0, 1], y=np.zeros(200))
+    with pytest.raises(DeviceError) as caught:
+        load_data(tmp_path / "stuck.npz", settings)
+    assert caught.value.kind == "out_of_scale:x0"
