@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,12 @@ def predict(
     """A dict for each example, in order, as `fedbus predict --json` prints them.
 
     `stride` replaces the job's. With `held_out`, these are only the examples that a device with
-    this data holds out, each with its `target`.
+    this data holds out, each with its `target`. What was left out is told in a warning.
     """
-    return list(Predictions(Path(model).expanduser(), Path(data).expanduser(), stride, held_out))
+    predictions = Predictions(Path(model).expanduser(), Path(data).expanduser(), stride, held_out)
+    for note in predictions.notes:
+        warnings.warn(f"{data}: {note}", stacklevel=2)
+    return list(predictions)
 
 
 class Predictions:
@@ -46,13 +50,15 @@ class Predictions:
         self._usage = usage = _usage_of(self._session, self._metadata, model)
         changes: dict[str, Any] = {"stride": stride} if stride else {}
         if not held_out:
-            # An extreme reading is what an application most wants an answer for, so none is cut.
-            changes |= {"holdout": 0, "max_examples": None, "scale": None}
+            changes |= {"holdout": 0, "max_examples": None}
         self._settings = data_settings(usage.data | changes)
         spec = usage.example if held_out else usage.example.model_copy(update={"target": "input"})
         inputs = {own.name for own in self._session.get_inputs()}
         spec = spec.model_copy(update={"others": tuple(o for o in spec.others if o.name in inputs)})
-        dataset = DataSource(data, self._settings, spec, traced=True).load()
+        # An anomaly detector is there to judge the extreme readings that its training left out.
+        keep_outliers = usage.meaning == "anomaly_score" and not held_out
+        source = DataSource(data, self._settings, spec, traced=True, keep_outliers=keep_outliers)
+        dataset = source.load()
         examples = dataset.held_out if held_out else dataset.train
         assert isinstance(examples, JoinedExamples)
         self._examples, self.notes = examples, dataset.notes()

@@ -20,6 +20,8 @@ from fedbus_edge_client.training.onnx_steps import score_examples, train_example
 from fedbus_model.networks import mlp
 from tests.edge_client.data.logs import FORMATS, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Skipped .*gap")
+
 
 def trained(folder, data, epochs=3, **options):
     """The exported model, its weights, and its scores on the held-out examples."""
@@ -98,10 +100,26 @@ def test_forecast_of_two_columns_beats_the_last_value_and_repeats_the_score(tmp_
     rows = np.array([line["line"] for line in lines]) - 2
     predicted, target = (np.array([line[k] for line in lines]) for k in ("prediction", "target"))
     np.testing.assert_allclose(target, truth[rows + 3], atol=0.06)
-    assert np.mean((predicted - target) ** 2) == pytest.approx(scored.scores["loss"][0], rel=1e-3)
+    assert np.abs(predicted - target).mean() == pytest.approx(scored.scores["mae"][0], rel=1e-3)
     assert (np.abs(predicted - target).mean(0) < np.abs(truth[rows] - target).mean(0) / 3).all()
     last = fedbus.predict(model, path)[-1]
     assert (last["line"], last["time"]) == (1501, "2026-03-04T11:00:00")
+
+
+def test_error_code_gives_the_forecast_of_an_empty_cell_and_is_counted(tmp_path):
+    path, _ = seasons(tmp_path / "a.csv", 400)
+    model, _, _ = trained(tmp_path, path, 1, target="load", window=24, horizon=3)
+    header, *lines = (line.split(",") for line in path.read_text().splitlines()[:25])
+
+    def forecast(row, heat):
+        rows = [[*own[:2], heat] if at == row else own for at, own in enumerate(lines)]
+        return fedbus.predict(model, write(tmp_path / "b.csv", header, rows))
+
+    for row in 22, 23:
+        (expected,) = forecast(row, None)
+        for code in -999, 9999, 123456:
+            with pytest.warns(UserWarning, match="out_of_scale: 1"):
+                assert forecast(row, code) == [expected]
 
 
 def test_windows_of_two_machines_are_classified_in_the_files_order(tmp_path):
@@ -158,6 +176,14 @@ def test_prediction_follows_the_loss(tmp_path, model, data, outputs, expected):
         (2, expected[0]),
         (4, expected[1]),
     ]
+
+
+def test_anomaly_detector_sees_outliers_but_no_error_codes(tmp_path):
+    data = {"features": ["a", "b"], "mean": [0, 990], "scale": [1, 10]}
+    path = write(tmp_path / "a.csv", ["a", "b"], [(0, 999), (-999, 990), (5000, 990)])
+    with pytest.warns(UserWarning, match="out_of_scale: 1"):
+        lines = fedbus.predict(exported(tmp_path, {"autoencoder": True}, data)[0], path)
+    assert [(line["line"], line["prediction"]) for line in lines] == [(2, "normal"), (4, "anomaly")]
 
 
 def test_model_of_the_first_release_predicts_and_an_untrained_one_is_refused(tmp_path):

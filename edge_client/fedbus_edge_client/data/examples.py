@@ -56,6 +56,8 @@ def make_examples(
     spec: ExampleSpec | None,
     path: Path,
     earlier: EarlierSeries,
+    *,
+    keep_outliers: bool = False,
 ) -> FileExamples:
     """Cuts a table into examples, and splits them into training and held-out ones.
 
@@ -68,7 +70,7 @@ def make_examples(
         held = np.full(len(table.x), bool(settings.holdout and table.held_out))
     else:
         held = windows.held_rows(earlier) if windows else held_rows(table.x, settings.holdout)
-    usable = usable_rows(table, settings)
+    usable = usable_rows(table, settings, keep_outliers=keep_outliers)
     if settings.gaps == "fill":
         fill_gaps(table, settings)
 

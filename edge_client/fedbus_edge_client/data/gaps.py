@@ -27,7 +27,7 @@ class Usable:
     far_rows: NDArray[np.intp] | None  # for each feature, the rows in which it is out of scale
 
 
-def usable_rows(table: Table, settings: DataSettings) -> Usable:
+def usable_rows(table: Table, settings: DataSettings, *, keep_outliers: bool = False) -> Usable:
     """Makes NaN of every gap in `table.x`: codes, and readings out of scale."""
     x, states = table.x, table.states
     codes = np.array([code for code in settings.missing or () if not isinstance(code, str)], "f4")
@@ -40,7 +40,7 @@ def usable_rows(table: Table, settings: DataSettings) -> Usable:
         has_target &= _find_gaps(other, codes[:0], False)[0]
 
     sound = states == State.SOUND
-    far = far_readings(x, settings)
+    far = far_readings(x, settings, keep_outliers=keep_outliers)
     is_far = np.zeros(len(x), np.bool_) if far is None else far.any(axis=1)
     allows_gaps = settings.gaps != "skip" and x.dtype.kind == "f"
     if far is not None and allows_gaps and x.shape == far.shape:
@@ -54,6 +54,8 @@ def usable_rows(table: Table, settings: DataSettings) -> Usable:
     breaks = (states == State.RESTART) | (states == State.BAD_ROW)
     if allows_gaps:
         as_input = ~breaks
+        if settings.horizon and table.y is None:
+            as_example = sound  # with no row to forecast, the last is an input like the others
 
     skipped = table.dropped + damage(states)
     skipped["gap"] = int((sound & ~complete).sum())

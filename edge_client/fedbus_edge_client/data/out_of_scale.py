@@ -27,8 +27,13 @@ STUCK_ROWS = 20  # the fewest that show a sensor to be stuck
 STUCK_SHARE = 0.9  # of a file's rows, that hold the very same value
 
 
-def far_readings(x: NDArray[Any], settings: DataSettings) -> NDArray[np.bool_] | None:
-    """For each row and feature, whether it is out of scale. None if nothing is."""
+def far_readings(
+    x: NDArray[Any], settings: DataSettings, *, keep_outliers: bool = False
+) -> NDArray[np.bool_] | None:
+    """For each row and feature, whether it is out of scale. None if nothing is.
+
+    With `keep_outliers`, only error codes are.
+    """
     if not settings.mean or not settings.scale or not x.size:
         return None
     count = len(settings.mean)
@@ -45,8 +50,9 @@ def far_readings(x: NDArray[Any], settings: DataSettings) -> NDArray[np.bool_] |
     for part, rows in blocks(x):
         row, at = np.nonzero((rows < low) | (rows > high) | (is_stuck and rows == stuck))
         values = rows[row, at]
-        absurd = np.abs(values - mean[at]) > FAR * scale[at]
-        absurd |= np.isin(values, np.array(CODES, np.float32)) | (values == stuck[at])
+        absurd = np.isin(values, np.array(CODES, np.float32))
+        if not keep_outliers:
+            absurd |= (np.abs(values - mean[at]) > FAR * scale[at]) | (values == stuck[at])
         if (absurd := absurd & np.isfinite(values)).any():
             far = np.zeros((len(x), count), np.bool_) if far is None else far
             far[part][row[absurd], feature[at[absurd]]] = True

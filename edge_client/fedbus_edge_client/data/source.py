@@ -30,13 +30,21 @@ class DataSource:
     """Loads a device's data files as a `Dataset`, and reads only changed files again.
 
     Without a `spec`, examples keep the shape and the dtype that the files give them. With
-    `traced`, each can tell where it came from.
+    `traced`, each can tell where it came from. With `keep_outliers`, only error codes are out of
+    scale.
     """
 
     def __init__(
-        self, path: Path, settings: DataSettings, spec: ExampleSpec | None, *, traced: bool = False
+        self,
+        path: Path,
+        settings: DataSettings,
+        spec: ExampleSpec | None,
+        *,
+        traced: bool = False,
+        keep_outliers: bool = False,
     ) -> None:
         self._path, self._settings, self._spec, self._traced = path, settings, spec, traced
+        self._keep_outliers = keep_outliers
         self._reader = FileReader(settings, spec, spec.target != "input" if spec else None)
         self._outcomes: dict[FileVersion, Outcome] = {}  # by content, so a rotation reads nothing
         self._series: dict[FileVersion, list[Series]] = {}  # kept even if a read fails
@@ -87,7 +95,12 @@ class DataSource:
         path, is_live = Path(version.path), version.size != self._first_sizes[version.path]
         try:
             tables = self._reader.read(path, is_live=is_live, numbered=self._traced)
-            files = [make_examples(t, self._settings, self._spec, path, earlier) for t in tables]
+            files = [
+                make_examples(
+                    t, self._settings, self._spec, path, earlier, keep_outliers=self._keep_outliers
+                )
+                for t in tables
+            ]
             if self._traced:
                 return [replace(f, origin=(path, t)) for f, t in zip(files, tables, strict=True)]
             return files
