@@ -145,11 +145,7 @@ class TableReader:
         try:
             values, bad = column.read(cells)
         except MixedUnits as units:
-            raise DeviceError(
-                "mixed_units",
-                f"{self._file.path} gives {quoted(self._names[at])} in both {units}. "
-                "Export plain numbers, in one unit.",
-            ) from None
+            raise self._mixed_units(self._names[at], units) from None
         is_label = isinstance(column, Labels)
         # Where gaps are allowed, a category that the job does not list is one.
         if bad and not (is_label and at < self._features and self._settings.gaps != "skip"):
@@ -164,12 +160,22 @@ class TableReader:
         cells = parts[0]
         if len(parts) > 1:
             cells = [" ".join(map(as_text, row)) for row in zip(*parts, strict=True)]
-        self._clock.add(cells)
+        try:
+            self._clock.add(cells)
+        except MixedUnits as units:
+            raise self._mixed_units(self._settings.times[0], units) from None
         if State.BAD_TIME not in self._complaints:
             where = self._file.place(chunk.lines[0], self._times[0])
             self._complaints[State.BAD_TIME] = (
                 f"{where}: {quoted(as_text(cells[0]))}, or what follows, {times.COMPLAINT}"
             )
+
+    def _mixed_units(self, name: str, units: MixedUnits) -> DeviceError:
+        return DeviceError(
+            "mixed_units",
+            f"{self._file.path} gives {quoted(name)} with both {units}. "
+            "Export plain numbers, in one unit.",
+        )
 
     def _series_places(self, cells: Cells) -> NDArray[np.int32]:
         """-1 stands for an empty cell."""

@@ -296,3 +296,22 @@ def test_load_data_takes_the_table_as_a_dict(tmp_path):
     for keys, cause in ({"windw": 3}, "no key 'windw'"), ({"horizon": 3}, "needs a window"):
         with pytest.raises(FedbusError, match=cause):
             load_data(path, KEYS | keys)
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "db"])
+@pytest.mark.parametrize(
+    "cells", [["2.13 K", 950] * 9, ["2.13 K"] * 20 + [950] * 4, [950] * 20 + ["2.13 K"] * 4]
+)
+def test_column_with_and_without_a_unit_is_refused(tmp_path, ending, cells):
+    path = write(tmp_path / f"a.{ending}", ["rpm", "b"], [(cell, 1) for cell in cells])
+    with pytest.raises(DeviceError, match=r"'rpm' with both .*no unit") as caught:
+        load(path, features=["rpm", "b"])
+    assert caught.value.kind == "mixed_units"
+
+
+def test_stray_number_without_the_unit_is_skipped_but_zeros_and_codes_need_none(tmp_path):
+    cells = ["2.5 K"] * 9 + [950] + [0, -1] * 5
+    path = write(tmp_path / "a.csv", ["rpm", "b"], [(cell, 1) for cell in cells])
+    dataset = load(path, features=["rpm", "b"], missing=[-1])
+    assert arrays(dataset.train)[0][:, 0].tolist() == [2.5] * 9 + [0] * 5
+    assert dataset.skipped == {"bad_number": 1, "gap": 5}

@@ -4,7 +4,7 @@ import math
 import re
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,6 +33,7 @@ _NUMBER = {
 _PLAIN = {mark: str.maketrans(mark, ".", other + GROUPERS) for mark, other in (".,", ",.")}
 _WITH_UNIT = re.compile(r"(.{0,30}\d)\s?((?:[%‰°;\ufffd]|[^\W\d_])[^\s\d.,:]{0,7}(?:/\w{1,3})?)")
 _JOINER = "\x1f"
+FEW_UNITS = 3  # cells that differ from their column's unit. So many may be damage; more are not
 
 
 def _reader(*, strict: bool) -> Callable[[Sequence[Any]], list[float]]:
@@ -92,16 +93,18 @@ def is_number(cell: str) -> bool:
 
 
 class MixedUnits(Exception):
-    """A column changes its unit, as when an export writes 900 W and then 1.1 kW."""
+    """A column changes its unit, as from 900 W to 1.1 kW, or from 950 to 2.1 K."""
 
 
 class Numbers:
     """Reads one column's numbers. A unit may follow them, if it is the same all through."""
 
-    def __init__(self, find_mark: Callable[[], str], missing: Iterable[float | str] = ()) -> None:
+    def __init__(self, find_mark: Callable[[], str], missing: Sequence[float | str] = ()) -> None:
         """`find_mark` gives the file's decimal mark. It is asked only once a cell has one."""
         self._find_mark, self._mark = find_mark, ""
         self._empty = {"", *(folded(code) for code in missing if isinstance(code, str))}
+        # These numbers mean the same with any unit, or with none.
+        self._unitless = [0, *(code for code in missing if not isinstance(code, str))]
         self._unit: str | None = None  # None until the column has a value
         self._other_units = Counter[str]()
 
@@ -110,6 +113,8 @@ class Numbers:
         if isinstance(cells, np.ndarray):
             return cells.astype(np.float64), []
         values = np.frombuffer(bytearray(struct.pack(f"{len(cells)}d", *self._plain(cells))))
+        if self._unit is None and self._need_unit(values).any():
+            self._unit = ""  # a format with types gave them as numbers
         bad = []
         for at in np.flatnonzero(np.isnan(values)).tolist():
             if (cell := cells[at]) not in ("", None):
@@ -117,9 +122,16 @@ class Numbers:
                     values[at] = self._one(cell)
                 except ValueError:
                     bad.append(at)
+        if self._unit:
+            for at in self._without_unit(cells, values):
+                self._count_other_unit("")
+                values[at] = math.nan
+                bad.append(at)
         return values, bad
 
     def complaint(self, cell: str) -> str:
+        if self._unit and readings(cell):
+            return f"lacks the column's unit, {quoted(self._unit)}."
         if readings(cell):
             return f"does not go with the file's decimal mark, {self._mark!r}."
         return (
@@ -163,11 +175,30 @@ class Numbers:
         text, unit = split_unit(as_text(cell)) if self._unit else (as_text(cell), "")
         if folded(text) in self._empty:
             return math.nan
-        if self._unit and unit not in ("", self._unit):
-            self._other_units[unit] += 1
-            if self._other_units[unit] > 2 or (unit[1:] or unit) in (self._unit, self._unit[1:]):
-                raise MixedUnits(f"{quoted(self._unit)} and {quoted(unit)}")
+        if unit not in ("", self._unit):
+            self._count_other_unit(unit)
             raise ValueError(cell)
         if not self._mark and ("." in text or "," in text):
             self._mark = self._find_mark()
-        return number(text, self._mark or ".")
+        try:
+            return number(text, self._mark or ".")
+        except ValueError:
+            if not self._unit and (unit := split_unit(text)[1]):
+                self._count_other_unit(unit)
+            raise
+
+    def _need_unit(self, values: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return np.asarray(np.isfinite(values) & ~np.isin(values, self._unitless))
+
+    def _without_unit(self, cells: Sequence[Any], values: NDArray[np.float64]) -> list[int]:
+        """The cells that hold a bare number, in a column that has a unit."""
+        unit, numbers = self._unit or "", np.flatnonzero(self._need_unit(values)).tolist()
+        return [at for at in numbers if not str(cells[at]).rstrip().endswith(unit)]
+
+    def _count_other_unit(self, unit: str) -> None:
+        """Raises once it is clear that the cell is no damage. An empty `unit` stands for none."""
+        own = self._unit or ""
+        self._other_units[unit] += 1
+        differs_in_prefix = own and unit and (unit[1:] or unit) in (own, own[1:])
+        if differs_in_prefix or self._other_units[unit] > FEW_UNITS:
+            raise MixedUnits(" and ".join(quoted(u) if u else "no unit" for u in (own, unit)))
