@@ -76,6 +76,16 @@ def test_export_of_a_common_tool_is_read(tmp_path, name):
     assert not dataset.skipped
 
 
+@pytest.mark.parametrize("empty", range(3))
+def test_empty_cell_between_spaces_shifts_no_column(tmp_path, empty):
+    rows = [["a", "b", "c"], *([n, 100 + n, 200 + n] for n in range(20))]
+    rows[5][empty] = ""
+    (tmp_path / "a.txt").write_text("".join("{:<6}{:<6}{:<6}\n".format(*row) for row in rows))
+    dataset = load(tmp_path, features=["a", "b", "c"], gaps="keep")
+    assert arrays(dataset.train)[0].tolist() == rows[1:5] + rows[6:]
+    assert dataset.skipped == {"bad_row": 1}
+
+
 def test_file_without_a_header_takes_the_jobs_names_if_they_fit(tmp_path):
     (tmp_path / "a.csv").write_text("boot ok\n" + each("{},{},{}"))
     assert_rows(load(tmp_path, **KEYS, columns=NAMES))

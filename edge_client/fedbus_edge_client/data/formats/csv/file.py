@@ -107,7 +107,7 @@ class CsvFile(ColumnFile):
         for at in sorted(suspects):
             row = block.row(at)
             cells = stripped(row)
-            state = self._state(cells, is_full=len(row) == len(names), named=len(names))
+            state = self._state(cells, len(row), named=len(names))
             if state == State.SOUND:
                 block.put(at, row)
                 continue
@@ -117,15 +117,18 @@ class CsvFile(ColumnFile):
                 return verdicts, at + 1, cells
         return verdicts, len(firsts), None
 
-    def _state(self, cells: list[str], *, is_full: bool, named: int) -> State | None:
+    def _state(self, cells: list[str], width: int, *, named: int) -> State | None:
+        """`width` also counts the empty cells at the row's end, which `cells` lacks."""
         if not cells or cells[0] in self._summaries:
             return None
         if tuple(cells) in self._preamble:
             return State.RESTART
-        if cells[0].startswith("#") and not (is_full and cells[0][1:2].isalnum()):
+        if cells[0].startswith("#") and not (width == named and cells[0][1:2].isalnum()):
             return None
         if _has_most(cells, self._words):  # with figures, it follows a line that was cut
             return State.RESTART if all(map(is_word, filter(None, cells))) else State.BAD_ROW
+        if self.separator == " " and width < named:
+            return State.BAD_ROW  # spaces do not show which cell is the empty one
         return State.BAD_ROW if len(cells) > named or cells == [ERASED] else State.SOUND
 
 
