@@ -53,6 +53,11 @@ EXPORTS = {
     + each("{n},{0},{1},{2}"),
     "R write.csv": '"","temp","rh","state"\n' + each('"{n}",{0},{1},"{2}"'),
     "R write.table": '"temp" "rh" "state"\n' + each('"{n}" {0} {1} "{2}"'),
+    "R without quotes": "temp rh state\n" + each("{n} {0} {1} {2}"),
+    "R with tabs": "temp\trh\tstate\n" + each("1{n}\t{0}\t{1}\t{2}"),
+    "R with commas": "temp,rh,state\n" + each("{n},{0},{1},{2}"),
+    "R with named rows": "temp rh state\n" + each("pump{n} {0} {1} {2}"),
+    "title of one word fewer": "Pump log\ntemp rh state\n" + each("{} {} {}"),
     "InfluxDB": INFLUX + each(",,0,{},{},{}").replace(",,0,30.25", f"\n{INFLUX},,0,30.25"),
     "Grafana": 'sep=,\n"Time","temp","rh","state"\n'
     + each("2025-03-01 00:{n:02}:00,{0} °C,{1}%,{2}"),
@@ -84,6 +89,15 @@ def test_empty_cell_between_spaces_shifts_no_column(tmp_path, empty):
     dataset = load(tmp_path, features=["a", "b", "c"], gaps="keep")
     assert arrays(dataset.train)[0].tolist() == rows[1:5] + rows[6:]
     assert dataset.skipped == {"bad_row": 1}
+
+
+@pytest.mark.parametrize(
+    "text", ["a,b\n" + each("2{n},5,7"), "a b\n" + each("17000000{n:02} {0} {1}")]
+)
+def test_cell_too_many_is_not_always_a_row_name(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(DeviceError, match="too many cells"):
+        load(tmp_path, features=["a", "b"])
 
 
 def test_file_without_a_header_takes_the_jobs_names_if_they_fit(tmp_path):

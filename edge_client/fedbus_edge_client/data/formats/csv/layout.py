@@ -18,6 +18,7 @@ SEPARATORS = "\t;|,"  # where several fit as well, the first. Spaces are tried l
 HEADER_LINES = 100
 UNIT_LINES = 3  # below the header
 _FIGURE = re.compile(r"\s*[-+\N{MINUS SIGN}]?[.,]?\d")
+_ROW_NUMBER = re.compile(r"\d{1,7}")  # a longer one is a time
 _DATE_THEN_TIME = re.compile(r"(?:(?<=\d[-/.]\d\d)|(?<=[/.]\d{4})) (?=\d\d?:\d\d)")
 
 
@@ -125,9 +126,28 @@ class Layout:
 
     def _names(self, at: int) -> list[str]:
         names = stripped(self._rows[at])
-        are_quoted = self._head[at][0] == self._head[self._filled[-1]][0] == '"'
-        # R gives the rows' own names no heading.
-        return ["", *names] if are_quoted and len(names) == self._used - 1 else names
+        lacks_one = len(names) == self._used - 1
+        return ["", *names] if lacks_one and self._has_row_names(at) else names
+
+    def _has_row_names(self, header: int) -> bool:
+        """Whether each row below begins with its own name, to which R gives no heading.
+
+        A row has a cell too many also if a space divides its time, or a comma its first number.
+        """
+        if self._head[header][0] == self._head[self._filled[-1]][0] == '"':
+            return True
+        below = (self._rows[at] for at in self._filled if at > header)
+        rows = [row for row in below if len(row) == self.width]
+        if not rows or any(map(is_word, self._over_figures(rows[0]))):
+            return False  # the line is a title, and the header follows
+        firsts = [row[0].strip() for row in rows]
+        if len(set(firsts)) < len(firsts):
+            return False
+        if all(map(is_word, firsts)):
+            return True
+        if self.dialect.separator == ",":
+            return firsts[0] in ("0", "1") and all(map(_ROW_NUMBER.fullmatch, firsts))
+        return all(map(_ROW_NUMBER.fullmatch, firsts))
 
     def _find_data(self, header: int | None) -> int:
         """The first line that is no title, no header and no line of units."""
