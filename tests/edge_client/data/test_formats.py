@@ -251,7 +251,7 @@ def test_last_line_without_a_line_end_counts_if_its_time_is_whole(tmp_path, name
     ("header", "pattern", "cut"),
     [
         ("n,hpa", "{},{:.2f}", "50,10"),
-        ("n,hpa", "{},{:.0f}", "50,101"),
+        ("n,hpa,note", "{},{:.0f},x", "50,101"),
         ("n,hpa,note", "{},{},x", "50,1"),
     ],
 )
@@ -268,6 +268,12 @@ def test_numbers_that_are_merely_small_are_not_taken_for_cut_ones(tmp_path, patt
     values = np.random.default_rng(0).uniform(0, 2000, 3000).round(1)
     (tmp_path / "a.csv").write_text("n,v\n" + "".join(f"1,{pattern.format(v)}\n" for v in values))
     assert len(load(tmp_path, features=["v"]).train) == len(values)
+
+
+def test_small_count_that_begins_as_its_neighbours_do_is_kept(tmp_path):
+    counts = [*range(1100, 1150), 11, *range(1150, 1200)]
+    path = write(tmp_path / "a.csv", ["a", "count"], [(0.5, count) for count in counts])
+    assert arrays(load(path, features=["count"]).train)[0][:, 0].tolist() == counts
 
 
 def test_small_file_that_unpacks_past_the_limit_is_refused_unread(tmp_path, monkeypatch):

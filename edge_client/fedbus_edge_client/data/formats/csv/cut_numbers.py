@@ -8,29 +8,35 @@ import numpy as np
 
 FEWEST = 10  # cells that show how a column is written
 RARE = 0.02  # short numbers that are commoner than this are the column's own
+ALWAYS_RARE = 2  # short numbers, however few cells there are
+SHORTEST = 3  # characters in a column's usual cell, for a cut to show
+SAMPLE = 200  # cells that are looked at to see how a column is written
 
 
 def cut_numbers(cells: list[str], among: Sequence[int] | None) -> list[int]:
     """The cells that were cut before their decimal mark, `among` those or else among all.
 
     That shows if the column always has a mark, or if the cell begins as the far larger numbers
-    around it do. A cut after the mark costs only precision.
+    around it do. A cut after the mark costs only precision. In a column of whole numbers, a small
+    one is a reading like any other, unless its row is short too.
     """
     if len(cells) < FEWEST or among == []:
         return []
     lengths = np.fromiter(map(len, cells), np.intp, len(cells))
     usual = np.median(lengths[lengths > 0]) if lengths.any() else 0
     short = np.flatnonzero((lengths > 0) & (lengths < usual)).tolist()
-    if usual < 3 or not (bare := [at for at in short if cells[at].strip(" -").isdigit()]):
+    if usual < SHORTEST or not (bare := [at for at in short if cells[at].strip(" -").isdigit()]):
         return []
-    if len(bare) > max(2, RARE * len(cells)):
+    if len(bare) > max(ALWAYS_RARE, RARE * len(cells)):
         return []
-    sample = [digits for cell in cells[:200] if (digits := _digits(cell))[0]]
+    sample = [digits for cell in cells[:SAMPLE] if (digits := _digits(cell))[0]]
     if len(sample) < FEWEST - len(bare):
+        return []
+    if among is None and not any(behind for _, behind in sample):
         return []
     usual_before = statistics.median_low(before for before, _ in sample)
     # A writer that keeps the zero in 21.50 or 21.0 never writes a bare 21.
-    keeps_zeros = any(re.search(r"[.,]\d*0\s*$", cell) for cell in cells[:200])
+    keeps_zeros = any(re.search(r"[.,]\d*0\s*$", cell) for cell in cells[:SAMPLE])
     found = []
     for at in bare if among is None else set(bare).intersection(among):
         cell = cells[at].strip()
