@@ -125,6 +125,14 @@ def test_columns_that_pandas_numbered_keep_rows_of_the_same_digits(tmp_path):
     assert arrays(load(tmp_path, features=["0", "1"]).train)[0].tolist() == [[0, 1], [2, 0]]
 
 
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_places_in_a_list_are_columns(tmp_path, ending):
+    rows = [([1.5], {"v": [{"a": 7}]})] * 1100 + [(None, None), ([2.5, 3], {"v": []})]
+    path = write(tmp_path / f"a.{ending}", ["axes", "motor"], rows)
+    x, _ = arrays(load(path, features=["axes.0", "axes.1", "motor.v.0.a"], gaps="keep").train)
+    np.testing.assert_equal(x, [[1.5, np.nan, 7]] * 1100 + [[2.5, 3, np.nan]])
+
+
 def test_nested_json_is_named_by_its_path(tmp_path):
     (tmp_path / "a.jsonl").write_text(
         each('{{"air": {{"temp": {}}}, "v": [0, {}], "state": "{}"}}')

@@ -21,6 +21,7 @@ from fedbus_edge_client.data.cells.numbers import Cells
 from fedbus_edge_client.data.table import State
 
 CHUNK_CELLS = 32_768
+MOST_NAMES = 10_000  # of columns that nested values are spread over
 
 
 @dataclass(frozen=True)

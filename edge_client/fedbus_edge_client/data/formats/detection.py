@@ -46,7 +46,7 @@ def open_columns(path: Path, settings: DataSettings, *, is_live: bool = False) -
 
         return SqliteFile(path, settings)
     if start.startswith(b"PAR1\x15"):
-        return ParquetFile(path)
+        return ParquetFile(path, settings)
     for pattern, what in FOREIGN.items():
         if re.match(pattern, start, re.DOTALL):
             raise _foreign(path, what)

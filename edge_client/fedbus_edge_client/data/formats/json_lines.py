@@ -10,11 +10,10 @@ from pydantic_core import from_json
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import column_key
-from fedbus_edge_client.data.formats.columns import Chunk, ColumnFile
+from fedbus_edge_client.data.formats.columns import MOST_NAMES, Chunk, ColumnFile
 from fedbus_edge_client.data.formats.text import TextFile
 from fedbus_edge_client.data.table import State
 
-MOST_NAMES = 10_000
 _NESTED = {dict, list}
 
 

@@ -8,31 +8,49 @@ from typing import Any
 import numpy as np
 
 from fedbus_core.errors import DeviceError
+from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.cells.names import column_key
 from fedbus_edge_client.data.cells.numbers import Cells
-from fedbus_edge_client.data.formats.columns import CHUNK_CELLS, Chunk, ColumnFile
+from fedbus_edge_client.data.formats.columns import CHUNK_CELLS, MOST_NAMES, Chunk, ColumnFile
+
+FIRST_ROWS = 1024  # that show how long the lists in a column are
 
 
 class ParquetFile(ColumnFile):
-    """One Parquet file. The fields of a struct are columns, as `struct.field`."""
+    """One Parquet file. Fields and places in a list are columns: `motor.current`, `axes.0`."""
 
     row_word = "row"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, settings: DataSettings) -> None:
         self.path = path
         with self._opened() as file:
-            self.names = _flat(file.schema_arrow.empty_table()).column_names
+            from pyarrow import types
+
+            # For each of the file's own columns, the names of those that it holds.
+            inner = {field.name: {field.name: None} for field in file.schema_arrow}
+            nested = [field.name for field in file.schema_arrow if types.is_nested(field.type)]
+            inner |= {name: {} for name in nested}
+            wanted = set(map(column_key, settings.file_columns)) - set(map(column_key, inner))
+            for batch in _batches(file, nested, FIRST_ROWS) if nested else ():
+                for root in nested:
+                    inner[root] |= dict.fromkeys(name for name, _ in _flat(root, batch[root]))
+                    wanted -= set(map(column_key, inner[root]))
+                if not wanted:  # else a list may grow longer further down
+                    break
+            self._roots = {name: root for root, names in inner.items() for name in names}
+            self.names = [name for root in file.schema_arrow.names for name in inner[root]]
 
     def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
         names, first = [self.names[at] for at in columns], 1
+        roots = {self._roots[name] for name in names}
+        width = sum(root in roots for root in self._roots.values())
         with self._opened() as file:
-            import pyarrow
-
-            size = 4 * CHUNK_CELLS // len(names) + 1
-            for batch in file.iter_batches(size, columns=list(set(names)), use_threads=False):
-                table = _flat(pyarrow.Table.from_batches([batch]))
-                cells = [_cells(table.column(name).combine_chunks()) for name in names]
-                yield Chunk(cells, np.arange(first, first + len(table)))
-                first += len(table)
+            for batch in _batches(file, list(roots), 4 * CHUNK_CELLS // width + 1):
+                arrays = dict(pair for root in roots for pair in _flat(root, batch[root]))
+                gaps = [None] * len(batch)
+                cells = [_cells(arrays[name]) if name in arrays else gaps for name in names]
+                yield Chunk(cells, np.arange(first, first + len(batch)))
+                first += len(batch)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -50,10 +68,27 @@ class ParquetFile(ColumnFile):
             raise DeviceError("bad_file", f"{self.path} cannot be read: {error}") from None
 
 
-def _flat(table: Any) -> Any:
-    while (flatter := table.flatten()).column_names != table.column_names:
-        table = flatter
-    return table
+def _batches(file: Any, columns: list[str], rows: int) -> Any:
+    return file.iter_batches(rows, columns=columns, use_threads=False)
+
+
+def _flat(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    """The plain columns within this one, by name. A list that is too short gives a gap."""
+    import pyarrow
+    from pyarrow import types
+
+    kind = array.type
+    if types.is_struct(kind):
+        for field, inner in zip(kind, array.flatten(), strict=True):
+            yield from _flat(f"{name}.{field.name}", inner)
+    elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        lengths = array.value_lengths().fill_null(0).to_numpy()
+        values, starts = array.flatten(), np.cumsum(lengths) - lengths
+        for at in range(min(lengths.max(initial=0), MOST_NAMES)):
+            places = pyarrow.array(starts + at, mask=lengths <= at)
+            yield from _flat(f"{name}.{at}", values.take(places))
+    else:
+        yield name, array
 
 
 def _cells(array: Any) -> Cells:
