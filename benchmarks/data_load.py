@@ -36,7 +36,12 @@ STYLES = {
     "windows": WINDOWS,
     "windows, gaps filled": WINDOWS | {"gaps": "fill"},
     "windows by time": WINDOWS | {"time": "time"},
-    "a reading on each line": {"time": "time", "names_from": "name", "values_from": "value"},
+    "a reading on each line": {
+        "time": "time",
+        "names_from": "name",
+        "values_from": "value",
+        "interval": 1,
+    },
     "JSON Lines": {},
     "SQLite": {},
     "Parquet": {},

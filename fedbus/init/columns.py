@@ -5,65 +5,81 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedbus.init.long_form import find_long_form, readings_by_name, usual_interval
 from fedbus.init.options import InitOptions, split_names
-from fedbus.init.sample import Columns, Sample, named_columns, repeats
-from fedbus.init.series import find_long_form, find_series, readings_by_name
+from fedbus.init.sample import Columns, Sample, lacking, merged, named_columns, repeats
+from fedbus.init.series import find_series
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.names import (
     UNREADABLE,
+    column_key,
     is_integer,
     listed,
     quoted,
     shared_name,
 )
 from fedbus_edge_client.data.cells.numbers import as_list, as_text, is_number, readings
-from fedbus_edge_client.data.file_reader import column_files
-from fedbus_edge_client.data.formats.columns import ColumnFile
-from fedbus_edge_client.data.schema import (
+from fedbus_edge_client.data.column_kinds import (
+    MOST_CATEGORIES,
+    STRAY,
     Holds,
-    count_labels,
     filled,
-    holds,
+    have_suffixes,
+    is_text,
     sample_columns,
 )
+from fedbus_edge_client.data.file_reader import column_files
+from fedbus_edge_client.data.formats.columns import ColumnFile
+from fedbus_edge_client.data.schema import count_labels
 from fedbus_edge_client.data.table_reader import decimal_mark
 
 MOST_CODES = 20  # a target of more whole numbers than this is a quantity
-MOST_CATEGORIES = 50  # a column of more texts than this is no feature, unless the user says so
 COMPARED_FILES = 20
 
 
 def choose_columns(data: Path, options: InitOptions) -> Columns:
     chosen = _open(data, options)
     file, keys = chosen.files[0], chosen.keys
-    cells = sample_columns(file)
-    sample = dict(zip(file.names, cells, strict=True))
-    kinds = {name: holds(name, own) for name, own in sample.items()}
     if not options.target:
         raise FedbusError(f"Name the column to predict with --target: {listed(file.names)}.")
-    has_readings = find_long_form(chosen, options.target, sample, kinds)
-    find_series(chosen, options, sample, kinds)
+    samples = [dict(zip(f.names, sample_columns(f), strict=True)) for f in chosen.sampled_files]
+    sample, kinds = merged(samples)
+    headers = {own.path: own.names for own in chosen.files}
+    absent = lacking(sample, headers)
+    shared = {name: cells for name, cells in sample.items() if name not in absent}
+    has_readings = find_long_form(chosen, options.target, shared, kinds)
+    find_series(chosen, options, sample, {name: kinds[name] for name in shared})
     if has_readings:
-        sample = readings_by_name(file, keys["names_from"], keys["values_from"])
-        kinds = {name: holds(name, own) for name, own in sample.items()}
+        long_form = keys["names_from"], keys["values_from"]
+        by_file = {own.path: readings_by_name(own, *long_form) for own in chosen.sampled_files}
+        sample, kinds = merged(list(by_file.values()))
+        absent = lacking(sample, {path: list(own) for path, own in by_file.items()})
     else:
-        kinds |= dict.fromkeys(_device_numbers(chosen.files, sample, kinds), Holds.IDS)
+        first = {name: cells for name, cells in samples[0].items() if name in shared}
+        kinds |= dict.fromkeys(_device_numbers(chosen.files, first, kinds), Holds.IDS)
 
     targets = named_columns(options.target, sample, file)
     used = {*(() if options.horizon else targets), *chosen.keys.get("time", ()), keys.get("series")}
     excluded = named_columns(options.exclude, sample, file)
     asked = named_columns(options.features, sample, file)
     features, categories = [], {}
-    reading = data_settings(keys | {"features": ["?"]})
+    # Counting labels needs neither the features nor the interval, which are not known yet.
+    reading = data_settings(keys | {"features": ["?"]} | ({"interval": 1} if has_readings else {}))
     for name in asked or [name for name in sample if name not in used]:
         kind = kinds[name]
-        is_text = 2 * sum(map(is_number, sample[name][:100])) < len(sample[name][:100])
         if name in excluded:
             continue
-        if is_text and (asked or (kind == Holds.TEXT and repeats(sample[name]))):
-            values = list(count_labels(chosen.files, name, reading) or ())
+        if name in absent and not asked and name not in targets:
+            others = listed([path.name for path in absent[name]])
+            chosen.left_out[name] = f"nothing in {others}, where it is absent"
+            continue
+        if is_text(sample[name]) and (asked or (kind == Holds.TEXT and repeats(sample[name]))):
+            files = [own for own in chosen.files if own.path not in absent.get(name, ())]
+            values = list(count_labels(files, name, reading) or ())
+            if len(values) == 1 and not has_readings and _is_often_blank(files, name):
+                values.insert(0, "")  # such as an alarm, which is written only when it is on
             if asked or 1 < len(values) <= MOST_CATEGORIES:
                 categories[name] = values
         if asked or name in categories or name in targets or kind == Holds.NUMBERS:
@@ -77,7 +93,12 @@ def choose_columns(data: Path, options: InitOptions) -> Columns:
             + (f": {left_out}. Name any that is one with --features." if left_out else ".")
         )
     if not has_readings:
+        unfit = {path for name in [*features, *targets] for path in absent.get(name, ())}
+        chosen.files = [own for own in chosen.files if own.path not in unfit] or chosen.files
         _check_numbers(chosen, [n for n in [*features, *targets] if n not in categories], sample)
+
+    elif "interval" not in keys:
+        keys["interval"] = usual_interval(chosen, [*features, *targets])
 
     chosen.labels = _labels(chosen, targets, reading, data)
     keys["target"] = targets if len(targets) > 1 else targets[0]
@@ -109,7 +130,26 @@ def _open(data: Path, options: InitOptions) -> Columns:
                 raise
     if not files:
         raise FedbusError(f"{data} holds no rows. Give --data a table, such as a CSV file.")
-    return Columns(keys, files)
+    return Columns(keys, _of_one_kind(files))
+
+
+def _of_one_kind(files: list[ColumnFile]) -> list[ColumnFile]:
+    """Without a file, such as a summary, that lacks most of the columns that most files have."""
+    headers = [set(map(column_key, file.names)) for file in files]
+    count = Counter(key for header in headers for key in header)
+    usual = {key for key in count if 2 * count[key] > len(files)}
+    pairs = zip(files, headers, strict=True)
+    return [file for file, header in pairs if 2 * len(header & usual) > len(usual)] or files
+
+
+def _is_often_blank(files: list[ColumnFile], name: str) -> bool:
+    blank = rows = 0
+    for file in files[:COMPARED_FILES]:
+        for chunk in file.chunks(file.columns([name])):
+            cells = as_list(chunk.columns[0])
+            blank += sum(not as_text(cell).strip() for cell in cells) - len(chunk.states)
+            rows += len(cells)
+    return blank > STRAY * rows
 
 
 def _device_numbers(files: list[ColumnFile], sample: Sample, kinds: dict[str, Holds]) -> list[str]:
@@ -153,7 +193,7 @@ def _labels(
     counted = [count_labels(chosen.files, target, settings) for target in targets]
     if len(targets) > 1:
         for target, labels in zip(targets, counted, strict=True):
-            if labels and not any(map(is_number, labels)):
+            if labels and (not any(map(is_number, labels)) or have_suffixes(labels)):
                 raise FedbusError(f"Several targets must be numbers, and {quoted(target)} is text.")
         return None
     (labels,) = counted

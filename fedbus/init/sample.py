@@ -1,8 +1,13 @@
 """Some cells of each column of the user's data, and what `fedbus init` has made of them so far."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fedbus.init.options import split_names
 from fedbus_core.errors import FedbusError
@@ -14,9 +19,12 @@ from fedbus_edge_client.data.cells.names import (
     listed,
     quoted,
 )
+from fedbus_edge_client.data.cells.numbers import as_list, as_text
+from fedbus_edge_client.data.column_kinds import Holds, holds
 from fedbus_edge_client.data.formats.columns import ColumnFile
 
 Sample = dict[str, list[str]]
+SAMPLED_FILES = 8
 
 
 @dataclass
@@ -32,6 +40,40 @@ class Columns:
     @property
     def settings(self) -> DataSettings:
         return data_settings(self.keys)
+
+    @property
+    def sampled_files(self) -> list[ColumnFile]:
+        """A few files, from the first to the last."""
+        last = len(self.files) - 1
+        places = {last * n // (SAMPLED_FILES - 1) for n in range(SAMPLED_FILES)}
+        return [self.files[at] for at in sorted(places)]
+
+
+def merged(samples: list[Sample]) -> tuple[Sample, dict[str, Holds]]:
+    """The samples of several files as one, and what each column holds in most of their rows."""
+    sample: Sample = {}
+    votes: dict[str, Counter[Holds]] = {}
+    spellings: dict[str, str] = {}
+    for own in samples:
+        earlier = dict(spellings)
+        for name, cells in own.items():
+            spellings.setdefault(column_key(name), name)
+            first = name if name in sample else earlier.get(column_key(name), name)
+            sample.setdefault(first, []).extend(cells)
+            votes.setdefault(first, Counter())[holds(name, cells)] += len(cells)
+    return sample, {name: own.most_common(1)[0][0] for name, own in votes.items()}
+
+
+def lacking(names: Iterable[str], headers: dict[Path, list[str]]) -> dict[str, list[Path]]:
+    """For each column that only some files have, the others."""
+    keys = {path: set(map(column_key, header)) for path, header in headers.items()}
+    found = {}
+    for name in names:
+        key = column_key(name)
+        others = [path for path in headers if key not in keys[path]]
+        if others := [p for p in others if not any(could_be(own, name) for own in headers[p])]:
+            found[name] = others
+    return found
 
 
 def named_columns(text: str | None, sample: Sample, file: ColumnFile) -> list[str]:
@@ -52,3 +94,14 @@ def named_columns(text: str | None, sample: Sample, file: ColumnFile) -> list[st
 def repeats(cells: list[str]) -> bool:
     """Whether a column of text has a few values, and is no free text."""
     return 2 * sum(count for count in Counter(cells).values() if count > 2) > len(cells)
+
+
+def hashed_cells(
+    file: ColumnFile, names: list[str], spelling: Callable[[str], str] = str.strip
+) -> NDArray[np.int64]:
+    """For each named column, a number for every row: the same for the same text, 0 for none."""
+    parts = [
+        np.array([[hash(spelling(as_text(c))) for c in as_list(own)] for own in chunk.columns])
+        for chunk in file.chunks(file.columns(names))
+    ]
+    return np.concatenate(parts, axis=1)

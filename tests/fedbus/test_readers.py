@@ -126,7 +126,7 @@ def test_sample_with_a_repeated_column_is_refused(tmp_path_factory):
 
 @pytest.mark.parametrize("separator", " ',")
 def test_target_with_thousands_separators_is_a_quantity(tmp_path_factory, separator):
-    rows = "".join(f'{n}.5,"12{separator}{n:03}"\n' for n in range(31))
+    rows = "".join(f'{n % 7}.5,"12{separator}{n:03}"\n' for n in range(31))
     profile = profile_data(
         written(tmp_path_factory, "d.csv", f"a,watts\n{rows}".encode()), InitOptions(target="watts")
     )

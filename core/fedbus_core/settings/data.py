@@ -12,7 +12,9 @@ from fedbus_core.values import Section
 
 Name = Annotated[str, Field(min_length=1)]
 # Labels are often numbers, and `classes = [1, 2, 3]` can mean only one thing.
-Label = Annotated[Name, BeforeValidator(lambda label: str(label) if type(label) is int else label)]
+_AS_TEXT = BeforeValidator(lambda label: str(label) if type(label) is int else label)
+Label = Annotated[Name, _AS_TEXT]
+Category = Annotated[str, _AS_TEXT]
 Names = Annotated[tuple[Name, ...], Field(min_length=1)]
 # The keys that release 0.1.0 knows. Its agents pass over any other.
 FIRST_KEYS = {"target", "features", "classes", "mean", "scale", "holdout", "window", "stride"}
@@ -25,6 +27,7 @@ NEEDS = (
     ("values_from", "names_from"),
     ("names_from", "time"),
     ("names_from", "features"),
+    ("names_from", "interval"),
 )
 
 
@@ -38,9 +41,9 @@ class DataSettings(Section):
     classes: Annotated[tuple[Label, ...], Field(min_length=2)] | None = None
     """The labels, in the order of the model's outputs. Labels that count from 0 need no list.
     `fedbus run` fills it in from the data."""
-    categories: dict[Name, Annotated[tuple[Label, ...], Field(min_length=1)]] | None = None
+    categories: dict[Name, Annotated[tuple[Category, ...], Field(min_length=1)]] | None = None
     """The values of each feature that holds text, as in `{ mode = ["idle", "run"] }`. The model
-    gets a value's place in its list."""
+    gets a value's place in its list. `""` makes a value of the empty cell."""
     missing: tuple[float | Name, ...] | None = None
     """Codes that stand for no reading, such as `[-999, "ERR"]`."""
     gaps: Literal["skip", "fill", "keep"] = "skip"
@@ -66,7 +69,8 @@ class DataSettings(Section):
     interval: float | None = Field(default=None, gt=0)
     """Seconds from one row to the next. Each row gets the last readings of its interval."""
     names_from: Name | None = None
-    """For a log with one reading on each line: the column that names the reading."""
+    """For a log with one reading on each line: the column that names the reading. It needs
+    `time` and `interval`."""
     values_from: Name | None = None
     """For such a log: the column that holds the reading."""
     max_examples: int | None = Field(default=None, ge=1)

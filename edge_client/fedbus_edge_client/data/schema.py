@@ -1,12 +1,9 @@
-"""What a file's columns and labels are, for a job that does not say."""
+"""The features and the classes of a job that does not list them."""
 
 import re
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from enum import StrEnum
-
-import numpy as np
 
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
@@ -27,97 +24,11 @@ from fedbus_edge_client.data.cells.numbers import (
     as_list,
     as_text,
     is_number,
-    readings,
 )
-from fedbus_edge_client.data.cells.times import is_time
+from fedbus_edge_client.data.column_kinds import STRAY, Holds, have_suffixes, holds, sample_columns
 from fedbus_edge_client.data.formats.columns import ColumnFile
 
-SAMPLE_CELLS = 200_000
 MAX_CLASSES = 1000
-STRAY = 0.01  # among whole numbers, a word or a fraction that is rarer than this is no label
-FEWEST_COUNTED = 10  # rows that show a column to be a counter
-TIME_NAME = re.compile(
-    r"_?(time|date|date ?time|ts|millis|epoch|(.* )?time ?stamp)( ?\(.*\)| [mun]?s| utc)?"
-)
-_MACHINE = "device|subject|user|serial|unit|machine|engine|node|station|site|host|asset|sensor"
-ID_NAME = re.compile(
-    rf"|(.* )?(id|uuid)|index|table|row(id)?|unnamed: \d+|({_MACHINE})(id)?|\w+ (no|nr|number)\.?"
-)
-TOTAL_NAME = re.compile(r"(.* )?(t|record|seq\w*|count(er)?|total|uptime|elapsed|sec\w*|ms)\b.*")
-UNIX_TIME = re.compile(r"\s*[12]\d{9}(\d{3})*([.,]\d*)?\s*")
-
-
-class Holds(StrEnum):
-    """What a column holds. The values complete "it holds"."""
-
-    NUMBERS = "numbers"
-    TEXT = "text"
-    TIMES = "times"
-    IDS = "ids"
-    COUNTER = "a counter"
-    NOTHING = "nothing"
-
-
-def sample_columns(file: ColumnFile) -> list[list[str]]:
-    """The first cells of each column that are not empty, as text."""
-    width = len(file.names)
-    sample, room = [list[str]() for _ in file.names], max(SAMPLE_CELLS // width, 20)
-    for chunk in file.chunks(range(width)):
-        for own, cells in zip(sample, chunk.columns, strict=True):
-            if len(own) < 100 or room > 0:
-                own += filled(map(as_text, as_list(cells)))
-        room -= len(chunk.lines)
-        # A sensor may start late, so a named column that is still empty is read on.
-        if room <= 0 and all(own or not name for own, name in zip(sample, file.names, strict=True)):
-            break
-    return sample
-
-
-def filled(cells: Iterable[str]) -> list[str]:
-    return [cell for cell in cells if cell.strip().lower() not in NO_NUMBER]
-
-
-def holds(name: str, cells: list[str]) -> Holds:
-    key, some = column_key(name), cells[:: len(cells) // 50 + 1]
-    if not cells:
-        return Holds.NOTHING
-    timed = sum(UNIX_TIME.fullmatch(cell) is not None or is_time(cell) for cell in some)
-    if TIME_NAME.fullmatch(key) or timed > 0.8 * len(some):
-        return Holds.TIMES
-    # A column with a few stray words still holds numbers, and the reader skips those rows.
-    is_text = 2 * sum(map(is_number, some)) < len(some)
-    is_whole = 2 * sum(is_integer(label_key(cell)) for cell in some) > len(some)
-    if ID_NAME.fullmatch(key) and (is_text or is_whole or not key):
-        return Holds.IDS
-    return Holds.TEXT if is_text else _counts(key, cells[:20_000], is_whole) or Holds.NUMBERS
-
-
-def _counts(key: str, cells: list[str], is_whole: bool) -> Holds | None:
-    """Tells a row counter, a running total or the numbers of machines from a measurement."""
-    if not is_whole and not TOTAL_NAME.fullmatch(key):
-        return None
-    known = {cell: next(iter(readings(cell).values()), np.nan) for cell in set(cells)}
-    values = np.array([known[cell] for cell in cells])
-    values = values[np.isfinite(values)]
-    if len(values) < FEWEST_COUNTED or len(distinct := np.unique(values)) < 3:
-        return None
-    steps = np.diff(values)
-    moves = steps[steps != 0]
-    if np.mean(steps == np.median(moves)) >= 0.8 or (
-        np.mean(steps > 0) >= 0.98 and len(steps) > 50
-    ):
-        return Holds.COUNTER
-    if np.mean(steps > 0) >= 0.8 and TOTAL_NAME.fullmatch(key):
-        return Holds.COUNTER
-    if len(distinct) == len(values) == distinct[-1] - distinct[0] + 1:
-        return Holds.IDS  # a counter whose rows were shuffled
-    # Machines come one after another or in turns, and are numbered from 1, or from 101 or so.
-    is_numbered = distinct[0] % 100 in (0, 1) and (np.diff(distinct) == 1).all()
-    in_turns = (
-        len(values) > 3 * len(distinct)
-        and (values[len(distinct) :] == values[: -len(distinct)]).all()
-    )
-    return Holds.IDS if is_numbered and (in_turns or (moves == 1).all()) else None
 
 
 def find_features(
@@ -183,7 +94,7 @@ def count_labels(
     empty = NO_LABEL | {label_key(str(code)) for code in settings.missing or ()}
     rows = {key: sum(counts[label] for label in spellings[key]) for key in spellings.keys() - empty}
     numbers = [key for key in rows if is_number(key) and folded(key) not in NO_NUMBER]
-    if 2 * sum(rows[key] for key in numbers) > sum(rows.values()):
+    if 2 * sum(rows[key] for key in numbers) > sum(rows.values()) and not have_suffixes(rows):
         whole = {key for key in numbers if is_integer(key) or key in TRUTH}
         stray = STRAY * sum(rows.values())
         if sum(rows[key] for key in numbers if key not in whole) > stray:

@@ -163,8 +163,14 @@ def test_single_readings_of_two_machines_are_not_mixed(tmp_path):
         (n, host, k, v + n + host) for n in range(9) for host in (0, 20) for k, v in names.items()
     ]
     path = write(tmp_path / "a.csv", ["at", "host", "name", "value"], rows)
-    keys = LONG | {"features": ["temp"], "categories": None}
+    keys = LONG | {"features": ["temp"], "categories": None, "interval": 1}
     with pytest.raises(DeviceError, match="series"):
         load(path, **keys)
     x, y = arrays(load(path, **keys, series="host").train)
     assert x[:, 0].tolist() == (y - 100).tolist() == [*range(9), *range(20, 29)]
+    assert arrays(load(path, **keys | {"interval": 3}).train)[1].tolist() == [121, 124, 127, 128]
+
+
+def test_single_readings_need_an_interval(tmp_path):
+    with pytest.raises(ValueError, match="names_from needs interval"):
+        load(tmp_path, **LONG)

@@ -4,6 +4,7 @@ import pytest
 from fedbus import FedbusError
 from fedbus.init.data_profile import profile_data
 from fedbus.init.options import InitOptions
+from fedbus_core.onnx.plan import X
 from tests.edge_client.data.logs import write
 
 ROWS = 300
@@ -144,3 +145,29 @@ def test_export_of_influxdb_is_laid_side_by_side(tmp_path):
     assert (found.keys["features"], found.keys["series"], found.examples) == (["temp"], "host", 60)
     with pytest.raises(FedbusError, match="name of one: 'rh', 'temp'"):
         profile(path, "_value")
+
+
+def test_columns_come_from_all_files_and_one_that_some_lack_is_named(tmp_path):
+    vib, rh = RANDOM.normal(size=(2, ROWS)).round(2)
+    log(tmp_path / "0.csv", vib=[None] * ROWS, old=rh)
+    for n in 1, 2:
+        log(tmp_path / f"{n}.csv", n, vib=vib, rh=rh)
+    write(tmp_path / "summary.csv", ["state", "rows"], [("ok", 450), ("fault", 450)])
+    found = profile(tmp_path)
+    assert (found.keys["features"], found.examples) == (["temp", "vib"], 3 * ROWS)
+    assert "'0.csv'" in found.left_out["rh"] and "'1.csv', '2.csv'" in found.left_out["old"]
+    assert profile(tmp_path, features="temp,rh").examples == 2 * ROWS
+
+
+def test_labels_with_suffixes_are_text(tmp_path):
+    line, state = RANDOM.choice(["1st", "2nd"], ROWS), RANDOM.choice(["1A", "1B", "2A"], ROWS)
+    found = profile(log(tmp_path / "a.csv", line=line, state=state))
+    assert found.keys["categories"] == {"line": ["1st", "2nd"]}
+    assert (found.keys["classes"], found.examples) == (["1A", "1B", "2A"], ROWS)
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_word_that_is_written_only_when_it_applies_is_a_category(tmp_path, ending):
+    found = profile(log(tmp_path / f"a.{ending}", alarm=np.where(N % 10, None, "HIGH")))
+    assert found.keys["categories"] == {"alarm": ["", "HIGH"]}
+    assert found.dataset.train.take(N)[X][:, 1].tolist() == (N % 10 == 0).tolist()

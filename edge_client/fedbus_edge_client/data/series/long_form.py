@@ -14,6 +14,7 @@ from fedbus_edge_client.data.series.order import timed_rows
 from fedbus_edge_client.data.table import Indices, State, Table, check_unpacked, damage
 
 HOLD = 5  # a number stands until the next, but for no more than this many of its sensor's steps
+THINNED = 1.5  # an interval of this many steps asks for only the last of several readings
 
 
 def side_by_side(
@@ -39,9 +40,12 @@ def side_by_side(
         if len(absent) == len(names) or len(times) > 100 * len(names):  # else it may yet come
             text = f"{path} has no reading of {quoted(names[absent[0]])}. Check the job's names."
             raise DeviceError("missing_column", text)
-    steps = [_usual_step(times[own], series[own], path, settings) for own, _ in columns]
-    known = sorted(step for step in steps if step)
-    interval = settings.interval or (known[len(known) // 2] if known else 1)
+    interval = settings.interval
+    assert interval
+    steps = [usual_step(times[own], series[own]) for own, _ in columns]
+    for (own, _), step in zip(columns, steps, strict=True):
+        if settings.names_from and interval < THINNED * (step or interval):
+            _check_one_machine(times[own], series[own], path)
 
     # The slots begin half an interval early, since readings scatter around the full second.
     slots = np.floor(times / interval + 0.5)
@@ -90,14 +94,17 @@ def _readings(
     return own, column[own]
 
 
-def _usual_step(
-    times: NDArray[np.float64], series: NDArray[np.int32], path: Path, settings: DataSettings
-) -> float:
+def usual_step(times: NDArray[np.float64], series: NDArray[np.integer]) -> float:
+    """The seconds between a sensor's readings, which are in order. 0 if it has only one."""
     steps = np.diff(times)[np.diff(series) == 0]
-    if settings.names_from and not settings.interval and 3 * (steps == 0).sum() > len(steps) > 5:
+    return float(np.median(steps[steps > 0]).round(6)) if (steps > 0).any() else 0.0
+
+
+def _check_one_machine(times: NDArray[np.float64], series: NDArray[np.int32], path: Path) -> None:
+    steps = np.diff(times)[np.diff(series) == 0]
+    if 3 * (steps == 0).sum() > len(steps) > 5:
         raise DeviceError(
             "repeated_reading",
             f"{path} has several readings of one name at the same time. Name the column that "
-            "tells machines apart as series, or set interval to take the last.",
+            "tells machines apart as series, or set a longer interval to take the last.",
         )
-    return float(np.median(steps[steps > 0]).round(6)) if (steps > 0).any() else 0.0
