@@ -2,21 +2,31 @@
 
 import json
 import math
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus.runner.partition.devices import Parts
+from fedbus.runner.partition.record import SplitRecord
+from fedbus.runner.partition.source_file import Rows
 from fedbus_core import limits
-from fedbus_core.errors import FedbusError
+from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.onnx.plan import ARRAY, THRESHOLD, ExampleSpec, X, Y
 from fedbus_core.onnx.session import Session, open_session
-from fedbus_core.onnx.usage import USAGE, Usage
+from fedbus_core.onnx.usage import SPLIT, USAGE, Usage
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.times import spelled
+from fedbus_edge_client.data.dataset import Dataset, Examples, by_kind
 from fedbus_edge_client.data.examples import JoinedExamples
 from fedbus_edge_client.data.source import DataSource
 
@@ -32,7 +42,8 @@ def predict(
     """A dict for each example, in order, as `fedbus predict --json` prints them.
 
     `stride` replaces the job's. With `held_out`, these are only the examples that a device with
-    this data holds out, each with its `target`. What was left out is told in a warning.
+    this data holds out, each with its `target`; for the file that `fedbus run` divided, those
+    that its devices held out. What was left out is told in a warning.
     """
     predictions = Predictions(Path(model).expanduser(), Path(data).expanduser(), stride, held_out)
     for note in predictions.notes:
@@ -48,6 +59,10 @@ class Predictions:
         self._session = _open(model)
         self._metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self._usage = usage = _usage_of(self._session, self._metadata, model)
+        if held_out and stride not in (None, usage.data.get("stride", usage.data.get("window"))):
+            raise FedbusError(
+                "The held-out part follows from the job's stride. Leave out --stride or --held-out."
+            )
         changes: dict[str, Any] = {"stride": stride} if stride else {}
         if not held_out:
             changes |= {"holdout": 0, "max_examples": None}
@@ -57,19 +72,51 @@ class Predictions:
         spec = spec.model_copy(update={"others": tuple(o for o in spec.others if o.name in inputs)})
         # An anomaly detector is there to judge the extreme readings that its training left out.
         keep_outliers = usage.meaning == "anomaly_score" and not held_out
-        source = DataSource(data, self._settings, spec, traced=True, keep_outliers=keep_outliers)
-        dataset = source.load()
-        examples = dataset.held_out if held_out else dataset.train
-        assert isinstance(examples, JoinedExamples)
-        self._examples, self.notes = examples, dataset.notes()
+        source = partial(
+            DataSource, settings=self._settings, spec=spec, traced=True, keep_outliers=keep_outliers
+        )
+        self._lines: dict[Path, Rows] = {}  # where the examples are from parts of `data`
+        with tempfile.TemporaryDirectory(prefix="fedbus-") as scratch:
+            if held_out and (parts := self._parts_of_run(data, Path(scratch))):
+                self._lines = parts.lines
+                datasets, self.notes = _load_parts(map(source, parts.paths.values()))
+            else:
+                datasets = [source(data).load()]
+                self.notes = datasets[0].notes()
+        self._examples = [own.held_out if held_out else own.train for own in datasets]
+
+    def _parts_of_run(self, data: Path, scratch: Path) -> Parts | None:
+        """What the devices had, if `fedbus run` divided this file to train the model."""
+        if SPLIT not in self._metadata:
+            return None
+        try:
+            record = SplitRecord.model_validate_json(self._metadata[SPLIT])
+        except ValueError:
+            raise _damaged(self._model) from None
+        parts = record.repeat(data, self._settings, scratch)
+        # A single row keeps its side in any file. A window's side depends on where its file begins.
+        if parts is None and self._settings.window:
+            raise FedbusError(
+                f"`fedbus run` divided one file among devices to train {self._model}, and {data} "
+                "is not that file as it was then, so its held-out part may have been trained on. "
+                "Name that file, or leave out --held-out."
+            )
+        return parts
 
     def __iter__(self) -> Iterator[Prediction]:
+        predictions = chain.from_iterable(map(self._predictions, self._examples))
+        return iter(sorted(predictions, key=itemgetter("line"))) if self._lines else predictions
+
+    def _predictions(self, examples: Examples) -> Iterator[Prediction]:
+        assert isinstance(examples, JoinedExamples)
         first, last_row = 0, (self._settings.window or 1) - 1
-        shape = self._examples.take(np.arange(0))[X].shape[1:]
+        shape = examples.take(np.arange(0))[X].shape[1:]
         size = BATCH_NUMBERS // math.prod(shape) + 1
-        for path, table, starts in self._examples.origins():
+        for path, table, starts in examples.origins():
             rows = starts + (last_row if table.x.ndim <= 2 else 0)
             lines = rows + 1 if table.lines is None else table.lines[rows]
+            if self._lines:
+                lines = self._lines[path][lines - 1]
             order = np.arange(len(rows))
             if not self._settings.names_from:
                 order = np.argsort(lines, kind="stable")  # a series may have been sorted
@@ -81,7 +128,7 @@ class Predictions:
                     columns["series"] = [table.series_names[at] for at in table.series[rows[part]]]
                 if table.times is not None:
                     columns["time"] = list(map(spelled, table.times[rows[part]].tolist()))
-                columns |= self._answers(self._examples.take(first + part))
+                columns |= self._answers(examples.take(first + part))
                 for values in zip(*columns.values(), strict=True):
                     yield dict(zip(columns, values, strict=True))
             first += len(rows)
@@ -127,6 +174,25 @@ class Predictions:
         return [classes[at] if classes else at for at in places.tolist()]
 
 
+def _load_parts(sources: Iterable[DataSource]) -> tuple[list[Dataset], list[str]]:
+    """The devices' datasets, and notes on all of them. One that failed in the run fails here."""
+    datasets, failures = [], Counter[str]()
+    for source in sources:
+        try:
+            datasets.append(source.load())
+        except DeviceError as error:
+            failures[error.kind] += 1
+    skipped = sum((Counter(own.skipped) for own in datasets), Counter[str]())
+    notes = replace(datasets[0], skipped=skipped, passed_over=()).notes() if datasets else []
+    if failures:
+        notes.append(f"Some devices of the run could not use their part ({by_kind(failures)}).")
+    return datasets, notes
+
+
+def _damaged(model: Path) -> FedbusError:
+    return FedbusError(f"The metadata of {model} is damaged. Export it again.")
+
+
 def _numbers(values: NDArray[Any]) -> list[Any]:
     """A number for each example, or a list of them. JSON has no NaN, so that is None."""
     rows = [
@@ -162,7 +228,7 @@ def _usage_of(session: Session, metadata: dict[str, str], model: Path) -> Usage:
         keys = {"features", "classes", "window"} & metadata.keys()
         data = {key: json.loads(metadata[key]) for key in keys}
     except ValueError:
-        raise FedbusError(f"The metadata of {model} is damaged. Export it again.") from None
+        raise _damaged(model) from None
     x, outputs = session.get_inputs()[0], session.get_outputs()
     dtype = x.type.removeprefix("tensor(").removesuffix(")")
     shape = tuple(size if isinstance(size, int) else None for size in x.shape[1:])

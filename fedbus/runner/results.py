@@ -60,6 +60,7 @@ def conclude(
     lines: Sequence[Summary],
     status: FleetStatus,
     paths: dict[str, Path],
+    model_metadata: dict[str, str],
 ) -> RunResult:
     """Writes a finished run's files to `paths`, and returns its result."""
     metrics = status["metrics"]
@@ -71,7 +72,7 @@ def conclude(
             with replacing(path) as file:
                 file.write(report(status, lines))
         else:
-            write_model(path, brief, buffer, metrics)
+            write_model(path, brief, buffer, metrics, model_metadata if name == "model" else None)
     frozen = brief.frozen_weights()
     weights = frozen | brief.manifest.unpack(bytearray(buffer))
     history = [line.model_dump(exclude_none=True) for line in lines]

@@ -30,6 +30,7 @@ from fedbus.runner.partition.devices import (
     numbered_devices,
     passed_over,
 )
+from fedbus.runner.partition.record import SplitRecord, digest_of
 from fedbus.runner.results import RunResult, conclude, output_paths
 from fedbus.runner.session import Session
 from fedbus.runner.trainers import Evaluate, Train, Trainers
@@ -40,6 +41,7 @@ from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_core.metrics.scored import Scored
+from fedbus_core.onnx.usage import SPLIT
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.settings.job import Job
 
@@ -96,6 +98,7 @@ def run(
         shares: Mapping[str, Path | None] = dict.fromkeys(
             numbered_devices(devices or DEFAULT_DEVICES)
         )
+        metadata = {}
         if data:
             settings = complete_job(with_model_classes(settings, folder), data)
             shares = device_data(
@@ -105,6 +108,12 @@ def run(
                 job=settings,
                 scratch=scratch / "data",
             )
+            if data.is_file():
+                digest = digest_of(scratch / "data")
+                record = SplitRecord(
+                    split=split, devices=devices, seed=settings.seed, digest=digest
+                )
+                metadata[SPLIT] = record.model_dump_json()
         check_devices(settings.round, len(shares))
         members += [Peer("device", id) for id in shares]
         submission = prepare(settings, folder)
@@ -118,7 +127,7 @@ def run(
         notes = passed_over(data, settings, plan.example) if data and plan else []
         watcher.start(len(shares), servers, place, "\n".join([submission.describe(), *notes]))
         session = Session(options, daemons, fleet, submission, watcher, local_evaluator)
-        return conclude(submission.brief, *run_on_own_loop(session.run()), paths)
+        return conclude(submission.brief, *run_on_own_loop(session.run()), paths, metadata)
 
 
 def _read(job: Place | Mapping[str, Any]) -> tuple[Job, Path]:

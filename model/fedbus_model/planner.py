@@ -22,6 +22,7 @@ from fedbus_core.onnx.plan import (
     X,
 )
 from fedbus_core.onnx.session import open_session
+from fedbus_core.onnx.usage import SPLIT
 from fedbus_core.release import JOB_KEY, ROUND_KEY
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
@@ -213,7 +214,8 @@ def _metadata(network: Network, chosen: Selection, data: DataSettings) -> dict[s
     )
     notes = {"parameters": sorted(parameters), "padding_rows": network.padding_rows}
     ours = {key: json.dumps(value, ensure_ascii=False) for key, value in settings.items() if value}
-    stale = {THRESHOLD, JOB_KEY, ROUND_KEY, *(("mean", "scale") if data.mean or data.scale else ())}
+    stale = {THRESHOLD, JOB_KEY, ROUND_KEY, SPLIT}
+    stale |= {"mean", "scale"} if data.mean or data.scale else set()
     theirs = {key: value for key, value in network.metadata.items() if key not in stale}
     return theirs | ours | {NOTES: json.dumps(notes)}
 

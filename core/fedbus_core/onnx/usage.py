@@ -6,6 +6,7 @@ from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.values import Value
 
 USAGE = "fedbus.usage"  # the key in the file's metadata
+SPLIT = "fedbus.split"  # the key that says how `fedbus run` divided one file among the devices
 
 # "classes" has a score for each class. "logits" and "shares" are yes or no, at 0 or at 0.5.
 Meaning = Literal["classes", "logits", "shares", "values", "anomaly_score"]

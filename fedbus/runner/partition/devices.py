@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from fedbus.runner.partition.source_file import NpzSource, Rows, TableSource
 from fedbus_core import limits
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.onnx.plan import ExampleSpec
+from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
 from fedbus_edge_client.data.cells.names import is_integer, natural_order, quoted
 from fedbus_edge_client.data.file_reader import column_files
@@ -59,35 +60,49 @@ def device_data(
                 f"Only a table or an .npz file can be split, not {data}. "
                 "Give --data a folder with an entry for each device."
             )
-        source = (NpzSource if is_npz(data) else TableSource)(data, job.data)
-        if not len(source):
-            raise FedbusError(f"{data} holds no rows. Check --data.")
-        span = (job.data.window or 1) + (job.data.horizon or 0)
-        window = (span if source.is_series else 1) * source.lines_in_a_row()
-        place = np.argsort(source.in_order())  # of each row, along its series
-        interleaved = False
-        if split.startswith("by:"):
-            names, parts = _by_column(source, split.removeprefix("by:"), devices)
-            parts = [rows[np.argsort(place[rows])] for rows in parts]
-            # Where devices' rows are interleaved, another device's row is no gap in a series.
-            turns = [len(turn) for rows in parts for turn in _stretches(rows, place, [], False)]
-            interleaved = bool(np.median(turns) < window)
-        else:
-            parts = partition(source, split, devices or DEFAULT_DEVICES, window, job.seed)
-            names = numbered_devices(len(parts))
+        return deal(data, job.data, split, devices, job.seed, scratch).paths
+
+
+class Parts(NamedTuple):
+    """One file, dealt out."""
+
+    paths: dict[str, Path]  # each device's data
+    lines: dict[Path, Rows]  # for each line of each file that was written, its line in the source
+
+
+def deal(
+    data: Path, settings: DataSettings, split: str, devices: int | None, seed: int, scratch: Path
+) -> Parts:
+    """Writes each device's share of the file into `scratch`."""
+    source = (NpzSource if is_npz(data) else TableSource)(data, settings)
+    if not len(source):
+        raise FedbusError(f"{data} holds no rows. Check --data.")
+    span = (settings.window or 1) + (settings.horizon or 0)
+    window = (span if source.is_series else 1) * source.lines_in_a_row()
+    place = np.argsort(source.in_order())  # of each row, along its series
+    interleaved = False
+    if split.startswith("by:"):
+        names, parts = _by_column(source, split.removeprefix("by:"), devices)
+        parts = [rows[np.argsort(place[rows])] for rows in parts]
+        # Where devices' rows are interleaved, another device's row is no gap in a series.
+        turns = [len(turn) for rows in parts for turn in _stretches(rows, place, [], False)]
+        interleaved = bool(np.median(turns) < window)
+    else:
+        parts = partition(source, split, devices or DEFAULT_DEVICES, window, seed)
+        names = numbered_devices(len(parts))
 
     scratch.mkdir(parents=True, exist_ok=True)
-    paths = {}
+    paths, files = {}, {}
     for device, rows in zip(_ids(names), parts, strict=True):
         if window == 1:
             paths[device] = scratch / f"{device}{source.ending}"
-            source.write(paths[device], rows)
+            files[paths[device]] = rows
         else:
             paths[device] = scratch / device
             paths[device].mkdir()
             for stretch in _stretches(rows, place, source.breaks, interleaved):
-                source.write(paths[device] / f"{stretch[0]:010}{source.ending}", stretch)
-    return paths
+                files[paths[device] / f"{stretch[0]:010}{source.ending}"] = stretch
+    return Parts(paths, {path: source.write(path, rows) for path, rows in files.items()})
 
 
 def check_device_count(devices: int | None) -> None:

@@ -40,6 +40,7 @@ class TableSource:
         self.damaged: list[int] = []  # rows that stay damaged, so that a device counts them
         self.last_is_open = False  # it has no line end; the device decides if it is whole
         self._lines = _Lines()  # lines take a tenth of the memory that their cells would
+        numbers = [np.empty(0, np.intp)]
         self._separator = "\t" if file.separator == " " else file.separator
         writer = csv.writer(self._lines, delimiter=self._separator)
         writer.writerow(file.names)
@@ -53,7 +54,10 @@ class TableSource:
                 if state:
                     self.damaged.append(len(self._lines))
                 writer.writerow([*cells, ERASED] if state else cells)
+            restarts = [at for at, state in chunk.states.items() if state == State.RESTART]
+            numbers.append(np.delete(chunk.lines, restarts))
             self.last_is_open = chunk.is_open
+        self._numbers = np.concatenate(numbers)  # each row's line in the file
         if self.last_is_open:
             self._lines[-1] = self._lines[-1].removesuffix("\r\n")
 
@@ -94,11 +98,14 @@ class TableSource:
             return 1
         return max(len(np.unique(self.column(names))), 1)
 
-    def write(self, path: Path, rows: Rows) -> None:
-        encoding = self._settings.encoding or "utf-8"
+    def write(self, path: Path, rows: Rows) -> Rows:
+        """Returns, for each line that is written, its line in the source."""
+        encoding, rows = self._settings.encoding or "utf-8", np.sort(rows)
+        lines = [self._header, *(self._lines[row] for row in rows.tolist())]
         with path.open("w", encoding=encoding, errors="replace", newline="") as file:
-            file.write(self._header)
-            file.writelines(self._lines[row] for row in np.sort(rows).tolist())
+            file.writelines(lines)
+        heights = [line.count("\n", 0, -1) + 1 for line in lines]  # a cell may hold line ends
+        return np.repeat(np.append(0, self._numbers[rows]), heights)
 
 
 class NpzSource:
@@ -152,10 +159,12 @@ class NpzSource:
                 )
         return np.concatenate(parts)
 
-    def write(self, path: Path, rows: Rows) -> None:
+    def write(self, path: Path, rows: Rows) -> Rows:
+        """Returns, for each row that may be held out, its number in the source's array."""
         main, held = rows[rows < self._main], rows[rows >= self._main] - self._main
         part: dict[str, Any] = {}
         for name, array in self._arrays.items():
             own, length = (held, self._held) if name.endswith(HOLDOUT) else (main, self._main)
             part[name] = array[own] if array.shape[:1] == (length,) else array
         np.savez(path, **part)
+        return (held if self._held else main) + 1
