@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus.init.columns import choose_columns
+from fedbus.init.missing import find_missing
 from fedbus.init.options import InitOptions
 from fedbus.init.sample import Columns
-from fedbus.init.spread import Values, broken_sensors, error_codes, mean_and_scale
+from fedbus.init.spread import Values, broken_sensors, mean_and_scale
 from fedbus_core.errors import DeviceError
 from fedbus_core.onnx.plan import Batch
 from fedbus_core.settings.data import DataSettings
@@ -62,27 +63,20 @@ def profile_data(data: Path, options: InitOptions) -> DataProfile:
 
     is_number = [name not in categories for name in features]
     is_number += [not chosen.labels] * len(settings.targets)
-    numbers = [at for at in range(len(names)) if is_number[at]]
-    for at in numbers:
-        for code in error_codes(columns[at]):
-            columns[at] = columns[at][columns[at] != np.float32(code)]
-            if code not in keys.get("missing", ()) and not _is_reading(code, columns, numbers):
-                keys["missing"] = [*keys.get("missing", ()), code]
-                chosen.notes.append(
-                    f"{code:g} lies far from the rest of {quoted(names[at])}, so it is taken as a "
-                    "code for no reading. If it is a reading, take it out of missing in the job."
-                )
-    codes = [code for code in keys.get("missing", ()) if not isinstance(code, str)]
-    columns = [own[~np.isin(own, np.array(codes, np.float32))] for own in columns]
+    numbers = {names[at]: columns[at] for at in range(len(names)) if is_number[at]}
+    if missing := find_missing(numbers, names, keys.get("missing", []), chosen.notes):
+        keys["missing"] = missing
+    settings = chosen.settings
+    for rows in files.values():
+        _blank_codes(rows, settings)
+    columns = [
+        own[~_is_code(own, name, settings)] for name, own in zip(names, columns, strict=True)
+    ]
     spreads = [mean_and_scale(own) if is_number[at] else (0, 1) for at, own in enumerate(columns)]
     mean, scale = map(list, zip(*spreads, strict=True))
     width = len(features)
     keys |= {"mean": mean[:width], "scale": scale[:width]}
-    if (
-        settings.window
-        or categories
-        or any(_has_gaps(rows, width, codes) for rows in files.values())
-    ):
+    if settings.window or categories or any(_has_gaps(rows, width) for rows in files.values()):
         keys["gaps"] = "keep"
 
     whole = keys | {"holdout": 0, **({"stride": 1} if settings.window else {})}
@@ -97,7 +91,6 @@ def _readings(chosen: Columns) -> dict[Path, Values]:
     """Some of each file's sound rows: its features and then its targets, with NaN for a gap."""
     settings = chosen.settings
     reader = FileReader(settings.model_copy(update={"gaps": "keep", "window": None}), None, True)
-    codes = np.array([c for c in settings.missing or () if not isinstance(c, str)], np.float32)
     found, errors = {}, []
     for file in chosen.files:
         try:
@@ -109,7 +102,8 @@ def _readings(chosen: Columns) -> dict[Path, Values]:
         rows = np.random.default_rng(0).permutation(np.flatnonzero(table.states == State.SOUND))
         rows = rows[: MOST_ROWS // len(chosen.files) + 100]
         values = np.column_stack([table.x[rows], table.y[rows]])
-        found[file.path] = np.where(np.isfinite(values) & ~np.isin(values, codes), values, np.nan)
+        found[file.path] = np.where(np.isfinite(values), values, np.nan)
+        _blank_codes(found[file.path], settings)
     if not found:
         raise errors[0]
     return found
@@ -126,20 +120,19 @@ def _sound_values(files: dict[Path, Values], at: int, name: str, notes: list[str
     return np.concatenate([own for place, own in enumerate(columns) if place not in broken])
 
 
-def _is_reading(code: float, columns: list[Values], numbers: list[int]) -> bool:
-    """Whether the code is an ordinary value of some column. `missing` holds for all of them."""
-    return any(
-        min((columns[at] < code).mean(), (columns[at] > code).mean()) > 0.01
-        and (columns[at] == code).any()
-        and (columns[at] == code).sum() <= 3 * (np.abs(columns[at] - code) == 1).sum()
-        for at in numbers
-        if len(columns[at])
-    )
+def _is_code(values: Values, name: str, settings: DataSettings) -> NDArray[np.bool_]:
+    codes = [code for code in settings.missing_in(name) if not isinstance(code, str)]
+    return np.isin(values, np.array(codes, np.float32))
 
 
-def _has_gaps(rows: NDArray[np.float32], width: int, codes: list[float]) -> bool:
+def _blank_codes(rows: Values, settings: DataSettings) -> None:
+    for at, name in enumerate([*(settings.features or ()), *settings.targets]):
+        rows[_is_code(rows[:, at], name, settings), at] = np.nan
+
+
+def _has_gaps(rows: Values, width: int) -> bool:
     """Whether a row that has its target has only some of its features."""
-    gaps = np.isnan(rows) | np.isin(rows, np.array(codes, np.float32))
+    gaps = np.isnan(rows)
     partial = gaps[:, :width].any(axis=1) & ~gaps[:, :width].all(axis=1)
     return bool((partial & ~gaps[:, width:].any(axis=1)).any())
 

@@ -10,7 +10,6 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.out_of_scale import CODES, FAR, far_readings
 
 Values = NDArray[np.float32]
-APART = 4  # deviations of the other values, between them and an error code
 
 
 def mean_and_scale(values: Values) -> tuple[float, float]:
@@ -52,25 +51,3 @@ def broken_sensors(files: Sequence[Values]) -> list[int]:
             return rest
         sound += fitting
     return []
-
-
-def error_codes(values: Values) -> list[float]:
-    """Round values at a column's ends that lie far from all the others, such as -200 or 9999."""
-    distinct, counts = np.unique(values, return_counts=True)
-    codes: list[float] = []
-    while len(distinct) > 8:
-        for end, rest in (0, slice(1, None)), (-1, slice(None, -1)):
-            code, others = float(str(distinct[end])), distinct[rest].astype(np.float64)
-            mean = np.average(others, weights=counts[rest])
-            deviation = math.sqrt(np.average((others - mean) ** 2, weights=counts[rest]))
-            is_round = code in CODES or (code < 0 and code % 100 == 0 and counts[end] > 1)
-            is_apart = abs(code - others[end]) > APART * deviation
-            # Among readings that are never negative, a common negative number stands out too.
-            is_lone_negative = others[0] >= 0 > code and counts[end] > 2 * np.median(counts)
-            if is_round and (is_apart or is_lone_negative):
-                codes.append(code)
-                distinct, counts = distinct[rest], counts[rest]
-                break
-        else:
-            break
-    return codes

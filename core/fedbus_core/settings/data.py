@@ -15,6 +15,7 @@ Name = Annotated[str, Field(min_length=1)]
 _AS_TEXT = BeforeValidator(lambda label: str(label) if type(label) is int else label)
 Label = Annotated[Name, _AS_TEXT]
 Category = Annotated[str, _AS_TEXT]
+Codes = tuple[float | Name, ...]
 Names = Annotated[tuple[Name, ...], Field(min_length=1)]
 # The keys that release 0.1.0 knows. Its agents pass over any other.
 FIRST_KEYS = {"target", "features", "classes", "mean", "scale", "holdout", "window", "stride"}
@@ -44,8 +45,9 @@ class DataSettings(Section):
     categories: dict[Name, Annotated[tuple[Category, ...], Field(min_length=1)]] | None = None
     """The values of each feature that holds text, as in `{ mode = ["idle", "run"] }`. The model
     gets a value's place in its list. `""` makes a value of the empty cell."""
-    missing: tuple[float | Name, ...] | None = None
-    """Codes that stand for no reading, such as `[-999, "ERR"]`."""
+    missing: Codes | dict[Name, Codes] | None = None
+    """Codes that stand for no reading, such as `[-999, "ERR"]`; or those of each column, as in
+    `{ rh = [999] }`."""
     gaps: Literal["skip", "fill", "keep"] = "skip"
     """What becomes of a row that lacks a feature. `"fill"` takes the last reading in a series, or
     else `mean`. `"keep"` gives the model NaN; those of `fedbus init` fill and flag it."""
@@ -99,6 +101,12 @@ class DataSettings(Section):
         names = readings if self.names_from else [*self.targets, *(self.features or ())]
         return tuple(dict.fromkeys(filter(None, [*names, *self.times, self.series])))
 
+    def missing_in(self, column: str | None) -> Codes:
+        """The column's codes for no reading. None stands for an array, which has no name."""
+        if isinstance(self.missing, dict):
+            return self.missing.get(column or "", ())
+        return self.missing or ()
+
     @property
     def goes_beyond_first_release(self) -> bool:
         """Whether an agent of 0.1.0 would read the data in another way than this says."""
@@ -127,6 +135,9 @@ class DataSettings(Section):
             )
         if unread := sorted((self.categories or {}).keys() - features):
             raise ValueError(f"categories names {unread[0]!r}. List it under features too")
+        if features and isinstance(self.missing, dict):
+            if unread := sorted(self.missing.keys() - features - {*self.targets}):
+                raise ValueError(f"missing names {unread[0]!r}. Name a feature or a target")
         if self.classes and len(self.targets) > 1:
             raise ValueError("classes need one target. Several targets must be numbers")
         for key, needed in NEEDS:

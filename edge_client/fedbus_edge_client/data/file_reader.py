@@ -30,7 +30,8 @@ class FileReader:
         classes = settings.classes
         if not classes and spec and spec.target == "class":
             classes = tuple(map(str, range(spec.outputs[0])))
-        self._labels = Labels(classes, settings.missing or ()) if classes else None
+        missing = settings.missing_in(next(iter(settings.targets), None))
+        self._labels = Labels(classes, missing) if classes else None
 
     def read(self, path: Path, *, is_live: bool = False, numbered: bool = False) -> list[Table]:
         """One table, or two if the file has a held-out part, or none if it has no rows yet."""

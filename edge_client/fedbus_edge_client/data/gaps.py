@@ -1,17 +1,22 @@
 """Decides which of a table's rows can be used, and fills the gaps in them."""
 
 from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.out_of_scale import OUT_OF_SCALE, far_readings
 from fedbus_edge_client.data.table import State, Table, blocks, damage
 
 Mask = NDArray[np.bool_]
+Codes = dict[
+    float, Mask
+]  # each number that stands for no reading, and the columns in which it does
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,14 @@ class Usable:
 def usable_rows(table: Table, settings: DataSettings, *, keep_outliers: bool = False) -> Usable:
     """Makes NaN of every gap in `table.x`: codes, and readings out of scale."""
     x, states = table.x, table.states
-    codes = np.array([code for code in settings.missing or () if not isinstance(code, str)], "f4")
-    is_number = [name not in (settings.categories or ()) for name in settings.features or ()]
-    is_whole, has_reading = _find_gaps(x, codes, is_number if settings.categories else True)
+    features = _codes(settings, settings.features or (), settings.categories or ())
+    is_whole, has_reading = _find_gaps(x, features)
     has_target = np.ones(len(x), np.bool_)
     if table.y is not None:
-        has_target, _ = _find_gaps(table.y, codes, not settings.classes)
+        targets = {} if settings.classes else _codes(settings, settings.targets, ())
+        has_target, _ = _find_gaps(table.y, targets)
     for other in table.others.values():
-        has_target &= _find_gaps(other, codes[:0], False)[0]
+        has_target &= _find_gaps(other, {})[0]
 
     sound = states == State.SOUND
     far = far_readings(x, settings, keep_outliers=keep_outliers)
@@ -84,19 +89,38 @@ def fill_gaps(table: Table, settings: DataSettings) -> None:
             column[gaps] = mean
 
 
-def _find_gaps(
-    array: NDArray[Any], codes: NDArray[np.float32], takes_codes: bool | list[bool]
-) -> tuple[Mask, Mask]:
+def _codes(settings: DataSettings, names: Sequence[str], labels: Container[str]) -> Codes:
+    """A label's place in its list is no code, so columns of `labels` have none."""
+    own = [() if name in labels else settings.missing_in(name) for name in names]
+    own = own or [settings.missing_in(None)]
+    numbers = {code for codes in own for code in codes if not isinstance(code, str)}
+    return {number: np.array([number in codes for codes in own]) for number in numbers}
+
+
+def _find_gaps(array: NDArray[Any], codes: Codes) -> tuple[Mask, Mask]:
     """For each row, whether it has all of its numbers, and whether it has any."""
     is_whole, has_any = np.ones((2, len(array)), np.bool_)
-    if array.dtype.kind != "f" and not len(codes):
+    if array.dtype.kind != "f" and not codes:
         return is_whole, has_any
     for part, rows in blocks(array):
         gaps = ~np.isfinite(rows)  # also what float32 cannot hold
-        if len(codes):
-            gaps |= np.isin(rows, codes) & takes_codes
+        for code, columns in codes.items():
+            gaps |= (rows == np.float32(code)) & (columns.all() or _spread(columns, array))
         if gaps.any():
             is_whole[part], has_any[part] = ~gaps.any(axis=1), ~gaps.all(axis=1)
             if array.dtype.kind == "f":
                 array[part][gaps.reshape(array[part].shape)] = np.nan
     return is_whole, has_any
+
+
+def _spread(columns: Mask, array: NDArray[Any]) -> Mask:
+    """The mask of the columns, for a flat row of the array, which may be a window."""
+    shape = array.shape[1:]
+    if len(columns) not in shape:
+        raise DeviceError(
+            "wrong_shape",
+            f"missing gives codes by column, and rows of shape {shape} do not have the job's "
+            f"{len(columns)} columns. Give missing one list.",
+        )
+    later_axes = len(shape) - 1 - shape.index(len(columns))
+    return np.broadcast_to(columns.reshape(-1, *[1] * later_axes), shape).ravel()

@@ -91,7 +91,7 @@ def count_labels(
     spellings: dict[str, list[str]] = {}
     for label, _ in counts.most_common():
         spellings.setdefault(label_key(label), []).append(label)
-    empty = NO_LABEL | {label_key(str(code)) for code in settings.missing or ()}
+    empty = NO_LABEL | {label_key(str(code)) for code in settings.missing_in(column)}
     rows = {key: sum(counts[label] for label in spellings[key]) for key in spellings.keys() - empty}
     numbers = [key for key in rows if is_number(key) and folded(key) not in NO_NUMBER]
     if 2 * sum(rows[key] for key in numbers) > sum(rows.values()) and not have_suffixes(rows):

@@ -38,7 +38,7 @@ class TableReader:
         self, file: ColumnFile, settings: DataSettings, labels: Labels | None, dtype: DTypeLike
     ) -> None:
         self._file, self._settings, self._dtype = file, settings, np.dtype(dtype)
-        features, missing = settings.features or (), settings.missing or ()
+        features, missing = settings.features or (), settings.missing_in
         self._names = [*features, *settings.targets]
         self._features = len(features)
         long_form = [name for name in (settings.names_from, settings.values_from) if name]
@@ -46,11 +46,13 @@ class TableReader:
         mark = cache(lambda: settings.decimal or decimal_mark(file, self._numeric_places()))
         categories = settings.categories or {}
         self._columns: list[Column] = [
-            Labels(categories[name], missing) if name in categories else Numbers(mark, missing)
+            Labels(categories[name], missing(name))
+            if name in categories
+            else Numbers(mark, missing(name))
             for name in features
         ]
         self._columns += [
-            Numbers(mark, missing) if labels is None else labels for _ in settings.targets
+            Numbers(mark, missing(name)) if labels is None else labels for name in settings.targets
         ]
         is_series = bool(settings.window or settings.interval or long_form)
         self._times = file.columns(settings.times) if is_series else []

@@ -171,3 +171,13 @@ def test_word_that_is_written_only_when_it_applies_is_a_category(tmp_path, endin
     found = profile(log(tmp_path / f"a.{ending}", alarm=np.where(N % 10, None, "HIGH")))
     assert found.keys["categories"] == {"alarm": ["", "HIGH"]}
     assert found.dataset.train.take(N)[X][:, 1].tolist() == (N % 10 == 0).tolist()
+
+
+@pytest.mark.parametrize("highest", [1030, 995])
+def test_code_in_one_column_stays_a_reading_in_another(tmp_path, highest):
+    pressure, rh = RANDOM.integers(975, highest, ROWS), RANDOM.normal(50, 8, ROWS).round(1)
+    rh[::30] = 999
+    found = profile(log(tmp_path / "a.csv", pressure=pressure, rh=rh), "rh", exclude="state")
+    assert found.keys["missing"] == {"temp": [999], "rh": [999]}
+    assert found.dataset.train.take(N[:290])[X][:, 1].tolist() == pressure[rh != 999].tolist()
+    assert found.target_mean == pytest.approx([50], abs=2)
