@@ -154,6 +154,11 @@ class DataSource:
             span = window + (self._settings.horizon or 0)
             pause = f", and no pause in {listed(self._settings.times)}" * bool(self._settings.time)
             causes.append(f"It needs over {span} rows with no break between them{pause}.")
+            if len(listing.versions) > 1:
+                causes.append(
+                    "The end of each file is a break: join the files of one machine into one, "
+                    "or shorten the window."
+                )
         cause = " ".join(causes) or "It needs rows of data."
         return DeviceError("no_data", f"{self._path} holds no examples. {cause}")
 

@@ -174,3 +174,10 @@ def test_single_readings_of_two_machines_are_not_mixed(tmp_path):
 def test_single_readings_need_an_interval(tmp_path):
     with pytest.raises(ValueError, match="names_from needs interval"):
         load(tmp_path, **LONG)
+
+
+def test_files_that_are_each_too_short_are_named_as_the_cause(tmp_path):
+    for day in range(3):
+        write(tmp_path / f"{day}.csv", ["x1"], [(n % 5,) for n in range(24)])
+    with pytest.raises(DeviceError, match="end of each file is a break"):
+        load(tmp_path, features=["x1"], window=48)
