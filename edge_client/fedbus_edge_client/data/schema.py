@@ -44,6 +44,8 @@ def find_features(
     found = [(name, holds(name, cells)) for at, (name, cells) in columns if at not in skip]
     features = [name for name, what in found if what == Holds.NUMBERS]
     numeric = [name for name, what in found if what in (Holds.NUMBERS, Holds.COUNTER)]
+    if not numeric and are_numbered(names := [name for name, _ in found]):
+        numeric = names  # such as a lone x1 that rises like a clock
     if not numeric:
         raise DeviceError(
             "no_data",

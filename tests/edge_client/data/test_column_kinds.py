@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from fedbus_edge_client.data.column_kinds import Holds, holds
+from tests.edge_client.data.logs import arrays, load, write
 
 N, RANDOM = np.arange(1000), np.random.default_rng(0)
 TOTAL = RANDOM.random(1000).cumsum().round(2)
@@ -56,3 +57,8 @@ COLUMNS = {
 @pytest.mark.parametrize(("kind", "name"), [(k, name) for k in COLUMNS for name in COLUMNS[k]])
 def test_values_tell_what_a_column_holds(kind, name):
     assert holds(name, [str(cell) for cell in COLUMNS[kind][name]]) == kind
+
+
+def test_numbered_column_is_an_input_even_if_it_rises_like_a_clock(tmp_path):
+    path = write(tmp_path / "a.csv", ["x1", "y"], [(n / 4, n % 2) for n in range(40)])
+    assert arrays(load(path, target="y").train)[0][:, 0].tolist() == [n / 4 for n in range(40)]
