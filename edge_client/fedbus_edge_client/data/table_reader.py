@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
-from fedbus_edge_client.data.cells import times
 from fedbus_edge_client.data.cells.labels import Labels
 from fedbus_edge_client.data.cells.names import column_key, quoted
 from fedbus_edge_client.data.cells.numbers import (
@@ -27,6 +26,7 @@ from fedbus_edge_client.data.formats.columns import Chunk, ColumnFile
 from fedbus_edge_client.data.series.long_form import side_by_side
 from fedbus_edge_client.data.series.order import in_order
 from fedbus_edge_client.data.table import MostlyDamaged, State, Table, check_unpacked
+from fedbus_edge_client.data.time_columns import TimeColumns
 
 Column = Numbers | Labels
 
@@ -57,7 +57,7 @@ class TableReader:
         is_series = bool(settings.window or settings.interval or long_form)
         self._times = file.columns(settings.times) if is_series else []
         self._series = file.columns([settings.series]) if is_series and settings.series else []
-        self._clock = times.Times(Numbers(self._mark_of_times()))
+        self._clock = TimeColumns(file, self._times, self._mark_of_times())
         self._series_names: dict[str, int] = {}
         self._complaints: dict[int, str] = {}  # about the first row of each kind of damage
 
@@ -84,7 +84,7 @@ class TableReader:
             states += own.tobytes()
             lines += chunk.lines.astype(np.int32).tobytes() if numbered else b""
             if self._times:
-                self._add_times(chunk, chunk.columns[used : used + len(self._times)])
+                self._clock.add(chunk.columns[used : used + len(self._times)], chunk.lines[0])
             if self._series:
                 series += self._series_places(chunk.columns[-1]).tobytes()
             check_unpacked(self._file.path, len(x) + len(y))
@@ -102,6 +102,7 @@ class TableReader:
         )
         if table.times is not None:
             table.states[np.isnan(table.times) & (table.states == State.SOUND)] = State.BAD_TIME
+            self._complaints[State.BAD_TIME] = self._clock.complaint
         self._check_damage(table.states)
         if is_long or (self._settings.interval and self._times):
             is_label = [isinstance(column, Labels) for column in self._columns]
@@ -147,7 +148,7 @@ class TableReader:
         try:
             values, bad = column.read(cells)
         except MixedUnits as units:
-            raise self._mixed_units(self._names[at], units) from None
+            raise units.error(self._file.path, self._names[at]) from None
         is_label = isinstance(column, Labels)
         # Where gaps are allowed, a category that the job does not list is one.
         if bad and not (is_label and at < self._features and self._settings.gaps != "skip"):
@@ -157,27 +158,6 @@ class TableReader:
                 cell = as_text(cells[bad[0]])
                 self._complaints[state] = f"{where}: {quoted(cell)} {column.complaint(cell)}"
         return values
-
-    def _add_times(self, chunk: Chunk, parts: list[Cells]) -> None:
-        cells = parts[0]
-        if len(parts) > 1:
-            cells = [" ".join(map(as_text, row)) for row in zip(*parts, strict=True)]
-        try:
-            self._clock.add(cells)
-        except MixedUnits as units:
-            raise self._mixed_units(self._settings.times[0], units) from None
-        if State.BAD_TIME not in self._complaints:
-            where = self._file.place(chunk.lines[0], self._times[0])
-            self._complaints[State.BAD_TIME] = (
-                f"{where}: {quoted(as_text(cells[0]))}, or what follows, {times.COMPLAINT}"
-            )
-
-    def _mixed_units(self, name: str, units: MixedUnits) -> DeviceError:
-        return DeviceError(
-            "mixed_units",
-            f"{self._file.path} gives {quoted(name)} with both {units}. "
-            "Export plain numbers, in one unit.",
-        )
 
     def _series_places(self, cells: Cells) -> NDArray[np.int32]:
         """-1 stands for an empty cell."""

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import listed, quoted
-from fedbus_edge_client.data.cells.numbers import Numbers, as_list, as_text
-from fedbus_edge_client.data.cells.times import Times
+from fedbus_edge_client.data.cells.numbers import as_list, as_text
 from fedbus_edge_client.data.formats.detection import open_columns
 from fedbus_edge_client.data.formats.npz import HOLDOUT, load_arrays
 from fedbus_edge_client.data.formats.text import ERASED
 from fedbus_edge_client.data.table import State
+from fedbus_edge_client.data.table_reader import decimal_mark
+from fedbus_edge_client.data.time_columns import TimeColumns
 
 Rows = NDArray[np.intp]
 
@@ -85,8 +86,11 @@ class TableSource:
         settings = self._settings
         keys: list[NDArray[Any]] = [np.arange(len(self))]
         if settings.names_from or settings.interval:
-            clock = Times(Numbers(lambda: settings.decimal or "."))
-            clock.add(list(map(" ".join, zip(*map(self.column, settings.times), strict=True))))
+            file, places = self._file, self._file.columns(settings.times)
+            clock = TimeColumns(
+                file, places, lambda: settings.decimal or decimal_mark(file, places)
+            )
+            clock.add([self.column(name).tolist() for name in settings.times], self._numbers[0])
             keys.append(clock.seconds())
         if settings.series:
             keys.append(np.unique(self.column(settings.series), return_inverse=True)[1])

@@ -84,6 +84,15 @@ def test_machines_that_take_turns_are_dealt_in_whole_stretches(tmp_path, ending)
     assert (np.diff(np.concatenate(parts)[:, 0]) == 1).all() and sum(map(len, parts)) > 1400
 
 
+def test_times_with_decimal_commas_are_dealt_in_order(tmp_path):
+    lines = [f"{n / 2:g};{n};c0\n".replace(".", ",") for n in range(400)]
+    (data := tmp_path / "all.csv").write_text("at;n;label\n" + "".join(lines))
+    for folder in split(data, "iid", 2, time="at", interval=0.5, window=4).values():
+        for path in folder.iterdir():
+            counts = [int(line.split(";")[1]) for line in path.read_text().splitlines()[1:]]
+            assert (np.diff(counts) == 1).all()
+
+
 def test_damaged_line_stays_damaged_so_that_its_device_counts_it(tmp_path):
     (data := pooled(tmp_path)).write_text(data.read_text().replace("c4\n105,", "c4105,"))
     keys = job(features=["n"], classes=[f"c{n}" for n in range(10)]).data

@@ -6,12 +6,14 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import SchemaValidator, core_schema
 
+from fedbus_core.errors import DeviceError
 from fedbus_edge_client.data.cells.names import folded, quoted
 
 # Some cells of one column: text, or the numbers and None of a format that has types.
@@ -94,6 +96,12 @@ def is_number(cell: str) -> bool:
 
 class MixedUnits(Exception):
     """A column changes its unit, as from 900 W to 1.1 kW, or from 950 to 2.1 K."""
+
+    def error(self, path: Path, column: str) -> DeviceError:
+        return DeviceError(
+            "mixed_units",
+            f"{path} gives {quoted(column)} with both {self}. Export plain numbers, in one unit.",
+        )
 
 
 class Numbers:
