@@ -4,9 +4,7 @@ import json
 import math
 import tempfile
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from operator import itemgetter
@@ -17,16 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus.runner.partition.devices import Parts
-from fedbus.runner.partition.record import SplitRecord
+from fedbus.runner.partition.record import SplitRecord, load_parts
 from fedbus.runner.partition.source_file import Rows
 from fedbus_core import limits
-from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import ARRAY, THRESHOLD, ExampleSpec, X, Y
 from fedbus_core.onnx.session import Session, open_session
 from fedbus_core.onnx.usage import SPLIT, USAGE, Usage
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.times import spelled
-from fedbus_edge_client.data.dataset import Dataset, Examples, by_kind
+from fedbus_edge_client.data.dataset import Examples
 from fedbus_edge_client.data.examples import JoinedExamples
 from fedbus_edge_client.data.source import DataSource
 
@@ -79,7 +77,7 @@ class Predictions:
         with tempfile.TemporaryDirectory(prefix="fedbus-") as scratch:
             if held_out and (parts := self._parts_of_run(data, Path(scratch))):
                 self._lines = parts.lines
-                datasets, self.notes = _load_parts(map(source, parts.paths.values()))
+                datasets, self.notes = load_parts(map(source, parts.paths.values()))
             else:
                 datasets = [source(data).load()]
                 self.notes = datasets[0].notes()
@@ -172,21 +170,6 @@ class Predictions:
     def _labels(self, places: NDArray[Any]) -> list[Any]:
         classes = self._settings.classes
         return [classes[at] if classes else at for at in places.tolist()]
-
-
-def _load_parts(sources: Iterable[DataSource]) -> tuple[list[Dataset], list[str]]:
-    """The devices' datasets, and notes on all of them. One that failed in the run fails here."""
-    datasets, failures = [], Counter[str]()
-    for source in sources:
-        try:
-            datasets.append(source.load())
-        except DeviceError as error:
-            failures[error.kind] += 1
-    skipped = sum((Counter(own.skipped) for own in datasets), Counter[str]())
-    notes = replace(datasets[0], skipped=skipped, passed_over=()).notes() if datasets else []
-    if failures:
-        notes.append(f"Some devices of the run could not use their part ({by_kind(failures)}).")
-    return datasets, notes
 
 
 def _damaged(model: Path) -> FedbusError:

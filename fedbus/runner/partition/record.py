@@ -4,13 +4,18 @@ Each device picks its held-out examples from its own part, so only the same part
 """
 
 import hashlib
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fedbus.runner.partition.devices import Parts, deal, reading
-from fedbus_core.errors import FedbusError
+from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.values import Value
+from fedbus_edge_client.data.dataset import Dataset, by_kind
+from fedbus_edge_client.data.source import DataSource
 
 
 class SplitRecord(Value):
@@ -28,6 +33,21 @@ class SplitRecord(Value):
                 parts = deal(data, settings, self.split, self.devices, self.seed, scratch)
                 return parts if digest_of(scratch) == self.digest else None
         return None
+
+
+def load_parts(sources: Iterable[DataSource]) -> tuple[list[Dataset], list[str]]:
+    """The devices' datasets, and notes on all of them. One that failed in the run fails here."""
+    datasets, failures = [], Counter[str]()
+    for source in sources:
+        try:
+            datasets.append(source.load())
+        except DeviceError as error:
+            failures[error.kind] += 1
+    skipped = sum((Counter(own.skipped) for own in datasets), Counter[str]())
+    notes = replace(datasets[0], skipped=skipped, passed_over=()).notes() if datasets else []
+    if failures:
+        notes.append(f"Some devices of the run could not use their part ({by_kind(failures)}).")
+    return datasets, notes
 
 
 def digest_of(folder: Path) -> str:
