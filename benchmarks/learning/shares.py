@@ -32,12 +32,12 @@ def round_seconds(devices: int, stalling: float, how: str) -> str:
     """From round 2, this share of the devices is stalled, each for ten times its usual time."""
     fleet, random = fleet_of([SECONDS] * devices, servers=2), Random(0)
 
-    ends, at_once = [], min(devices, 130)  # when each stall is over; the devices in a round
+    ends = []  # when each stall is over
 
     def seconds(device, round):
         now = fleet.world.now
         ends[:] = [end for end in ends if end > now]
-        if round == 1 or len(ends) >= stalling * at_once or random.random() >= stalling:
+        if round == 1 or len(ends) >= stalling * devices or random.random() >= stalling:
             return SECONDS * random.uniform(0.8, 1.2)
         ends.append(now + 10 * SECONDS)
         if how == "freeze":
@@ -57,6 +57,6 @@ def main(scratch: Path) -> None:
     for devices in 10, 1000:
         table.row(f"{devices:,}", *slow_groups(devices))
     table.header("Devices", "No stalls", "Trainers stall", "Devices freeze")
-    for devices in 10, 1000:
+    for devices in 10, 100:
         cases = (0, ""), (0.2, "trainer"), (0.2, "freeze")
         table.row(f"{devices:,}", *(round_seconds(devices, *case) for case in cases))
