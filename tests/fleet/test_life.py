@@ -74,7 +74,7 @@ def test_revoking_says_what_is_left_when_the_fleet_is_down(tmp_path):
 
 
 def test_a_device_outlives_its_first_certificate(tmp_path):
-    with SecureFleet(tmp_path, days=4 / DAY) as fleet:
+    with SecureFleet(tmp_path, days=10 / DAY) as fleet:  # half of that is left for a restart
         serve = fleet.serve()
         agent = fleet.member("agent", "d1", fleet.hub.add("enrolment", "image"))
         wait_for(lambda: agent.log.count("renewed") >= 2)  # by when the first has expired

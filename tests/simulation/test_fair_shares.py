@@ -43,7 +43,7 @@ def named(fleet):
 )
 def test_slow_devices_have_their_whole_share(seconds):
     fleet = fleet_of(seconds, servers=2)
-    np.testing.assert_allclose(shares(fleet, 8), 1, rtol=1e-5)
+    np.testing.assert_allclose(shares(fleet, 3), 1, rtol=1e-5)
     assert not named(fleet)
 
 

@@ -1,10 +1,11 @@
 """A valid example of each message, as the plain values that travel."""
 
+from fedbus.fleet import enrolment
 from fedbus_core.protocol import control, device, operator, transfer, wire
 
 TYPES = {
     kind.type: kind
-    for module in (control, device, operator, transfer)
+    for module in (control, device, operator, transfer, enrolment)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, wire.Message) and hasattr(kind, "type")
 }
@@ -237,4 +238,7 @@ EXAMPLES = {
         "revoked": BRIEF,
     },
     "refusal": {"command": "command", "reason": "Another command came first."},
+    "application": {"ticket": "ticket", "id": "d7", "request": "a request"},
+    "renewal": {"certificate": "a certificate"},
+    "answer": {"ticket": "ticket", "certificate": "a certificate", "refused": "no", "seconds": 2.5},
 }
