@@ -43,7 +43,7 @@ def test_only_aggregates_cross_a_bridge_and_a_site_that_is_cut_off_catches_up(tm
 
         with devices([east.add("device", f"east.idle{n}") for n in range(50)]):
             fleet.gathered(servers=4, devices=60)
-            enough = quiet.bytes_up + 700  # a few heartbeats
+            enough = quiet.bytes_up + 4000  # enough heartbeats that one more hardly counts
             idle = traffic(lambda: wait_for(lambda: quiet.bytes_up > enough))
         print("Bytes up and down, with 58 idle devices and with 1:", idle)
         assert all(many < 2 * one for many, one in zip(*idle, strict=True))
