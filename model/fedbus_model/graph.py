@@ -142,13 +142,15 @@ class Unsupported(Exception):
 
 
 def constant(value: Operand, name: str = "") -> Edge:
-    """A bare number is float32, and a list is int64."""
+    """A bare number is float32. A list is int64, and so is an array of integers without a name."""
     if isinstance(value, Edge):
         return value
     if value is None:
         return ABSENT
     if not isinstance(value, np.ndarray):
         value = np.array(value, np.int64 if isinstance(value, Sequence) else np.float32)
+    elif value.dtype.kind == "i" and not name:  # on a 32-bit machine, numpy's default is int32
+        value = value.astype(np.int64, copy=False)
     return Edge(name, value=value, shape=value.shape, dtype=value.dtype.name)
 
 

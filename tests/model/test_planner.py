@@ -369,3 +369,22 @@ def test_ready_made_networks_follow_their_seed_and_learn():
         device = Device(file)
         device.train(x, LABELS, epochs=300, learning_rate=0.2)
         assert device.score(x, LABELS)["accuracy"] == 1
+
+
+def test_plan_is_the_same_where_numpy_counts_in_32_bits(monkeypatch):
+    file = networks.cnn1d(2, 16, 3)
+    usual = Device(file).submission.brief.encode()
+    arange = np.arange
+    monkeypatch.setattr(np, "arange", lambda *given: arange(*given, dtype=np.int32))
+    assert Device(file).submission.brief.encode() == usual
+
+
+def test_tensor_of_32_bit_integers_in_a_file_keeps_its_type():
+    nodes = [
+        node("Cast", ["x"], ["whole"], to=onnx.TensorProto.INT32),
+        node("Add", ["whole", "offset"], ["sum"]),
+        node("Cast", ["sum"], ["moved"], to=onnx.TensorProto.FLOAT),
+        node("Gemm", ["moved", "w", "b"], ["y"]),
+    ]
+    file = onnx_file(nodes, (4,), DENSE | {"offset": np.arange(4, dtype=np.int32)})
+    assert_close(predict(Device(file).file(), X)[0], predict(file, X)[0])
