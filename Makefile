@@ -15,8 +15,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It needs Mosquitto. For its options: make bench OPTIONS=--help
 bench: .venv/installed .venv-flower/installed
-	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.compare $(OPTIONS)
 
 .venv-flower/installed:
 	$(PYTHON) -m venv .venv-flower

@@ -14,12 +14,15 @@ import psutil
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon import logs
+from fedbus.fleet.folder import FleetFolder
+from fedbus.fleet.kit import Kit
+from fedbus.fleet.serve import await_reload
 from fedbus_broker.local.child_process import child
-from fedbus_broker.local.start import local_broker
+from fedbus_broker.local.start import HOST, free_port, local_broker
 from fedbus_core.brief import Brief
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Manifest
-from tests.end_to_end.harness import Fleet, environment, wait_for
+from tests.end_to_end.harness import Fleet, environment, fedbus, wait_for
 
 ROOT = Path(__file__).parent.parent
 NOOP = f"{ROOT}/benchmarks/noop.py:train"
@@ -52,6 +55,12 @@ def table(rows):
     print(flush=True)
 
 
+def init_fleet(folder, port):
+    """A new fleet folder in `folder`, for a broker on loopback."""
+    fedbus(folder, "fleet", "init", "fleet", "--host", HOST, "--port", port)
+    return FleetFolder(Path(folder, "fleet"))
+
+
 class BenchFleet(Fleet):
     def __init__(self, folder, url, broker_pid=None, **variables):
         super().__init__(folder, url, **variables)
@@ -62,10 +71,14 @@ class BenchFleet(Fleet):
         self.pids[id] = process.process.pid
         return process
 
-    def swarm(self, first, end, *, url=None, state=True, trainer=NOOP, tags=""):
+    def operator(self):
+        return ConnectionOptions(self.url)
+
+    def swarm(self, first, end, *, url=None, state=True, trainer=NOOP, tags="", **variables):
         command = [sys.executable, "-m", "benchmarks.swarm", trainer, str(first), str(end)]
         command += [str(self.folder / "state")] if state else []
         env = environment(self.folder, FEDBUS_BROKER=url or self.url, SWARM_TAGS=tags, **ONE_THREAD)
+        env |= variables
         with (self.folder / f"swarm{first}.log").open("ab") as log:
             process = self.running.enter_context(child(command, cwd=ROOT, env=env, stderr=log))
         self.pids[f"swarm{first}"] = process.pid
@@ -78,11 +91,7 @@ class BenchFleet(Fleet):
         weights = {f"t{n}": np.zeros(params // tensors, np.float32) for n in range(tensors)}
         settings = {"rounds": rounds, "model": {"file": "w.npz"}, "round": round} | (job or {})
         job, manifest = Job.model_validate(settings), Manifest.of(weights)
-        brief, link, marks = (
-            Brief(job=job, manifest=manifest),
-            ConnectionOptions(self.url),
-            [],
-        )
+        brief, link, marks = Brief(job=job, manifest=manifest), self.operator(), []
 
         async def submit():
             async with Client(link, patience=None, timeout=120) as client:
@@ -119,13 +128,43 @@ class BenchFleet(Fleet):
         return history, {name: (after[name] - before[name]) / (last - first) for name in before}
 
 
+class TlsFleet(BenchFleet):
+    """A fleet as `fleet init` and `fleet serve` make it: mutual TLS, and access rules."""
+
+    def serve(self):
+        self._members = init_fleet(self.folder, free_port())
+        self.url = self._members.settings.url
+        self.variables.pop("FEDBUS_BROKER")
+        serving = self.start("serve", "fleet", "serve", self._members.path)
+        wait_for(lambda: "serving" in serving.log)
+        children = psutil.Process(serving.process.pid).children()
+        self.pids["broker"] = next(own.pid for own in children if own.name() == "mosquitto")
+        self.variables["FEDBUS_KIT"] = str(self._members.kit("operator"))
+
+    def daemon(self, role, id, *options):
+        kit = self._members.add("device" if role == "agent" else role, id)
+        assert await_reload(self._members)
+        return super().daemon(role, id, "--kit", kit, *options)
+
+    def operator(self):
+        return ConnectionOptions(kit=Kit.read(self._members.kit("operator")))
+
+    def swarm(self, first, end, **options):
+        for number in range(first, end):
+            self._members.add("device", f"d{number}")
+        super().swarm(first, end, SWARM_KITS=str(self._members.path / "kits"), **options)
+
+
 @contextlib.contextmanager
-def bench_fleet(servers=1, *, url=None, embedded=False, **variables):
+def bench_fleet(servers=1, *, url=None, embedded=False, tls=False, **variables):
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-bench-"))
-        broker = None if url else stack.enter_context(local_broker(embedded=embedded))
+        broker = None if url or tls else stack.enter_context(local_broker(embedded=embedded))
         url, pid = (broker.url, broker.pid) if broker else (url, None)
-        fleet = stack.enter_context(BenchFleet(folder, url, pid, **variables))
+        kind = TlsFleet if tls else BenchFleet
+        fleet = stack.enter_context(kind(folder, url, pid, **variables))
+        if tls:
+            fleet.serve()
         fleet.coordinator("coordinator")
         for number in range(servers):
             fleet.server(f"server{number}")

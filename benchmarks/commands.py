@@ -3,14 +3,12 @@
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
 import fedbus
 from benchmarks.bench_fleet import NOOP, bench_fleet, median_round, peak_mib, table
 from benchmarks.fedbus_rounds import measure
-from fedbus_broker.local.start import free_port
 from tests.end_to_end import harness
 
 CASES = {  # tensors, parameters in each, rounds
@@ -57,27 +55,6 @@ def case(tensors, params, rounds):
     return times
 
 
-def over_tls(params, devices, rounds):
-    """Seconds a round with agents in processes of their own, on the kits of `fleet init`."""
-    with tempfile.TemporaryDirectory() as folder, harness.Fleet(folder, None) as fleet:
-        fleet.variables.clear()
-        fleet.command("fleet", "init", "f", "--host", "localhost", "--port", free_port())
-        fleet.start("broker", "fleet", "serve", "f")
-        kits = {"server": "server-1", "coordinator": "coordinator-1"}
-        for role, kit in kits.items():
-            fleet.start(kit, role, "--kit", f"f/kits/{kit}")
-        for id in range(devices):
-            fleet.start(
-                f"d{id}", "agent", "--kit", "f/kits/enrolment", "--state", id, "--trainer", NOOP
-            )
-        fleet.variables["FEDBUS_KIT"] = "f/kits/operator"
-        time.sleep(3)
-        fleet.gathered(1, devices)
-        write_job(Path(folder), 10, params // 10, rounds)
-        fleet.command("submit", "job.toml", "--wait")
-        return median_round(fleet.history())
-
-
 def main():
     with tempfile.TemporaryDirectory() as folder:
         print("fedbus --help:", seconds(lambda: harness.fedbus(folder, "--help"), 5), "s\n")
@@ -89,7 +66,7 @@ def main():
     for name, sizes in {"100 KB x 10": (25_000, 10, 100), "10 MB x 10": (2_500_000, 10, 8)}.items():
         brokers = {
             "Mosquitto": measure(*sizes)["seconds"],
-            "Mutual TLS": over_tls(*sizes),
+            "Mutual TLS": measure(*sizes, tls=True)["seconds"],
             "Embedded": measure(*sizes, embedded=True)["seconds"],
         }
         rows.append({"Seconds a round": name} | {k: f"{v:.3f}" for k, v in brokers.items()})

@@ -1,10 +1,10 @@
-"""Times no-op rounds of Fedbus on Mosquitto, laid out as flower_rounds.py lays out Flower's.
+"""Times no-op rounds of Fedbus on Mosquitto, laid out as flower_fleet.py lays out Flower's.
 
-python -m benchmarks.fedbus_rounds PARAMS DEVICES ROUNDS
+python -m benchmarks.fedbus_rounds PARAMS DEVICES ROUNDS [--tls]
 """
 
+import argparse
 import json
-import sys
 
 from benchmarks.bench_fleet import NOOP, bench_fleet, median_round, peak_mib
 
@@ -27,4 +27,8 @@ def measure(params, devices, rounds, *, tensors=10, job=None, **options):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*map(int, sys.argv[1:]))))
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("params", "devices", "rounds"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("--tls", action="store_true", help="on a fleet from `fedbus fleet init`")
+    print(json.dumps(measure(**vars(parser.parse_args()))))

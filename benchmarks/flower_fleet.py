@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.bench_fleet import ROOT, cpu_seconds, median_round, peak_mib
+from benchmarks.bench_fleet import ROOT, cpu_seconds, init_fleet, median_round, peak_mib
 from fedbus_broker.local.child_process import child
 from fedbus_broker.local.start import free_port
 from tests.end_to_end.harness import wait_for
@@ -49,16 +49,22 @@ class FlowerFleet(contextlib.ExitStack):
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
-def measure(params, devices, rounds):
-    """One client has a process to itself. The others are threads, as many as Flower can take."""
+def measure(params, devices, rounds, *, tls=False):
+    """One client has a process to itself. The others are threads, as many as Flower can take.
+
+    With TLS its server has a certificate like our broker's. Its clients have none to show.
+    """
     with FlowerFleet("rounds.py") as fleet:
+        keys = [init_fleet(fleet.folder, fleet.port).broker] if tls else []
         # It is given more rounds than are counted, so that it is still there to be measured.
-        server = fleet.start("server", "server", fleet.port, params, devices, 10**6, fleet.log)
+        server = fleet.start(
+            "server", "server", fleet.port, params, devices, 10**6, fleet.log, *keys
+        )
         fleet.wait_for_server()
-        solo = fleet.start("solo", "clients", fleet.port, 1)
+        solo = fleet.start("solo", "clients", fleet.port, 1, *keys)
         groups = 2 if devices < 1000 else 10
         for group in range(groups):
-            fleet.start(group, "clients", fleet.port, len(range(group, devices - 1, groups)))
+            fleet.start(group, "clients", fleet.port, len(range(group, devices - 1, groups)), *keys)
         first = len(wait_for(fleet.lines, 300))
         before = cpu_seconds(server.pid)
         wait_for(lambda: len(fleet.lines()) >= rounds, 900)

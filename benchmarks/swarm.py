@@ -2,7 +2,8 @@
 
 python -m benchmarks.swarm FILE.py:NAME FIRST END [STATE_FOLDER]
 
-The words of SWARM_TAGS are dealt out as tags, one to each agent.
+The words of SWARM_TAGS are dealt out as tags, one to each agent. With SWARM_KITS, each agent has
+the kit of its name in that folder, and needs a state folder to keep its certificate in.
 """
 
 import asyncio
@@ -15,6 +16,8 @@ from pathlib import Path
 from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon import logs
 from fedbus.daemon.state_folder import StateFolder
+from fedbus.fleet.credentials import Credentials
+from fedbus.fleet.kit import Kit
 from fedbus_broker.local.child_process import allow_many_files
 from fedbus_broker.shell.process_tuning import prepare_process
 from fedbus_broker.shell.workers import Workers
@@ -22,21 +25,27 @@ from fedbus_edge_client.agent import Agent
 from fedbus_edge_client.training.loading import load_trainer
 
 
+def enrolled(kits, id, folder):
+    """The connection of an agent with a kit, and the renewer that runs beside it."""
+    kit = Kit.read(Path(kits, id))
+    credentials = Credentials(ConnectionOptions(kit=kit), kit, id, folder)
+    credentials.obtain()
+    return credentials.connection(), [credentials.renewer()]
+
+
 async def main(trainer, first, end, state=None):
-    link, own, workers = (
-        ConnectionOptions(os.environ["FEDBUS_BROKER"]),
-        load_trainer(trainer),
-        Workers(1),
-    )
+    plain, kits = ConnectionOptions(os.environ["FEDBUS_BROKER"]), os.environ.get("SWARM_KITS")
+    own, workers = load_trainer(trainer), Workers(1)
     tags = [[tag] for tag in os.environ.get("SWARM_TAGS", "").split()] or [[]]
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, os._exit, 0)
     async with asyncio.TaskGroup() as group:
         for number in range(int(first), int(end)):
             folder = StateFolder(Path(state, f"d{number}")) if state else None
+            link, beside = enrolled(kits, f"d{number}", folder) if kits else (plain, [])
             agent = Agent(
                 f"d{number}", link.topics, own, folder=folder, tags=tags[number % len(tags)]
             )
-            group.create_task(link.shell([agent], workers).run())
+            group.create_task(link.shell([agent], workers, beside=beside).run())
             while number % 50 == 0 and not agent.connected:  # keep within the listen queue
                 await asyncio.sleep(0.002)
         gc.freeze()  # a real device's collector does not walk thousands of other agents

@@ -1,13 +1,16 @@
 """Flower's side of the round benchmarks, on its gRPC path. It runs in Flower's own environment.
 
-python rounds.py server PORT PARAMS CLIENTS ROUNDS LOG
-python rounds.py clients PORT COUNT
+python rounds.py server PORT PARAMS CLIENTS ROUNDS LOG [KEYS]
+python rounds.py clients PORT COUNT [KEYS]
+
+KEYS is a folder with ca.pem, cert.pem and key.pem, and turns TLS on.
 """
 
 import json
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 from flwr.client import NumPyClient, start_client
@@ -18,7 +21,7 @@ from flwr.server.strategy import FedAvg
 TENSORS = 10
 
 
-def server(port, params, clients, rounds, log):
+def server(port, params, clients, rounds, log, keys=None):
     class Timed(FedAvg):
         def aggregate_fit(self, server_round, results, failures):
             parameters, metrics = super().aggregate_fit(server_round, results, failures)
@@ -37,7 +40,10 @@ def server(port, params, clients, rounds, log):
     )
     del model
     config = ServerConfig(num_rounds=int(rounds))
-    start_server(server_address=f"127.0.0.1:{port}", strategy=strategy, config=config)
+    pems = keys and tuple(Path(keys, f"{name}.pem").read_bytes() for name in ("ca", "cert", "key"))
+    start_server(
+        server_address=f"127.0.0.1:{port}", strategy=strategy, config=config, certificates=pems
+    )
 
 
 class NoOp(NumPyClient):
@@ -45,9 +51,11 @@ class NoOp(NumPyClient):
         return [array + np.float32(1) for array in parameters], 10, {}
 
 
-def clients(port, count):
+def clients(port, count, keys=None):
+    tls = {"root_certificates": keys and Path(keys, "ca.pem").read_bytes(), "insecure": not keys}
+
     def run():
-        start_client(server_address=f"127.0.0.1:{port}", client=NoOp().to_client(), insecure=True)
+        start_client(server_address=f"127.0.0.1:{port}", client=NoOp().to_client(), **tls)
 
     for _ in range(int(count)):
         threading.Thread(target=run).start()
