@@ -14,12 +14,11 @@ ROUNDS = 6
 MESSAGES = 3
 AWS_OPTIONS = {
     "FEDBUS_MAX_MESSAGES": "100",
-    "FEDBUS_MAX_RATE": "500KB",
+    "FEDBUS_MAX_THROUGHPUT": "500KB",
 }  # found by the host's name there
 
 
 def measure(quirks, size, devices, rounds=ROUNDS, **variables):
-    """The median round, its bytes, and the proxy."""
     with (
         local_broker() as broker,
         Hosted(broker.url, quirks) as proxy,
@@ -30,14 +29,14 @@ def measure(quirks, size, devices, rounds=ROUNDS, **variables):
             size // 4, rounds, devices, on_state=lambda _: None, devices=devices
         )
     assert [line["updates"] for line in history] == [devices] * rounds, history
-    return median_round(history), sum(proxy.passed.values()) / rounds, proxy
+    return history, proxy
 
 
 def reordering(size, devices):
     """Both go through the proxy, so only the order differs."""
-    (seconds, moved, _), (reordered, more, _) = (
-        measure(quirks, size, devices) for quirks in (Quirks(), Quirks(jitter=0.001))
-    )
+    runs = [measure(quirks, size, devices) for quirks in (Quirks(), Quirks(jitter=0.001))]
+    seconds, reordered = (median_round(history) for history, _ in runs)
+    moved, more = (proxy.passed.total() for _, proxy in runs)
     return {
         "Model x devices": f"{size / 1e6:g} MB x {devices}",
         "A round in order, s": f"{seconds:.2f}",
@@ -47,13 +46,15 @@ def reordering(size, devices):
 
 
 def limited(size, devices):
-    seconds, _, proxy = measure(AWS, size, devices, 4, **AWS_OPTIONS)
+    history, proxy = measure(AWS, size, devices, 4, **AWS_OPTIONS)
+    seconds = median_round(history)
     least = max(MESSAGES * devices / AWS.messages, size * devices / AWS.rate)
     return {
         "Model x devices": f"{size / 1e3:g} KB x {devices}",
         "What the limits allow, s": f"{least:.1f}",
         "A round, s": f"{seconds:.1f}",
         "Times that": f"{seconds / least:.2f}",
+        "The first round, s": f"{history[0]['seconds']:.1f}",
         "Messages dropped": proxy.dropped.total(),
     }
 

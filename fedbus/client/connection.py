@@ -95,15 +95,11 @@ class ConnectionOptions:
                 )
         return broker
 
-    @property
-    def quotas(self) -> Quotas:
+    def throttle(self, cap: float = math.inf, throughput: float | None = None) -> Throttle | None:
+        """With a server's --max-rate and --max-throughput. None where nothing is limited."""
         known = quotas_of(self.endpoint.addresses[0])
-        return known._replace(messages=self.max_messages or known.messages)
-
-    def throttle(self, rate: float = math.inf) -> Throttle | None:
-        """`rate` is bytes a second. None where nothing is limited."""
-        messages = self.quotas.messages
-        return Throttle(self.topics, rate, messages) if min(rate, messages) < math.inf else None
+        quotas = Quotas(self.max_messages or known.messages, throughput or known.throughput)
+        return Throttle(self.topics, quotas, cap) if min(cap, *quotas) < math.inf else None
 
     def settle(self, name: str, given: str | None, default: str) -> str:
         """An option's value: the kit's if there is a kit, else the given one or the default."""

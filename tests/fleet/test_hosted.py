@@ -36,7 +36,7 @@ def test_reordering_and_late_subscriptions_cost_no_second_download(tmp_path, mos
 
 
 def test_with_its_limit_given_a_counting_broker_drops_nothing(tmp_path, mosquitto):  # noqa: F811
-    limits = {"FEDBUS_MAX_MESSAGES": "100", "FEDBUS_MAX_RATE": "500KB"}
+    limits = {"FEDBUS_MAX_MESSAGES": "100", "FEDBUS_MAX_THROUGHPUT": "500KB"}
     with Hosted(mosquitto.url, AWS) as proxy, Fleet(tmp_path, proxy.url, **limits) as fleet:
         history = run_job(fleet, 8, rounds=15)
     assert {line["updates"] for line in history} == {3}

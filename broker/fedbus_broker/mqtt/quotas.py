@@ -10,10 +10,10 @@ AWS_IOT_CORE = re.compile(r"[\w-]+\.iot\.[\w-]+\.amazonaws\.com(\.cn)?\.?")
 
 
 class Quotas(NamedTuple):
-    """For one connection, in a second."""
+    """For one connection and each of its directions, in a second."""
 
     messages: float = math.inf
-    rate: float = math.inf  # bytes
+    throughput: float = math.inf  # bytes
 
 
 def quotas_of(address: Address) -> Quotas:

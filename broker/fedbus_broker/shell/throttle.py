@@ -1,8 +1,9 @@
-"""Keeps a connection to a broker's limits: so many bytes, and so many messages, in a second.
+"""Keeps a connection to limits on the bytes and the messages of a second.
 
-The bytes are those that a server, and the peers that it pulls from, put through the broker. A peer
-uploads large data only when the server pulls it, so delaying pulls caps incoming traffic too.
-Heartbeats and triggers count toward that cap, but never wait for it.
+A broker's own limits hold for each direction. An operator's cap holds for both together.
+
+A peer uploads large data only when the server pulls it, so delaying pulls limits incoming traffic.
+Heartbeats and triggers count toward the limits on bytes, but never wait for them.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import math
 from time import monotonic
 
 from fedbus_broker.mqtt.connection import Connection
+from fedbus_broker.mqtt.quotas import Quotas
 from fedbus_core import limits
 from fedbus_core.machine.machine import Publish
 from fedbus_core.protocol import wire
@@ -26,6 +28,17 @@ NEWS_MESSAGES = 20  # one in so many may be of such a topic, while others are wa
 RETAIN_SECONDS = 1.05  # brokers that count messages also take a retained one only this often
 
 
+class ByteLimit:
+    """So many bytes a second, as a token bucket."""
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+        self.free_at = 0.0  # when it next allows a message
+
+    def pay(self, size: int) -> None:
+        self.free_at = max(self.free_at, monotonic() - BURST_SECONDS) + size / self.rate
+
+
 class Throttle:
     """Stands between a shell and its connection. It sends in this order what has to wait:
 
@@ -35,18 +48,21 @@ class Throttle:
     4. pulls
     """
 
-    def __init__(self, topics: Topics, rate: float = math.inf, messages: float = math.inf) -> None:
-        """`rate` is bytes a second."""
-        self.chunk = int(min(limits.CHUNK_BYTES, max(limits.KIB, rate * BURST_SECONDS)))
-        self.messages = messages
-        self._rate, self._root = rate, topics.root
+    def __init__(self, topics: Topics, quotas: Quotas, cap: float = math.inf) -> None:
+        """`cap` is the operator's, in bytes a second."""
+        burst = min(cap, quotas.throughput) * BURST_SECONDS
+        self.chunk = int(min(limits.CHUNK_BYTES, max(limits.KIB, burst)))
+        self.messages, self._root = quotas.messages, topics.root
+        self._limits_bytes = burst < math.inf
+        self._in, self._out = ByteLimit(quotas.throughput), ByteLimit(quotas.throughput)
+        self._both = ByteLimit(cap)
         self._connection: Connection | None = None
         # Each is an ordered set, so repeats are dropped.
         self._urgent: dict[tuple[str, bytes], Publish] = {}
         self._answers: dict[tuple[str, bytes], Publish] = {}
         self._patient: dict[tuple[str, bytes], Publish] = {}
         self._pulls: dict[tuple[str, str], Pull] = {}  # by topic and blob
-        self._bytes_at = self._message_at = 0.0  # when each limit next allows a message
+        self._message_at = 0.0  # when the limit on messages next allows one
         self._news_at: dict[str, float] = {}
         self._retain_at: dict[str, float] = {}
         self._prepaid = 0  # bytes counted when they were pulled, which have yet to arrive
@@ -77,15 +93,16 @@ class Throttle:
         if not topic.startswith(f"{self._root}echo/"):  # an echo was counted when it was sent
             covered = min(size, self._prepaid)
             self._prepaid -= covered
-            self._pay(size - covered)
+            self._pay(self._in, size - covered)
 
     def flush(self) -> None:
         """Before the connection is closed, so that a goodbye is not lost."""
         while self._urgent:
             self._send(self._urgent.pop(next(iter(self._urgent))))
 
-    def _pay(self, size: int) -> None:
-        self._bytes_at = max(self._bytes_at, monotonic() - BURST_SECONDS) + size / self._rate
+    def _pay(self, direction: ByteLimit, size: int) -> None:
+        direction.pay(size)
+        self._both.pay(size)
 
     def _want(self, topic: str, pull: Pull) -> None:
         """Queues a pull. It extends a waiting pull that it follows on from, or else replaces it."""
@@ -98,7 +115,11 @@ class Throttle:
         while self._connection and (self._urgent or self._has_transfers):
             now = monotonic()
             due = {key: self._due(*key) for key in self._urgent}
-            first = min([*due.values(), self._bytes_at if self._has_transfers else math.inf])
+            answer_at = max(self._out.free_at, self._both.free_at) if self._answers else math.inf
+            pull_at = max(self._in.free_at, self._both.free_at)
+            # An invitation leads to traffic each way.
+            invite_at = max(self._out.free_at, pull_at) if self._patient else math.inf
+            first = min(*due.values(), answer_at, invite_at, pull_at if self._pulls else math.inf)
             if (at := max(first, self._message_at)) > now:
                 self._wake(at)
                 return
@@ -106,7 +127,8 @@ class Throttle:
                 self._send(self._urgent.pop(key))
                 if not key[1]:
                     self._news_at[key[0]] = now + NEWS_MESSAGES / self.messages
-            elif queue := self._answers or self._patient:
+            elif min(answer_at, invite_at) <= now:
+                queue = self._answers or self._patient
                 self._send(queue.pop(next(iter(queue))))
             else:
                 self._send(self._next_pull())
@@ -131,19 +153,19 @@ class Throttle:
             self._message_at = max(self._message_at, earliest) + 1 / (EVEN_SHARE * self.messages)
             if retain := retain and self._retain_at.get(message.topic, 0.0) <= now:
                 self._retain_at[message.topic] = now + RETAIN_SECONDS
-        self._pay(len(message.payload))
+        self._pay(self._out, len(message.payload))
         self._connection.publish(message.topic, message.payload, retain)
 
     def _next_pull(self) -> Publish:
         """At most one chunk of the oldest pull, so that a large one does not block the rest."""
         key, pull = next(iter(self._pulls.items()))
-        end = min(pull.end, pull.start + self.chunk) if self._rate < math.inf else pull.end
+        end = min(pull.end, pull.start + self.chunk) if self._limits_bytes else pull.end
         if end < pull.end:
             self._pulls[key] = pull.model_copy(update={"start": end})
         else:
             del self._pulls[key]
         self._prepaid += end - pull.start
-        self._pay(end - pull.start)
+        self._pay(self._in, end - pull.start)
         return Publish(key[0], pull.model_copy(update={"end": end}).encode())
 
 

@@ -1,5 +1,6 @@
 """The commands that run until they are stopped."""
 
+import math
 import os
 import re
 import subprocess
@@ -99,6 +100,10 @@ def server(
     chunk_size: Annotated[
         str | None, option("--chunk-size", "SIZE", "The most data in a message, such as 120KiB.")
     ] = None,
+    max_throughput: Annotated[
+        str | None,
+        option("--max-throughput", "SIZE", "The broker's limit on bytes a second, each way."),
+    ] = None,
     max_rate: Annotated[
         str | None,
         option(
@@ -126,10 +131,9 @@ def server(
     chunk = limits.CHUNK_BYTES
     if chunk_size is not None:
         chunk = min(chunk, size("--chunk-size", chunk_size, least=limits.KIB))
-    rate = (
-        connection.quotas.rate if max_rate is None else size("--max-rate", max_rate, least=50_000)
-    )
-    if throttle := connection.throttle(rate):
+    cap = math.inf if max_rate is None else size("--max-rate", max_rate, least=50_000)
+    throughput = size("--max-throughput", max_throughput, least=50_000) if max_throughput else None
+    if throttle := connection.throttle(cap, throughput):
         chunk = min(chunk, throttle.chunk)
     evaluator = None
     if test:

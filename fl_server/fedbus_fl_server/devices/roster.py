@@ -80,6 +80,7 @@ class Roster:
         self._arrays: Arrays | None = None
         self._called = -1  # devices online at the last rollcall
         self._call_at = self._sweep_at = 0.0
+        self._arrivals = 0, 0  # a second, and the devices that came online in it
 
     def on_connect(self) -> None:
         """Wills were missed while the connection was down, so nobody counts until heard again."""
@@ -121,6 +122,7 @@ class Roster:
             device = self.devices.setdefault(id, Device(sampling.key(id), self._role.now))
             self.online[id] = device
             self._note_away(id, False)
+            self._count_arrival()
         device.heard = self._role.now
         return device
 
@@ -191,6 +193,13 @@ class Roster:
             self._called = MOST_DEVICES
         if role.now >= self._sweep_at:
             self._sweep(role.now)
+
+    def _count_arrival(self) -> None:
+        """A broker that counts messages drops hellos when many come at once, so call the roll."""
+        second, (last, count) = int(self._role.now), self._arrivals
+        self._arrivals = second, count + 1 if second == last else 1
+        if self._arrivals[1] > self._role.most_messages / 4:
+            self._called, self._call_at = -1, max(self._call_at, self._role.now + 1)
 
     def _note_away(self, id: str, away: bool) -> None:
         self._arrays = None
