@@ -3,13 +3,14 @@
 from typing import Annotated
 
 from pydantic import Field
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from fedbus_core import limits
 from fedbus_core.values import Value
 
 Buffer = bytes | bytearray | memoryview
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+Digester = xxh3_128  # works out `digest` a piece at a time
 
 
 def digest(data: Buffer) -> str:

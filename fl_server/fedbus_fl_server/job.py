@@ -96,6 +96,8 @@ class ActiveJob:
             self._close_exchange()
             if not self.round.stays_home(servers):
                 self.drop_round()
+        if self.round and self.round.used_up and self._exchange is None:
+            self.drop_round()
         if round := self.round or self._open_round(base, job, opening.duty):
             round.follow(ballot, servers, opening)
             if self._exchange is None:

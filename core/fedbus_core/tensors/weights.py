@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from fnmatch import fnmatchcase
@@ -175,11 +175,16 @@ class Manifest(Value):
 
     def norms(self, delta: Delta) -> tuple[float, float, float]:
         """The Euclidean norm of each kind's part. NaN or infinite if any number is."""
+        return self.norms_by_block(delta.__getitem__)
+
+    def norms_by_block(self, read: Callable[[slice], Delta]) -> tuple[float, float, float]:
+        """As `norms`. It reads each block of the delta once, in order."""
         squares = [0.0] * len(TensorKind)
         with np.errstate(all="ignore"):
             for run in self.runs:
                 for _, part in run.blocks():
-                    squares[run.kind] += float(np.dot(delta[part], delta[part]))
+                    block = read(part)
+                    squares[run.kind] += float(np.dot(block, block))
         return math.sqrt(squares[0]), math.sqrt(squares[1]), math.sqrt(squares[2])
 
 

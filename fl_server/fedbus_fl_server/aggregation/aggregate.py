@@ -3,9 +3,22 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from fedbus_core import limits
 from fedbus_core.blob import Buffer
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.screening import Baseline, Scales
+
+# The primary keeps an aggregate up to this size after it has proposed, in case the attempt fails.
+# A larger one gives its memory to the new model, and a new attempt asks for the updates again.
+LARGEST_KEPT = 256 * limits.MIB
+
+
+class Update(Protocol):
+    """The bytes that a device has uploaded. They may be on disk, and then a slice reads them."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> Buffer: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +48,7 @@ class Aggregate(Protocol):
     def add_scores(self, device: str, announcement: Announcement) -> None:
         """Once for each device that scored the round's model, whatever becomes of its update."""
 
-    def add(self, contribution: Contribution, update: Buffer) -> str | None:
+    def add(self, contribution: Contribution, update: Update) -> str | None:
         """Returns the reason to refuse the update, if there is one."""
 
     def merge(self, other: Encoded) -> None:
@@ -45,3 +58,8 @@ class Aggregate(Protocol):
 
     def clear(self) -> None:
         """Let go of the body now. The garbage collector comes too seldom for its size."""
+
+
+def serves_once(aggregate: Aggregate) -> bool:
+    """Whether the primary uses it up to make its proposal."""
+    return aggregate.size > LARGEST_KEPT

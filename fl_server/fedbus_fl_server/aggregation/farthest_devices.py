@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from fedbus_core.blob import Buffer
 from fedbus_core.secure.terms import Layout
 from fedbus_core.stats.bloom_table import Words
 from fedbus_core.stats.findings import ROWS
-from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded, Update
 from fedbus_fl_server.aggregation.part_sums import PartSums
 
 NAMED = 3  # devices for each column
@@ -22,10 +21,10 @@ class FarthestDevices(PartSums):
         self._columns, self._places = list(ring_places), np.array([*ring_places.values()])
         self._to_beat = np.zeros(len(ring_places), int)
 
-    def add(self, contribution: Contribution, update: Buffer) -> str | None:
+    def add(self, contribution: Contribution, update: Update) -> str | None:
         if refusal := super().add(contribution, update):
             return refusal
-        words = np.frombuffer(update, "<u4", offset=ROWS.size)
+        words = np.frombuffer(update[:], "<u4", offset=ROWS.size)
         rings = words[self._places].view("<u2").argmax(axis=1)
         for at in np.flatnonzero(rings > self._to_beat).tolist():
             self._note(at, {contribution.device: int(rings[at])})

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Set
 
-from fedbus_core.blob import Buffer, digest
+from fedbus_core.blob import digest
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.secure.sums import Numbers, Sums, step_of
 from fedbus_core.secure.terms import Layout
-from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded, Update
 
 
 class PartSums:
@@ -30,11 +30,11 @@ class PartSums:
     def add_scores(self, device: str, announcement: Announcement) -> None:
         """There are none."""
 
-    def add(self, contribution: Contribution, update: Buffer) -> str | None:
-        announced = contribution.announcement.update
-        if not announced or len(update) != self.size or digest(update) != announced.digest:
+    def add(self, contribution: Contribution, update: Update) -> str | None:
+        announced, data = contribution.announcement.update, update[:]
+        if not announced or len(data) != self.size or digest(data) != announced.digest:
             return "wrong_checksum"
-        self._sums.add(self._layout, update)
+        self._sums.add(self._layout, data)
         return None
 
     def merge(self, other: Encoded) -> None:

@@ -1,7 +1,6 @@
 """Evaluation: devices score a model and train nothing. A job's final scoring is one."""
 
 from fedbus_core import limits
-from fedbus_core.blob import Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import FineTuning
 from fedbus_core.metrics.names import RECALL
@@ -12,7 +11,7 @@ from fedbus_core.secure.terms import Layout
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.sketch import Precision
 from fedbus_core.trees.forest import Forest
-from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded, Update
 from fedbus_fl_server.aggregation.breakdown import BreakdownSums
 from fedbus_fl_server.aggregation.comparisons import Comparisons
 from fedbus_fl_server.aggregation.round_stats import RoundStats
@@ -41,7 +40,7 @@ class EvaluationSums:
     def add_scores(self, device: str, announcement: Announcement) -> None:
         self.scores.add_scores(device, announcement)
 
-    def add(self, contribution: Contribution, update: Buffer = b"") -> None:
+    def add(self, contribution: Contribution, update: Update = b"") -> None:
         self.breakdown.add(contribution.device, contribution.tags, contribution.announcement)
         if (compared := contribution.announcement.comparisons) and not self._job.privacy:
             self.comparisons.add(contribution.device, compared)

@@ -131,7 +131,7 @@ class ServerKind(Protocol[A]):
         """The size that no update may pass, whatever news it brings. Asked seldom."""
 
     def finish(self, total: A, result: RoundResult) -> JobChanges:
-        """On the primary, as work. It must leave `total` as it is."""
+        """On the primary, as work. It must leave `total` as it is, unless that `serves_once`."""
 
 
 class Unmasked(NamedTuple):

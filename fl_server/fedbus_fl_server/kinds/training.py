@@ -140,7 +140,7 @@ class Training:
         optimiser = optimisers.Optimiser(
             self._settings.aggregate, self._manifest, input.section(optimisers.SECTION)
         )
-        weights = optimiser.apply(input.weights, combined.update)
+        weights = optimiser.apply(input.weights, total.using_up(combined.update))
         if weights is None:
             stats.refuse("overflow", stats.updates)
             return False

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedbus_core import limits
-from fedbus_core.blob import Buffer
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.secure.sums import Numbers
 from fedbus_core.secure.terms import Layout
 from fedbus_core.tensors.sketch import Precision
 from fedbus_core.trees.forest import MOST_BYTES, Forest
 from fedbus_core.trees.histograms import Integers
-from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded, Update
 from fedbus_fl_server.aggregation.part_sums import PartSums
 from fedbus_fl_server.aggregation.round_stats import RoundStats
 from fedbus_fl_server.aggregation.scores import ScoreSums
@@ -40,13 +39,13 @@ class TreeSums:
     def add_scores(self, device: str, announcement: Announcement) -> None:
         self.scores.add_scores(device, announcement)
 
-    def add(self, contribution: Contribution, update: Buffer) -> str | None:
+    def add(self, contribution: Contribution, update: Update) -> str | None:
         alone, examples = PartSums(self._step.layout), contribution.announcement.examples
         if refusal := alone.add(contribution, update):
             return refusal
         if not self._step.could_be(_integers(alone.numbers()), examples):
             return "wrong_sums"
-        self.parts.merge(Encoded(None, update))
+        self.parts.merge(Encoded(None, update[:]))
         self.examples += examples
         return None
 

@@ -8,6 +8,7 @@ from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import HEARTBEAT, Offer, Step
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk
+from fedbus_fl_server.aggregation.aggregate import serves_once
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.kinds.kind import Host, JobChanges, RoundResult, Timing
 from fedbus_fl_server.round.merging import Merging, offered_parts
@@ -87,9 +88,13 @@ class Exchange:
         timing = Timing(own.trigger, own.triggered, role.now - round.opened, self._host.clock())
         stats = merging.stats_with(own.stats)
         result = RoundResult(self._base, role.nonce(), own.opening, stats, timing)
+        if serves_once(total):
+            round.use_up()
 
         def conclude() -> tuple[RoundResult, JobChanges]:
             total.merge(own.aggregate.encode())  # last, since the total may take its body over
+            if serves_once(total):
+                own.aggregate.clear()
             return result, round.kind.finish(total, result)
 
         self._proposing.propose(conclude, self._base, total.size / 2)

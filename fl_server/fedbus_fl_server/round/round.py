@@ -52,6 +52,7 @@ class Round:
         self.ballot = NO_BALLOT
         self.opening: OpenRound | None = None  # None between attempts
         self.sealed: Sealed | None = None
+        self.used_up = False  # its aggregate has gone into a proposal, and can serve no other
         self.participants = Participants()
         self._role, self._roster, self._activity = role, roster, activity
         self._audience = roster.audiences[job.id]
@@ -123,6 +124,9 @@ class Round:
         """Between attempts nobody is invited, and what arrives is still added."""
         self.opening = self._trigger = None
         self.participants.close()
+
+    def use_up(self) -> None:
+        self.used_up = True
 
     def close(self) -> None:
         self.suspend()
@@ -199,8 +203,7 @@ class Round:
             self._updates.on_announcement(participant, announcement, oldest)
 
     def on_chunk(self, id: str, chunk: Chunk) -> None:
-        if participant := self.participants.get(id):
-            self._updates.on_chunk(participant, chunk)
+        self._uploads.on_chunk(id, chunk)
 
     def on_first_trigger(self, trigger: FirstTrigger) -> None:
         if (trigger.ballot, trigger.round) != (self.ballot, self.number) or not self.opening:

@@ -1,5 +1,6 @@
 """An update's way through a server: announced, screened, uploaded, added, and then decided."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,13 +8,13 @@ from typing import Any, NamedTuple
 from fedbus_core.job_state import JobState
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Announcement
-from fedbus_core.protocol.transfer import Chunk
 from fedbus_core.screening import UNSCALED, Baseline, Scales, UpdateStats
-from fedbus_fl_server.aggregation.aggregate import Aggregate, Contribution
+from fedbus_fl_server.aggregation.aggregate import Aggregate, Contribution, Update
 from fedbus_fl_server.devices.roster import Roster
 from fedbus_fl_server.kinds.kind import ServerKind
 from fedbus_fl_server.round.participants import Participant, Participants, Stage
-from fedbus_fl_server.round.uploads import Arrived, Uploads
+from fedbus_fl_server.round.spool import Spool
+from fedbus_fl_server.round.uploads import Uploads
 
 
 class Counted(NamedTuple):
@@ -77,11 +78,6 @@ class Updates:
             masked = announcement.masked  # then the device has applied the limits itself
             self._fetch(participant, announcement, masked.scales if masked else UNSCALED)
 
-    def on_chunk(self, participant: Participant, chunk: Chunk) -> None:
-        if update := self._uploads.on_chunk(participant.id, chunk):
-            assert participant.announcement
-            self._add(participant, participant.announcement, participant.scales, update)
-
     def refuse(self, participant: Participant, reason: str) -> None:
         """Stop waiting for a device that has announced nothing."""
         if participant.stage in (Stage.WORKING, Stage.GONE):
@@ -128,16 +124,18 @@ class Updates:
         data, blob = announcement.data, announcement.update
         if data is None and blob and blob.size and self._kind.update_size:
             self._participants.upload(participant, announcement, scales)
-            self._uploads.ask(participant.id, blob)
+            self._uploads.ask(
+                participant.id, blob, partial(self._add, participant, announcement, scales)
+            )
         else:
-            self._add(participant, announcement, scales, Arrived(lambda: data or b"", 0))
+            self._add(participant, announcement, scales, memoryview(data or b""))
 
     def _add(
         self,
         participant: Participant,
         announcement: Announcement,
         scales: Scales,
-        update: Arrived,
+        update: Update,
     ) -> None:
         staleness = max(0, announcement.staleness - self._skips)
         tags = device.tags if (device := self._roster.devices.get(participant.id)) else ()
@@ -150,8 +148,8 @@ class Updates:
             participant.id, announcement.trained, staleness, announcement.examples, scales[0], spent
         )
         added = partial(self._added, participant, counted)
-        size = max(update.size, self.aggregate.size / 2)
-        self._role.work(lambda: self.aggregate.add(contribution, update.read()), added, size=size)
+        size = math.inf if isinstance(update, Spool) else max(len(update), self.aggregate.size / 2)
+        self._role.work(partial(self.aggregate.add, contribution, update), added, size=size)
 
     def _added(self, participant: Participant, counted: Counted, refusal: str | None) -> None:
         if not refusal:

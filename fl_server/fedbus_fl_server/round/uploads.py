@@ -2,44 +2,37 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from fedbus_core import limits
-from fedbus_core.blob import Blob, Buffer
+from fedbus_core.blob import Blob
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk, Pull
 from fedbus_core.transfer.download import Download, Window
 from fedbus_core.transfer.sender import Sender
-from fedbus_fl_server.checkpoints.store import SPOOL
+from fedbus_fl_server.aggregation.aggregate import Update
 from fedbus_fl_server.devices.roster import Roster
+from fedbus_fl_server.round.spool import Spool
 
 BUDGET = 16 * limits.MIB
 FEWEST_SLOTS = 2  # one arrives while the other is added
 SLOT_SECONDS = 0.5
 FAST_RATE = 20 * limits.MIB  # bytes a second
-
-
-class Arrived(NamedTuple):
-    """An update that is all here."""
-
-    read: Callable[[], Buffer]  # called as work
-    size: float  # as `Role.work` takes it: infinite if it has to be read from the disk
+LARGEST_IN_MEMORY = 128 * limits.MIB  # a larger update goes to a file from its first byte
+LANE = "spool"  # so that one update is written while another is added
 
 
 @dataclass(slots=True)
 class Upload:
-    """An update on its way in. Once it has a `spool`, what arrives goes to that file."""
+    """An update on its way in."""
 
     download: Download
-    began: float
-    moved: float
-    spool: str | None = None
-    spooled: int = 0
+    arrived: Callable[[Update], None]
+    began: float = math.inf
+    moved: float = math.inf
 
 
 class Uploads:
@@ -53,21 +46,25 @@ class Uploads:
         self._role, self._folder, self._roster, self._sender = role, folder, roster, sender
         self._slots = max(FEWEST_SLOTS, BUDGET // max(size, 1))
         self._slow_after = SLOT_SECONDS + size / FAST_RATE
-        self._waiting: dict[str, Download] = {}
-        self._in_memory: set[str] = set()
+        self._waiting: dict[str, Upload] = {}
+        self._in_slots: set[str] = set()
+        self._spools: dict[str, Spool] = {}
+        self._disk_works = True
 
-    def ask(self, device: str, blob: Blob) -> None:
+    def ask(self, device: str, blob: Blob, arrived: Callable[[Update], None]) -> None:
+        """Calls `arrived` once all of the update is here. It can be read until `release`."""
         known = self._roster.devices.get(device)
         window = known.window if known else Window()
-        self._waiting[device] = Download(blob.digest, blob, window)
+        self._waiting[device] = Upload(Download(blob.digest, blob, window), arrived)
         self._grant()
 
     def release(self, device: str) -> None:
         """The update has been added, or is not wanted after all."""
         self._waiting.pop(device, None)
-        self._in_memory.discard(device)
-        if (upload := self._active.pop(device, None)) and upload.spool:
-            self._role.work(partial(self._delete, upload.spool))
+        self._active.pop(device, None)
+        self._in_slots.discard(device)
+        if (spool := self._spools.pop(device, None)) is not None:
+            self._role.work(spool.delete, lane=LANE)
         self._grant()
 
     def clear(self) -> None:
@@ -77,7 +74,7 @@ class Uploads:
 
     def resume(self, device: str) -> None:
         """Go on from where the upload was, after the link was cut."""
-        if upload := self._active.get(device):
+        if (upload := self._active.get(device)) and not upload.download.complete:
             self._pull(device, upload.download.restart(self._role.now))
 
     def moved(self, device: str) -> float:
@@ -87,41 +84,41 @@ class Uploads:
         upload = self._active.get(device)
         return upload.moved if upload else -math.inf
 
-    def on_chunk(self, device: str, chunk: Chunk) -> Arrived | None:
-        """Returns the update, once all of it is here."""
+    def on_chunk(self, device: str, chunk: Chunk) -> None:
         upload = self._active.get(device)
-        if upload is None or chunk.name != upload.download.name:
-            return None
+        if upload is None or chunk.name != upload.download.name or upload.download.complete:
+            return
         upload.moved = self._role.now
-        if pull := upload.download.receive(chunk, self._role.now):
+        pull = upload.download.receive(chunk, self._role.now)
+        if device in self._spools:
+            self._spill(device, upload, pull)
+        elif pull:
             self._pull(device, pull)
-        if upload.spool:
-            self._spill(upload, upload.spool)
-        if not upload.download.complete:
-            return None
-        del self._active[device]
-        data, spool = upload.download.take(), upload.spool
-        if spool:
-            return Arrived(partial(self._unspool, spool), math.inf)
-        return Arrived(lambda: data, len(data))
+        elif upload.download.complete:
+            del self._active[device]
+            upload.arrived(memoryview(upload.download.take()))
 
     def tick(self) -> None:
         now = self._role.now
         for device, upload in list(self._active.items()):
+            if upload.download.complete:  # its last piece is being written
+                continue
             if now >= upload.download.retry_at:
                 self._pull(device, upload.download.retry(now))
-            if not upload.spool and now - upload.began > self._slow_after:
-                upload.spool = SPOOL + self._role.nonce()
-                self._spill(upload, upload.spool)
-                self._in_memory.discard(device)
+            is_slow = now - upload.began > self._slow_after
+            if is_slow and self._disk_works and device in self._in_slots:
+                self._move_to_disk(device, upload)
+                self._in_slots.discard(device)
         self._grant()
 
     def _grant(self) -> None:
-        now = self._role.now
-        while self._waiting and len(self._in_memory) < self._slots:
+        while self._waiting and len(self._in_slots) < self._slots:
             device = next(iter(self._waiting))
-            self._active[device] = Upload(self._waiting.pop(device), now, now)
-            self._in_memory.add(device)
+            upload = self._active[device] = self._waiting.pop(device)
+            upload.began = upload.moved = self._role.now
+            self._in_slots.add(device)
+            if upload.download.blob.size > LARGEST_IN_MEMORY and self._disk_works:
+                self._move_to_disk(device, upload)
             self.resume(device)
 
     def _pull(self, device: str, pull: Pull) -> None:
@@ -129,26 +126,37 @@ class Uploads:
             pull = pull.model_copy(update={"chunk": self._sender.chunk})
         self._role.tell(Peer("device", device), pull)
 
-    def _spill(self, upload: Upload, name: str) -> None:
-        if data := upload.download.take():
-            self._role.work(partial(self._write, name, upload.spooled, data))
-            upload.spooled += len(data)
+    def _move_to_disk(self, device: str, upload: Upload) -> None:
+        if device not in self._spools:
+            self._spools[device] = Spool(self._folder, self._role.nonce())
+            self._spill(device, upload, None)
 
-    # Disk errors are ignored below. An update that was not written whole fails its checksum, and a
-    # full disk is reported when the next checkpoint is written.
+    def _spill(self, device: str, upload: Upload, pull: Pull | None) -> None:
+        """Write what has come. The next `pull` waits for that, so a slow disk fills no memory."""
+        spool, data, is_last = (
+            self._spools[device],
+            upload.download.take(),
+            upload.download.complete,
+        )
 
-    def _write(self, name: str, offset: int, data: Buffer) -> None:
-        with suppress(OSError):
-            self._folder.write_at(name, offset, data, sync=False)
+        def written(_: None) -> None:
+            if self._active.get(device) is not upload:
+                return
+            if pull:
+                self._pull(device, pull)
+            elif is_last:
+                del self._active[device]
+                upload.arrived(spool)
 
-    def _unspool(self, name: str) -> Buffer:
-        try:
-            return self._folder.read(name)
-        except OSError:
-            return b""
-        finally:
-            self._delete(name)
+        if data:
+            failed = partial(self._on_write_error, device, upload)
+            self._role.work(partial(spool.append, data), written, failed, lane=LANE)
 
-    def _delete(self, name: str) -> None:
-        with suppress(OSError):
-            self._folder.delete(name)
+    def _on_write_error(self, device: str, upload: Upload, error: Exception) -> None:
+        """Take the update again, into memory. The next checkpoint reports what ails the disk."""
+        if not isinstance(error, OSError):
+            raise error
+        self._disk_works = False
+        if self._active.get(device) is upload:
+            self.release(device)
+            self.ask(device, upload.download.blob, upload.arrived)

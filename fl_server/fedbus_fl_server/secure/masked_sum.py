@@ -4,13 +4,13 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fedbus_core import limits
-from fedbus_core.blob import Blob, Buffer
+from fedbus_core.blob import Blob
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.screening import UpdateStats
 from fedbus_core.secure.device_set import layout_of
 from fedbus_core.secure.sums import Sums
 from fedbus_core.secure.terms import Layout, Part
-from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded
+from fedbus_fl_server.aggregation.aggregate import Contribution, Encoded, Update
 
 MOST_SMALL_BYTES = 16 * limits.MIB  # of all the parts that devices name themselves
 
@@ -48,19 +48,20 @@ class MaskedSum:
     def add_scores(self, device: str, announcement: Announcement) -> None:
         """They are among the parts."""
 
-    def add(self, contribution: Contribution, update: Buffer) -> str | None:
+    def add(self, contribution: Contribution, update: Update) -> str | None:
         said, masked = contribution.announcement, contribution.announcement.masked
         assert masked
         if contribution.device in self._left_out:
             return "left_out"
         if masked.parts:
-            if Blob.of(update) != said.update:
+            data = update[:]
+            if Blob.of(data) != said.update:
                 return "wrong_checksum"
             new = [p for p in masked.parts if p not in self.sums.totals and p not in self.large]
             if new and sum(part.size for part in (*new, *self.small)) > MOST_SMALL_BYTES:
                 return "wrong_metrics"
             uploaded = len(self.large) if masked.rest else len(masked.parts)
-            self.sums.add(masked.parts[:uploaded], update)
+            self.sums.add(masked.parts[:uploaded], data)
             self.sums.add(masked.parts[uploaded:], masked.rest)
         self.answers[contribution.device] = Answer(
             said.examples,
