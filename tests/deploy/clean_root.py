@@ -6,6 +6,7 @@ there with its unit's command and user. A bundle for another machine needs qemu-
 
 import argparse
 import configparser
+import os
 import platform
 import shutil
 import sys
@@ -18,7 +19,23 @@ from tests.deploy.trial import secure_fleet, train_alarm
 ARCHITECTURES = {"aarch64": "arm64", "armv7l": "armhf", "x86_64": "amd64"}
 ARM_PACKAGES = "python3-cffi-backend,python3-msgpack,python3-numpy,python3-onnxruntime"
 # onnxruntime reads the processor's features from these. The mounts end with the agent.
-ENTER = 'mount -t proc proc "$0/proc" && mount -t sysfs -o ro sysfs "$0/sys" && exec chroot "$@"'
+ENTER = """set -e
+mount -t proc proc "$0/proc"
+mount -t sysfs -o ro sysfs "$0/sys"
+if [ -e "$0/cpuinfo" ]; then mount --bind "$0/cpuinfo" "$0/proc/cpuinfo"; fi
+exec chroot "$@"
+"""
+# qemu 7 shows the host's /proc/cpuinfo, and onnxruntime for aarch64 crashes on that of an x86.
+CORTEX_A72 = """\
+processor\t: {}
+Features\t: fp asimd
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x0
+CPU part\t: 0xd08
+CPU revision\t: 3
+
+"""
 
 
 def bootstrap(root, suite, machine):
@@ -49,6 +66,8 @@ def agent_command(root, machine):
     if machine != platform.machine():
         qemu = "qemu-arm-static" if machine == "armv7l" else f"qemu-{machine}-static"
         shutil.copy(shutil.which(qemu), root / "qemu")
+        if machine == "aarch64":
+            (root / "cpuinfo").write_text("".join(map(CORTEX_A72.format, range(os.cpu_count()))))
         command = ["/qemu", "/usr/bin/python3", "-I", *command]
     enter = ["unshare", "--mount", "sh", "-c", ENTER, root, f"--userspec={uid}:{gid}", root]
     return enter + command, state
