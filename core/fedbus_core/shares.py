@@ -19,6 +19,7 @@ CAUSES = {
     "daily_bytes": "its --daily-bytes were used up",
     "privacy_budget": "its privacy budget was spent",
     "secure_only": "it has --secure-only, and the job is not secure",
+    "spare_flash": "it has --spare-flash, and a private job keeps a count on disk",
     "left_out": "it was left out, so that a secure sum would differ enough from an earlier one",
     "scaled": "its updates were far larger than the others', and were scaled down",
     "too_large": "its updates were far larger than the others'",

@@ -69,6 +69,7 @@ class Agent(Role):
             device_limits,
             self._hello,
             secure_only,
+            spare_flash,
         )
         self._personal = personal = files and Personaliser(
             self, local_update.tuner, files, device_limits, on_release, self._hello

@@ -169,6 +169,15 @@ def test_an_agent_that_spares_its_flash_writes_nothing_in_rounds(fleet):
     assert [line["updates"] for line in fleet.history()] == [2, 2]
     assert written(usual) != before[0] and written(sparing) == before[1]
 
+    job.write_text(job.read_text() + "\n[privacy]\nepsilon = 8\nclip = 1.0\n")
+    fleet.command("submit", job)
+    wait_for(fleet.history)
+    assert fleet.history()[0]["refused"] == {"spare_flash": 1}
+    assert written(sparing) == before[1]
+
+    both = "--trainer", toy.TRAINER, "--spare-flash", "--daily-bytes", "5MB"
+    assert "Give one of them" in fleet.command("agent", *both, status=2).stderr
+
 
 def test_one_disk_image_gives_each_device_its_own_id_which_it_keeps(fleet):
     def start(name):

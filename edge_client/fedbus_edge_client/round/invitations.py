@@ -38,12 +38,13 @@ class Invitations:
         device_limits: DeviceLimits | None,
         error_changed: Callable[[], None],
         secure_only: bool,
+        spare_flash: bool,
     ) -> None:
         self.counted: RoundOf | None = None  # the last update that a server took
         self.error: str | None = None
         self._role, self._local_update, self._cache = role, local_update, cache
         self._pending, self._limits, self._error_changed = pending, device_limits, error_changed
-        self._budget, self._secure_only = budget, secure_only
+        self._budget, self._secure_only, self._spare_flash = budget, secure_only, spare_flash
         self._rounds: dict[str, DeviceRound] = {}  # the last of each active job
         self._round: DeviceRound | None = None  # the last of all
         self._computing: DeviceRound | None = None  # may be an earlier round than `_round`
@@ -220,6 +221,9 @@ class Invitations:
         if round.download.unreadable:
             failed = Update.failed(round.invite, "unreadable_job")
             self._on_computed(round, self._role.now, failed)
+        elif self._spare_flash and round.private and round.invite.upload:
+            # The count of a privacy budget must be on disk, or a reboot would reset it.
+            self._on_computed(round, self._role.now, Update.failed(round.invite, "spare_flash"))
         elif brief is not None and model is not None:
             if not round.invite.everyone:
                 self._listen(None)

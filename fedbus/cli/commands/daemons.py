@@ -185,7 +185,7 @@ def agent(
         bool, option("--secure-only", None, "Send no update or score without a mask.")
     ] = False,
     spare_flash: Annotated[
-        bool, option("--spare-flash", None, "Keep a round's job and update in memory only.")
+        bool, option("--spare-flash", None, "Write nothing to disk in a round.")
     ] = False,
     record_limit: Annotated[
         str, option("--record-limit", "SIZE", "The recording's cap on disk. The oldest goes first.")
@@ -203,6 +203,11 @@ def agent(
             raise FedbusError("--record needs a folder to write in. Give --data FOLDER.")
     elif data is None and trainer is None:
         raise FedbusError("An agent needs something to train on. Give --data PATH or --trainer.")
+    if spare_flash and daily_bytes is not None:
+        raise FedbusError(
+            "--daily-bytes writes its count in each round, so that a reboot does not reset it, "
+            "and --spare-flash forbids that. Give one of them."
+        )
     data = data and data.expanduser().absolute()
     if data and not sensors.record and not os.path.exists(data):
         raise FedbusError(f"There is no {data}. Give --data a file or a folder that exists.")
