@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import threading
 import time
 from collections import Counter, deque
@@ -25,6 +26,8 @@ class Quirks:
     subscription_lag: float = 0  # after its SUBACK
     refusals: int = 0  # of each filter on a connection, before it is granted
     dots_are_slashes: bool = False  # in the topics that clients get
+    refuses_dots: bool = False  # in a subscription, and hangs up on one in a message's topic
+    refuses_dotted_clients: bool = False
     reason: str | None = None  # with which every MQTT 5 client is refused
 
 
@@ -133,6 +136,8 @@ class Link:
         quirks, kind, proxy = self._quirks, first >> 4, self._proxy
         if kind == CONNECT:
             self._is_five = body[6] == 5
+            if quirks.refuses_dotted_clients and re.search(rb"fedbus:[\w:-]*\.", body):
+                raise EOFError
             if quirks.reason:
                 words = b"\x1f" + len(quirks.reason).to_bytes(2) + quirks.reason.encode()
                 self._client.write(packet(0x20, bytes([0, 0x87, len(words)]) + words))
@@ -140,6 +145,8 @@ class Link:
         elif kind == PUBLISH:
             topic, now = topic_in(body), time.monotonic()
             is_large = quirks.payload and len(body) - len(topic) - 3 > quirks.payload
+            if quirks.refuses_dots and b"." in topic:
+                raise EOFError
             if is_large or (quirks.levels and topic.count(b"/") >= quirks.levels):
                 raise EOFError
             if first & 1 and quirks.retained_seconds:
@@ -147,6 +154,9 @@ class Link:
                     proxy.dropped["retained"] += 1
                     return
                 proxy.retained_at[topic] = now
+        elif kind == SUBSCRIBE and quirks.refuses_dots and b"." in body[4:]:
+            self._client.write(packet(0x90, body[:2] + bytes(self._is_five) + b"\x80"))
+            return
         elif kind == SUBSCRIBE and (quirks.subscription_lag or quirks.refusals):
             self._refused[body[2:]] += 1
             is_refused = self._refused[body[2:]] <= quirks.refusals

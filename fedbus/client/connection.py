@@ -156,21 +156,26 @@ class ConnectionOptions:
         A daemon's stays the same, so that after a restart it takes its old connection's place. A
         fleet's own broker needs none of this: it puts the login in the id's place.
         """
-        # No part may hold a colon, so no two fleets, roles or ids give the same client id.
-        plain, broker = (self.topics.root + "/".join(me)).replace("/", ":"), self.endpoint
+        plain, broker = plain_client_id(self.topics, *me), self.endpoint
         key, password = broker.key or broker.cert, broker.login(broker.addresses[0])[1]
         if self.kit is None and me.role == "operator":
             return f"{plain}:{secrets.token_hex(6)}"
         if self.kit or not (key or password):
             return plain
-        secret = key.read_bytes() if key else str(password).encode()
-        return f"{plain}:{hashlib.pbkdf2_hmac('sha256', secret, plain.encode(), 100_000, 6).hex()}"
+        # Logs show the id, so it must not be a quick way to test guesses at a password.
+        secret, rounds = (key.read_bytes(), 1) if key else (str(password).encode(), 100_000)
+        return f"{plain}:{hashlib.pbkdf2_hmac('sha256', secret, plain.encode(), rounds, 6).hex()}"
 
     def environment(self) -> dict[str, str]:
         """The options as variables for a child daemon. Arguments would show others a password."""
         options = asdict(self) | {"kit": self.kit and self.kit.folder}
         given = {name: value for name, value in options.items() if value is not None}
         return {f"FEDBUS_{name.upper()}": str(value) for name, value in given.items()}
+
+
+def plain_client_id(topics: Topics, role: str, id: str) -> str:
+    """NATS refuses a dot. No part holds a colon or a tilde, so no two clients get the same id."""
+    return f"{topics.root}{role}/{id}".replace("/", ":").replace(".", "~")
 
 
 def dotted_name(topics: Topics, id: str) -> str | None:

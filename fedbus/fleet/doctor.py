@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from fedbus.client.connection import ConnectionOptions, dotted_name
 from fedbus_broker.mqtt.address import Address
 from fedbus_broker.mqtt.errors import Failure
-from fedbus_broker.mqtt.probe import probe
+from fedbus_broker.mqtt.probe import dot_fault, probe
 from fedbus_broker.security import acl
 from fedbus_broker.security.acl import FleetMember
 from fedbus_core import limits
@@ -98,7 +98,7 @@ class Examination:
             yield connection_fault(self._address, failure)
             return
         yield Finding("connection", "ok", f"{self._address} speaks MQTT {version}.")
-        checks: list[Callable[[], Awaitable[Finding | None]]] = [self._topic_depth, self._dots]
+        checks: list[Callable[[], Awaitable[Finding | None]]] = [self._dots, self._topic_depth]
         checks += [self._client_ids, self._delay, self._packet_limit]
         if version == "5":
             checks += [self._own_rules, self._others_rules]
@@ -136,8 +136,7 @@ class Examination:
         member = self._member.id if self._member else ""
         if (dotted := dotted_name(self._topics, member)) is None:
             return None
-        async with self._probe() as connection:
-            fault = await connection.dot_fault(self._nowhere, dotted)
+        fault = await dot_fault(self._broker, self._address, self._client_id, self._nowhere, dotted)
         return Finding("topics", "fault", fault) if fault else None
 
     async def _client_ids(self) -> Finding | None:

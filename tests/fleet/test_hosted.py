@@ -52,6 +52,7 @@ def test_aws_needs_no_option():
     ("quirks", "options", "cause"),
     [
         (Quirks(dots_are_slashes=True), ["--fleet", "plant.north"], "'plant.north' cannot work"),
+        (Quirks(refuses_dots=True), ["--fleet", "plant.north"], "refuses a dot in a topic"),
         (Quirks(levels=8), ["--topic-prefix", "a/b/c"], "9 levels"),
         (Quirks(reason="Tenant is suspended"), [], "Tenant is suspended"),
     ],
@@ -62,10 +63,19 @@ def test_doctor_names_the_true_cause(tmp_path, mosquitto, quirks, options, cause
     assert cause in told and "identity" not in told and "password" not in told
 
 
-def test_an_id_with_a_dot_is_refused_by_name_where_it_cannot_work(tmp_path, mosquitto):  # noqa: F811
-    with Hosted(mosquitto.url, Quirks(dots_are_slashes=True)) as proxy:
+@pytest.mark.parametrize("quirks", [Quirks(dots_are_slashes=True), Quirks(refuses_dots=True)])
+def test_an_id_with_a_dot_is_refused_by_name_where_it_cannot_work(tmp_path, mosquitto, quirks):  # noqa: F811
+    with Hosted(mosquitto.url, quirks) as proxy:
         agent = "agent", "--id", "hall.1", "--trainer", toy.TRAINER, "--broker", proxy.url
         assert "'hall.1' cannot work" in fedbus(tmp_path, *agent, status=2).stderr
+
+
+def test_dots_work_where_only_client_ids_must_have_none(tmp_path, mosquitto):  # noqa: F811
+    quirks = Quirks(refuses_dotted_clients=True)
+    with Hosted(mosquitto.url, quirks) as proxy, Fleet(tmp_path, proxy.url) as fleet:
+        fleet.server("hall.s1", "--coordinator")
+        fleet.agent("hall.1", "--trainer", toy.TRAINER)
+        fleet.gathered(servers=1, devices=1)
 
 
 def test_on_a_shared_broker_nobody_takes_anothers_client_id_or_name(tmp_path):

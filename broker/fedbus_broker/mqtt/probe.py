@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -55,17 +55,18 @@ class Probe(Connection):
             raise self._failure or Failure("no answer")
         return [ack.result() for ack in acks]
 
-    async def dot_fault(self, topic: str, name: str) -> str | None:
-        """RabbitMQ and NATS part a topic's levels with dots, and so take each dot for a slash."""
-        sent, heard = f"{topic}/a.b", self._loop.create_future()
+    def was_refused(self, filter: str) -> bool:
+        return bool(self._filters.get(filter))
+
+    async def echo(self, topic: str) -> str | None:
+        """The topic on which a message to `topic` comes back, if it does."""
+        heard: asyncio.Future[str] = self._loop.create_future()
         self.on_message = lambda topic, *_: None if heard.done() else heard.set_result(topic)
-        self.subscribe(sent)
-        self.publish(sent, b"")
-        await asyncio.wait([heard], timeout=ECHO_SECONDS)
-        if not heard.done() or heard.result() == sent:
-            return None
-        cause = f"This broker turns a dot in a topic into a slash, so {name!r} cannot work."
-        return f"{cause} Use a name without a dot."
+        self.subscribe(topic)
+        with suppress(Failure):
+            await self.send((topic, b""))
+            await asyncio.wait([heard], timeout=ECHO_SECONDS)
+        return heard.result() if heard.done() else None
 
     def connected(self, connection: Connection) -> None:
         pass
@@ -108,6 +109,25 @@ async def probe(
         yield connection
     finally:
         await connection.close()
+
+
+async def dot_fault(
+    broker: Broker, address: Address, client_id: str | None, topic: str, name: str
+) -> str | None:
+    """RabbitMQ takes a dot in a topic for a slash, and older NATS servers refuse it.
+
+    It tries below `topic`, on its own connections, since a broker may hang up on what it forbids.
+    """
+    dotted, cause = f"{topic}/a.b", None
+    async with probe(broker, address, client_id) as connection:
+        heard = await connection.echo(dotted)
+    if heard not in (None, dotted):
+        cause = "turns a dot in a topic into a slash"
+    elif heard is None and connection.was_refused(dotted):  # for the dot, or by an access rule
+        async with probe(broker, address, client_id) as connection:
+            if await connection.echo(dotted.replace(".", "-")):
+                cause = "refuses a dot in a topic"
+    return cause and f"This broker {cause}, so {name!r} cannot work. Use a name without a dot."
 
 
 async def _hear_alert(broker: Broker, address: Address) -> None:

@@ -89,13 +89,12 @@ class Reconnector:
             await self._back_off()
 
     async def _check_dots(self, address: Address) -> None:
-        """On a connection of its own, since a broker may hang up on a topic that it forbids."""
         if (dotted := self._broker.dotted) and not self._takes_dots:
-            from fedbus_broker.mqtt.probe import probe
+            from fedbus_broker.mqtt.probe import dot_fault
 
-            async with probe(self._broker, address, self._client_id) as connection:
-                if fault := await connection.dot_fault(dotted[1], dotted[0]):
-                    raise FedbusError(fault)
+            name, topic = dotted
+            if fault := await dot_fault(self._broker, address, self._client_id, topic, name):
+                raise FedbusError(fault)
             self._takes_dots = True
 
     async def _attempt(self, address: Address, version: Version, ip: str | None) -> Connection:

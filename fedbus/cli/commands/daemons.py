@@ -213,6 +213,7 @@ def agent(
         raise FedbusError(f"There is no {data}. Give --data a file or a folder that exists.")
     if threads or not trainer:
         limit_threads(threads or 1)
+    from fedbus.client.connection import plain_client_id
     from fedbus.daemon.identity import identity
     from fedbus.daemon.on_release import run_on_release
     from fedbus_edge_client.agent import Agent
@@ -232,7 +233,7 @@ def agent(
 
             gateway = on_sensor_broker(
                 sensors.broker(connection),
-                f"{connection.topics.root}sensors/{me.id}".replace("/", ":"),
+                plain_client_id(connection.topics, "sensors", me.id),
                 sensors.filters(connection),
                 data,
                 size("--record-limit", record_limit, least=1_000_000),
