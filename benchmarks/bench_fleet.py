@@ -103,7 +103,7 @@ class BenchFleet(Fleet):
 
         async def finish():
             async with Client(link, patience=None, timeout=120) as client:
-                client.on_state = on_state or client.on_state
+                client.on_state += [on_state] if on_state else []
                 assert await client.until(lambda: finished(client.state), 900), client.waiting
                 return await client.fetch((await client.job()).weights)
 

@@ -48,7 +48,7 @@ class Chaos:
         self.fleet, self.broker, self.client = fleet, broker, client
         self.lines, self.seen = {}, []  # as they were announced, and when
         self.random = random.Random(0)
-        client.on_state = self.note
+        client.on_state.append(self.note)
 
     def note(self, state):
         if state.committed and state.committed.job.line:

@@ -9,12 +9,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from fedbus.client.connection import ConnectionOptions
+from fedbus.client.lookout import Gone, Lookout
 from fedbus.client.operator import Operator
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState
 from fedbus_core.protocol.control import SILENCE, State
-from fedbus_core.protocol.operator import DeviceList, Verb
+from fedbus_core.protocol.operator import DeviceList, JobSettings, Verb
 from fedbus_core.protocol.reasons import WaitCode, Waiting
 from fedbus_core.revoked import Revoked
 from fedbus_core.screening import Baseline
@@ -29,6 +30,8 @@ WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
 PAGE_SECONDS = 1.0  # before a page is asked for again
 PAGE_TRIES = 10  # the leader drops a dead server well before
 HOLDERS_SECONDS = 3.0
+BROKER_CURE = "Check --broker, the network, and that the broker runs"
+SILENT_BROKER_CURE = "It has stopped answering. Check the network, or restart the broker"
 LEADER_CURE = "Start one with `fedbus coordinator`, or check --fleet"
 
 Answer = Callable[[str | None], None]
@@ -52,15 +55,21 @@ class Client:
     ) -> None:
         self.connection = connection
         self.following: str | None = None  # the job that `waiting` and status are about
-        self.on_state: Callable[[State], None] = lambda _: None
+        self.on_state: list[Callable[[State], None]] = []
+        self.past_jobs: dict[Blob, JobState] = {}  # read from the archive, where none changes
         self.on_look = [on_look]
         self._patience, self._timeout = patience, timeout
         self._seat = connection.seat()
-        self._operator = Operator(self._seat.id, connection.topics)
+        self._operator = Operator(self._seat.id, connection.topics, role=self._seat.role)
+        self._lookout = Lookout(self._operator.me, connection.topics)
         self._operator.on_state = self._on_state
         self._pages: dict[str, DeviceList] = {}  # the last from each server
         self._operator.on_device_list = self._on_device_list
-        self._shell = self._seat.connection.shell([self._operator], patience=patience)
+        self._settings: dict[tuple[str, str], JobSettings] = {}  # by server and brief
+        self._operator.on_settings = self._on_settings
+        roles = self._operator, self._lookout
+        self._shell = self._seat.connection.shell(roles, patience=patience)
+        self._fetching = asyncio.Lock()
         self._news = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -91,11 +100,20 @@ class Client:
     @property
     def waiting(self) -> Waiting | None:
         """What this client or the fleet waits for."""
-        if not self._operator.connected:
-            return Waiting(code=WaitCode.BROKER, what=f"the broker at {self.connection.endpoint}")
         if (state := self.state) is None:
+            broker = f"the broker at {self.connection.endpoint}"
+            if not self._operator.connected:
+                cause = self._shell.why_unconnected
+                cure = f"{cause[0].upper()}{cause[1:]}. {BROKER_CURE}" if cause else BROKER_CURE
+                return Waiting(code=WaitCode.BROKER, what=broker, cure=cure)
+            if self._lookout.is_broker_silent(monotonic()):
+                return Waiting(code=WaitCode.BROKER, what=broker, cure=SILENT_BROKER_CURE)
             return Waiting(code=WaitCode.LEADER, what="a leader", cure=LEADER_CURE)
         return state.reason_of(self.following) if self.following else state.reason
+
+    @property
+    def gone(self) -> list[Gone]:
+        return self._lookout.gone(self.state)
 
     async def until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
         """Whether the condition came true in time."""
@@ -186,14 +204,19 @@ class Client:
         self, blob: Blob, name: str | None = None, *, quorum: bool = True
     ) -> Buffer | None:
         """None if no server holds it. Without `quorum`, any server that runs is asked."""
-        self.connection.require("operator")
+        self._require_operator()
+        return await self.view(blob, name, quorum=quorum)
+
+    async def view(
+        self, blob: Blob, name: str | None = None, *, quorum: bool = True
+    ) -> Buffer | None:
+        """As `fetch`, for what a viewer gets too: a job, its history, scores or statistics."""
         outcome: list[Buffer | None] = []
         servers: set[str] = set()
         able = self._is_ready if quorum else self._is_staffed
 
         def end(data: Buffer | None = None) -> None:
             outcome.append(data)
-            self._operator.fetcher.keep_only(())
             self._news.set()
 
         def has_ended() -> bool:
@@ -204,12 +227,15 @@ class Client:
                 self._shell.call(self._operator, fetch)
             return bool(outcome)
 
-        await self._attend(has_ended, able)
+        async with self._fetching:
+            try:
+                await self._attend(has_ended, able)
+            finally:
+                self._operator.fetcher.keep_only(())
         return outcome[0]
 
     async def list_devices(self, server: str, after: str) -> DeviceList | None:
         """The server's page of devices after this id. None if the server has gone."""
-        self.connection.require("operator")
 
         def page() -> DeviceList | None:
             heard = self._pages.get(server)
@@ -227,8 +253,23 @@ class Client:
             f"read {self.connection.topics.census('+')}."
         )
 
-    async def _holders(self) -> tuple[VouchedHolder, ...]:
+    async def settings(self, job: JobState) -> dict[str, str]:
+        """Each key of the job's file, such as "train.epochs", with its value as text."""
+        for server in (await self.staffed()).servers:
+            key = server, job.brief.digest
+            self._shell.call(self._operator, self._operator.ask_settings, server, job.brief)
+            await self.until(partial(self._settings.get, key), SILENCE)
+            if (answer := self._settings.pop(key, None)) and answer.values:
+                return answer.values
+        raise FedbusError(f"No server that is online holds {job.name!r}. See `fedbus status`.")
+
+    def _require_operator(self) -> None:
         self.connection.require("operator")
+        if self._seat.role == "viewer":
+            raise FedbusError("This login is a viewer's, which only reads. Use an operator's.")
+
+    async def _holders(self) -> tuple[VouchedHolder, ...]:
+        self._require_operator()
         operator, began = self._operator, monotonic()
         operator.holders = None
         while len(operator.holders or ()) < HOLDERS:
@@ -247,7 +288,7 @@ class Client:
         return operator.holders
 
     async def _ask(self, action: Callable[[Answer], object]) -> None:
-        self.connection.require("operator")
+        self._require_operator()
         answers: list[str | None] = []
 
         def done(refusal: str | None) -> None:
@@ -286,7 +327,13 @@ class Client:
         self._pages[server] = page
         self._news.set()
 
+    def _on_settings(self, server: str, answer: JobSettings) -> None:
+        self._settings[server, answer.brief] = answer
+        self._news.set()
+
     def _on_state(self) -> None:
         assert self._operator.state
-        self.on_state(self._operator.state)
+        self._lookout.note(self._operator.state, self._operator.state_at)
+        for on_state in self.on_state:
+            on_state(self._operator.state)
         self._news.set()

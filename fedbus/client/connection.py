@@ -21,7 +21,7 @@ from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.machine import Machine
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.topics import Peer, Topics
+from fedbus_core.protocol.topics import Peer, RoleName, Topics
 
 
 class Seat(NamedTuple):
@@ -30,6 +30,7 @@ class Seat(NamedTuple):
     id: str
     connection: "ConnectionOptions"
     leave: Callable[[], None]
+    role: RoleName = "operator"
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,12 @@ class ConnectionOptions:
             name, _, role = (self.endpoint.login(self.endpoint.addresses[0])[0] or "").rpartition(
                 "@"
             )
-            is_named = role == "operator" and re.fullmatch(limits.ID_PATTERN, name)
-            return Seat(name if is_named else secrets.token_hex(6), self, lambda: None)
+            is_named = role in ("operator", "viewer") and re.fullmatch(limits.ID_PATTERN, name)
+            return Seat(name if is_named else secrets.token_hex(6), self, lambda: None, _as(role))
         self.require("operator", "viewer")
         number, lock = self.kit.take_seat()
         connection = replace(self, cert=self.kit.certificate(number))
-        return Seat(seat_id(self.kit.id, number), connection, lock.close)
+        return Seat(seat_id(self.kit.id, number), connection, lock.close, _as(self.kit.role))
 
     def shell(
         self,
@@ -158,7 +159,7 @@ class ConnectionOptions:
         """
         plain, broker = plain_client_id(self.topics, *me), self.endpoint
         key, password = broker.key or broker.cert, broker.login(broker.addresses[0])[1]
-        if self.kit is None and me.role == "operator":
+        if self.kit is None and me.role in ("operator", "viewer"):
             return f"{plain}:{secrets.token_hex(6)}"
         if self.kit or not (key or password):
             return plain
@@ -176,6 +177,11 @@ class ConnectionOptions:
 def plain_client_id(topics: Topics, role: str, id: str) -> str:
     """NATS refuses a dot. No part holds a colon or a tilde, so no two clients get the same id."""
     return f"{topics.root}{role}/{id}".replace("/", ":").replace(".", "~")
+
+
+def _as(role: str) -> RoleName:
+    """The role in which a command speaks, for that of its kit or login."""
+    return "viewer" if role == "viewer" else "operator"
 
 
 def dotted_name(topics: Topics, id: str) -> str | None:

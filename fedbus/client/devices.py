@@ -18,7 +18,7 @@ DeviceReport = tuple[str, DeviceView]  # with the site
 class DeviceFilter:
     """Selects the devices that meet all of its conditions."""
 
-    text: str = ""  # each of its words is part of the id, site, version, error, or a tag
+    text: str = ""  # each of its words is part of the id, site, version, state, error, or a tag
     site: str | None = None
     tags: frozenset[str] = frozenset()
     online: bool | None = None
@@ -92,4 +92,5 @@ def _named(round: RoundOf | None) -> dict[str, Any] | None:
 
 def _text(device: DeviceRow) -> str:
     fields = (device[name] or "" for name in ("id", "site", "version", "error"))
-    return " ".join([*fields, *device["tags"]]).lower()
+    state = "online" if device["online"] else "offline", "failing" if device["error"] else ""
+    return " ".join([*fields, *state, *device["tags"]]).lower()

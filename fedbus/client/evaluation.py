@@ -87,7 +87,7 @@ async def read_breakdown(client: Client, job: JobState) -> Breakdown | None:
     """None if the job has kept none: it has not finished, or is private."""
     if job.phase != "finished" or SECTION not in job.sections:
         return None
-    if (data := await client.fetch(job.sections[SECTION])) is None:
+    if (data := await client.view(job.sections[SECTION])) is None:
         raise FedbusError(
             f"No server that is online holds the scores of {job.name!r}. See `fedbus status`."
         )

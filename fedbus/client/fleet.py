@@ -19,7 +19,7 @@ from fedbus.client.client import WAIT_SECONDS, Client
 from fedbus.client.connection import ConnectionOptions
 from fedbus.client.history import flat, read_history
 from fedbus.client.jobs import all_jobs, find_job, focus
-from fedbus.client.status import describe, describe_job, read_status
+from fedbus.client.status import describe, describe_job, describe_with, read_status
 from fedbus.daemon import logs
 from fedbus.fleet.kit import Kit
 from fedbus.runner.loop import run_on_own_loop
@@ -257,9 +257,7 @@ class Fleet:
         async def give(client: Client) -> Row:
             job = await find_job(client, wanted)
             state = await client.command(verb, job=job.id, **content)
-            if (record := state.committed) and not record.find(job.id):  # a query goes at once
-                state = state.model_copy(update={"committed": record.with_job(job.stopped())})
-            return describe(state, job.id)
+            return describe_with(state, job.stopped())  # a query leaves the record at once
 
         return self._call(give)
 

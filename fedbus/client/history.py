@@ -23,9 +23,9 @@ log = structlog.get_logger()
 
 
 async def read_history(client: Client, job: JobState) -> list[Summary]:
-    data = await client.fetch(job.history, job.history_name)
+    data = await client.view(job.history, job.history_name)
     if data is None:  # once another job follows, it is in the archive
-        data = await client.fetch(job.history)
+        data = await client.view(job.history)
     if data is None:
         raise FedbusError(
             f"No server that is online holds the history of {job.name!r}. See `fedbus status`."
@@ -69,11 +69,19 @@ class Follower:
         self._replaced = False
         self._heard: dict[int, str] = {}  # each state carries the last line
         self._done = after
-        client.on_state, client.following = self._on_state, job_id
-        if client.state:
-            self._on_state(client.state)
+        client.following = job_id
 
     async def __aiter__(self) -> AsyncIterator[Summary]:
+        if state := self._client.state:
+            self._on_state(state)
+        self._client.on_state.append(self._on_state)
+        try:
+            async for line in self._lines():
+                yield line
+        finally:
+            self._client.on_state.remove(self._on_state)
+
+    async def _lines(self) -> AsyncIterator[Summary]:
         while True:
             await self._client.until(self._has_news)
             job = self._newest

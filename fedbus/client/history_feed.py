@@ -1,10 +1,10 @@
 """The history of whichever job the fleet has, through outages, more rounds and new jobs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
-from fedbus.client.client import Client
+from fedbus.client.client import LOOK_SECONDS, Client
 from fedbus.client.history import Follower
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState
@@ -23,10 +23,15 @@ class JobHistory(NamedTuple):
 
 
 class HistoryFeed:
-    """Keeps `history` up to date with one job, or else with the fleet's latest."""
+    """Keeps `history` up to date with one job, or else with the fleet's latest.
 
-    def __init__(self, client: Client, job: str | None = None) -> None:
-        self._job = job
+    `known` has jobs by id, for one that has left the fleet's record for its archive.
+    """
+
+    def __init__(
+        self, client: Client, job: str | None = None, known: Mapping[str, JobState] = {}
+    ) -> None:
+        self._job, self._known = job, known
         self.history = JobHistory(None, [])
         self._client = client
         self._end: object = None  # the result of `_present` when a job was last read to its end
@@ -43,11 +48,9 @@ class HistoryFeed:
                 recovered = bool(self.history.lines) and self.history.lines[0].job == job.id
                 told = min(job.round, self.history.last_round) if recovered else 0
                 self.history = JobHistory(key, [])
-            after, kit = self.history.last_round, self._client.connection.kit
-            if kit and kit.role == "viewer":  # it may not fetch, so it starts at the last line
-                after = max(after, job.round - 1)
-            follower = Follower(self._client, job.id, after)
-            self._client.following = self._job
+            following = self._client.following
+            follower = Follower(self._client, job.id, self.history.last_round)
+            self._client.following = following
             try:
                 async for line in follower:
                     if self._present()[0] not in (None, key):
@@ -57,6 +60,7 @@ class HistoryFeed:
                         on_line(line)
                 else:
                     self._end = key, follower.job
+                    await asyncio.sleep(LOOK_SECONDS)  # `known` may lag behind the archive
             except FedbusError:  # the job has been replaced, or its history is out of reach
                 await asyncio.sleep(HEARTBEAT)
 
@@ -67,6 +71,7 @@ class HistoryFeed:
     def _present(self) -> tuple[str | None, JobState | None]:
         state = self._client.state
         record = state.committed if state and state.settled else None
-        if record and (job := record.find(self._job) if self._job else record.latest()):
-            return f"{job.id}-{record.era[1]}", job
-        return None, None
+        if record is None:
+            return None, None
+        job = record.find(self._job) or self._known.get(self._job) if self._job else record.latest()
+        return (f"{job.id}-{record.era[1]}", job) if job else (None, None)

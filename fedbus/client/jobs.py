@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 
 from fedbus.client.client import Client
+from fedbus_core.blob import Blob
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import JobState
 
@@ -14,18 +15,23 @@ async def all_jobs(client: Client) -> AsyncIterator[JobState]:
         yield job
     link, runs = (record.archive, list(record.runs)) if record else (None, [])
     while link or runs:
-        data = await client.fetch(link) if link else None
-        if link and data is None:
+        earlier = await _past_job(client, link) if link else None
+        if link and earlier is None:
             raise FedbusError(
                 "No server that is online holds the earlier jobs. See `fedbus status`."
             )
-        earlier = None if data is None else JobState.decode(data)
         while runs and (earlier is None or runs[0].serial > earlier.serial):
-            if state := await client.fetch(runs.pop(0).state):  # or else it has just been pruned
-                yield JobState.decode(state)
+            if run := await _past_job(client, runs.pop(0).state):  # or it has just been pruned
+                yield run
         if earlier:
             yield earlier
             link = earlier.previous
+
+
+async def _past_job(client: Client, state: Blob) -> JobState | None:
+    if state not in client.past_jobs and (data := await client.view(state)):
+        client.past_jobs[state] = JobState.decode(data)
+    return client.past_jobs.get(state)
 
 
 async def find_job(client: Client, wanted: str | None) -> JobState:

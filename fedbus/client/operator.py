@@ -16,11 +16,13 @@ from fedbus_core.protocol.operator import (
     DeviceListQuery,
     Holders,
     HoldersQuery,
+    JobSettings,
     Query,
     Refusal,
+    SettingsQuery,
     Verb,
 )
-from fedbus_core.protocol.topics import Peer, Topics
+from fedbus_core.protocol.topics import Peer, RoleName, Topics
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.repeat import Repeat, seconds_of
 from fedbus_core.revoked import Revoked
@@ -49,14 +51,18 @@ class SentCommand:
 class Operator(Role):
     """The role behind every command that talks to a fleet. It gives one command at a time."""
 
-    def __init__(self, id: str, topics: Topics, random: Random | None = None) -> None:
-        super().__init__(Peer("operator", id), topics, random)
+    def __init__(
+        self, id: str, topics: Topics, random: Random | None = None, role: RoleName = "operator"
+    ) -> None:
+        """With the role "viewer" it can only ask."""
+        super().__init__(Peer(role, id), topics, random)
         self.state: State | None = None
         self.state_at = 0.0
         self.stored: State | None = None  # the broker's retained copy, which may be from any time
         self.on_state: Callable[[], None] = lambda: None
         self.on_summary: Callable[[Summary], None] = lambda _: None
         self.on_device_list: Callable[[str, DeviceList], None] = lambda server, page: None
+        self.on_settings: Callable[[str, JobSettings], None] = lambda server, answer: None
         self.holders: tuple[VouchedHolder, ...] | None = None  # for a new secure job
         self.fetcher = Fetcher(self)
         self._hears_device_lists = False
@@ -65,6 +71,7 @@ class Operator(Role):
         self.handle(State, self._on_state)
         self.handle(Summary, lambda _, summary: self.on_summary(summary))
         self.handle(DeviceList, lambda server, page: self.on_device_list(server.id, page))
+        self.handle(JobSettings, lambda server, answer: self.on_settings(server.id, answer))
         self.handle(Holders, self._on_holders)
         self.handle(Refusal, self._on_refusal)
         self.handle(Pull, self._on_pull)
@@ -80,8 +87,11 @@ class Operator(Role):
     def on_connect(self) -> None:
         super().on_connect()
         topics, self._hears_device_lists = self.topics, False
-        self.subscribe(topics.inbox(self.me, "+", "+"), topics.round("+", "summary"), topics.state)
-        self.publish(topics.command(self.me.id), Query())
+        steers = self.me.role == "operator"
+        inbox = topics.inbox(self.me, "+" if steers else "server", "+")
+        self.subscribe(inbox, topics.round("+", "summary"), topics.state)
+        if steers:
+            self.publish(topics.command(self.me.id), Query())
         self.fetcher.resume()
         if self._sent and self._sent.blobs:
             self._sender.on_connect()
@@ -155,6 +165,10 @@ class Operator(Role):
             self.subscribe(self.topics.census("+"))
             self._hears_device_lists = True
         self.tell(Peer("server", server), DeviceListQuery(after=after))
+
+    def ask_settings(self, server: str, brief: Blob) -> None:
+        """The answer goes to `on_settings`. Ask again if it does not come."""
+        self.tell(Peer("server", server), SettingsQuery(brief=brief.digest))
 
     def command(
         self,

@@ -54,14 +54,14 @@ async def run_query(
     the devices refuse it, or when it has lacked devices or key holders for `patience` seconds.
     """
     submitting = asyncio.ensure_future(client.submit(brief, weights, fleet_size, kind=kind))
-    on_state, following = client.on_state, client.following
+    following = client.following
     try:
         job = await _follow(client, await asyncio.shield(submitting), patience)
     except BaseException:
         await _stop(client, submitting)
         raise
     finally:
-        client.on_state, client.following = on_state, following
+        client.following = following
     if job.phase != "finished":
         raise QueryEnded(job)
     return job

@@ -111,8 +111,13 @@ async def find(
     return await _findings(client, end)
 
 
+async def read_statistics(client: Client, job: JobState) -> Statistics:
+    """What a finished job of statistics has found."""
+    return describe(await _findings(client, job)) | {"secure": job.secure is not None}
+
+
 async def _findings(client: Client, job: JobState) -> Findings:
-    if (data := await client.fetch(job.weights)) is None:
+    if (data := await client.view(job.weights)) is None:
         raise FedbusError("No server that is online holds the statistics. See `fedbus status`.")
     return Findings.decode(data)
 

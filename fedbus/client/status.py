@@ -22,11 +22,19 @@ async def read_status(client: Client) -> FleetStatus:
     return status_of(client)
 
 
-def status_of(client: Client) -> FleetStatus:
-    """As it stands now, with no wait."""
-    place = {"fleet": client.connection.fleet_name, "broker": str(client.connection.endpoint)}
+def status_of(client: Client, job: JobState | None = None) -> FleetStatus:
+    """As it stands now, with no wait. It is about `job`, or else the one that is followed."""
+
+    def about(state: State) -> FleetStatus:
+        return describe_with(state, job) if job else describe(state, client.following)
+
+    place = {
+        "fleet": client.connection.fleet_name,
+        "broker": str(client.connection.endpoint),
+        "gone": [daemon._asdict() | {"cure": daemon.cure} for daemon in client.gone],
+    }
     if state := client.state:
-        return place | describe(state, client.following)
+        return place | about(state)
     return place | {
         "phase": "unknown",
         "round": None,
@@ -40,6 +48,7 @@ def status_of(client: Client) -> FleetStatus:
         "secure": False,
         "key_holders": [],
         "digest": None,
+        "final_round": None,
         "progress": None,
         "released": None,
         "held_back": None,
@@ -48,7 +57,7 @@ def status_of(client: Client) -> FleetStatus:
         "metrics": {},
         **confusions(None),
         **_reasons(client.waiting, ()),
-        "last_known": client.last_known and describe(client.last_known),
+        "last_known": client.last_known and about(client.last_known),
     }
 
 
@@ -71,6 +80,7 @@ def describe(state: State, wanted: str | None = None) -> FleetStatus:
         "secure": bool(job and job.secure),
         "key_holders": [holder.name for holder in job.secure.holders] if job and job.secure else [],
         "digest": job and job.weights.digest,
+        "final_round": job.final_round if job and job.over else None,
         "jobs": [
             _in_brief(state, own) for own in sorted(jobs, key=lambda j: j.serial) if own.goes_on
         ],
@@ -86,6 +96,13 @@ def describe(state: State, wanted: str | None = None) -> FleetStatus:
         **confusions(job),
         **_reasons(state.reason_of(job.id if job else None), state.alerts),
     }
+
+
+def describe_with(state: State, job: JobState) -> FleetStatus:
+    """With the details of this job, even if it has left the record."""
+    if (record := state.committed) and not record.find(job.id):
+        state = state.model_copy(update={"committed": record.with_job(job)})
+    return describe(state, job.id)
 
 
 def _in_brief(state: State, job: JobState) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from fedbus_core.protocol.control import (
     State,
 )
 from fedbus_core.protocol.device import Announcement, Decline, Request, RoundMessage, Status
-from fedbus_core.protocol.operator import DeviceListQuery
+from fedbus_core.protocol.operator import DeviceListQuery, SettingsQuery
 from fedbus_core.protocol.secure import Noted, StreamSum
 from fedbus_core.protocol.topics import Peer, Topics, check_id
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
@@ -37,6 +37,7 @@ from fedbus_fl_server.kinds.kind import Evaluate, Host
 from fedbus_fl_server.kinds.table import read_brief
 from fedbus_fl_server.round.round import Round
 from fedbus_fl_server.transfer.blob_server import BlobServer
+from fedbus_fl_server.transfer.viewing import Viewable
 
 ROUND_TICK = 0.1
 IDLE_TICK = 1.0
@@ -95,6 +96,7 @@ class Server(Role):
         self.handle(Chunk, self._on_chunk)
         self.handle(Missing, self._on_missing)
         self.handle(DeviceListQuery, self._on_device_list_query)
+        self.handle(SettingsQuery, self._on_settings_query)
 
     @property
     def round(self) -> Round | None:
@@ -292,6 +294,8 @@ class Server(Role):
     def _on_pull(self, sender: Peer, pull: Pull) -> None:
         if sender.role == "operator":
             self._blob_server.serve_operator(sender, pull)
+        elif sender.role == "viewer":
+            self._blob_server.serve_viewer(sender, pull, self._viewable())
         elif sender.role == "server":
             offered = self.job.offered if self.job else {}
             self._blob_server.serve(sender, pull, {**offered, **self.holder.blobs})
@@ -316,6 +320,13 @@ class Server(Role):
     def _on_device_list_query(self, _: Peer, query: DeviceListQuery) -> None:
         page = list_devices(self.roster, self.site, query.after, self._sender.chunk, self.now)
         self.publish(self.topics.census(self.me.id), page)
+
+    def _on_settings_query(self, sender: Peer, query: SettingsQuery) -> None:
+        self._blob_server.serve_settings(sender, query, self._viewable())
+
+    def _viewable(self) -> list[Viewable]:
+        records = self.replica.committed, self._state.committed if self._state else None
+        return [Viewable.of(records), self._archive.viewable]
 
     def _job_of(self, message: RoundMessage) -> ActiveJob | None:
         """Any job can turn away what is for one that has gone."""

@@ -42,6 +42,10 @@ TOPICS = [
     ("to/server/north-1/coordinator/c1", "c1", "north"),
     ("to/operator/me/server/s1", "s1", "me"),
     ("to/server/s1/operator/me", "me", "s1"),
+    ("to/viewer/tool/server/s1", "s1", "tool"),
+    ("to/server/s1/viewer/tool", "tool", "s1"),
+    ("to/server/north-1/viewer/tool", "tool", "north"),
+    ("echo/viewer/tool", "tool", "tool"),
     ("command/me", "me", "s1 c1"),
     ("echo/server/s2", "s2", "s2"),
     ("census/s1", "s1", "me tool"),
@@ -56,6 +60,7 @@ TOPICS = [
     *((topic, "", "") for topic in ("to/device/d1/coordinator/c1", "to/coordinator/c1/server/d1")),
     *((topic, "", "") for topic in ("status/device/s1", "status/device/s1@server")),
     *((topic, "", "") for topic in ("status/device/image", "status/device/image@enrolment")),
+    *((topic, "", "") for topic in ("to/server/s1/operator/tool", "to/server/s1/viewer/d1")),
     *((topic, "", "") for topic in ("command/tool", "certify/tool@viewer", "elsewhere")),
 ]
 

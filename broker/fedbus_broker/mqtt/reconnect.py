@@ -48,6 +48,11 @@ class Reconnector:
         self._was_reached = False  # by the last attempt
         self._causes: dict[Address, str] = {}  # since the last connection
 
+    @property
+    def cause(self) -> str:
+        """Why the attempts since the last connection have failed. Empty before the first has."""
+        return ", ".join(dict.fromkeys([*self._causes.values()]))
+
     async def run(self) -> NoReturn:
         """Runs until cancelled, or raises after `patience` seconds without a connection.
 

@@ -25,7 +25,7 @@ SEATS: dict[MemberRole, int] = {"operator": 8, "viewer": 8, "enrolment": 32}
 RENEWING: tuple[MemberRole, ...] = ("device", "server", "coordinator")
 SITE_SERVERS = 8
 # The roles that exchange messages with a server on any of the fleet's brokers.
-ACROSS_SITES: tuple[RoleName, ...] = ("server", "coordinator", "operator")
+ACROSS_SITES: tuple[RoleName, ...] = ("server", "coordinator", "operator", "viewer")
 TAG_LETTERS = 12
 LOGIN_LETTERS = 64  # the most that a certificate's common name may have
 WHOEVER = "%u"  # in a Mosquitto pattern, the user's name
@@ -110,13 +110,14 @@ def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) 
     elif role == "operator":
         reads = [t.inbox(Peer(role, id), "+", "+"), t.census("+"), *watched]
         writes = [t.command(id), t.inbox(Peer("server", "+"), role, id)]
-    elif role == "viewer":
-        reads = [t.census("+"), *watched]
+    elif role == "viewer":  # a server answers it with no model, and takes no order from it
+        reads = [t.inbox(Peer(role, id), "server", "+"), t.census("+"), *watched]
+        writes = [t.inbox(Peer("server", "+"), role, id)]
     elif role == "registrar":
         reads, writes = [certify(t, "+")], [certified(t, "+")]
     elif role == "site":
         reads, writes = crossing(t, id)
-    if role in ("server", "operator"):
+    if role in ("server", "operator", "viewer"):
         reads, writes = [*reads, t.echo(role, id)], [*writes, t.echo(role, id)]
     if role == "coordinator" or coordinates:
         reads += [t.report("+", "+"), t.command("+"), t.state]

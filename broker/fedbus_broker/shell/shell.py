@@ -80,6 +80,10 @@ class Shell:
             if self._connection:
                 self._connection.abort()
 
+    @property
+    def why_unconnected(self) -> str:
+        return self._reconnector.cause
+
     def stop(self) -> None:
         """Stop the machines one after another, in their order."""
         self._start()

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedbus_core import limits
-from fedbus_core.blob import Blob
+from fedbus_core.blob import Blob, Digest
 from fedbus_core.job_state import NewJob, RoundOf
 from fedbus_core.protocol.wire import RECORDS_VERSION, Message
 from fedbus_core.release import Candidate
@@ -44,7 +44,7 @@ class DeviceListQuery(Message):
     """Asks a server for its devices whose ids sort after this one."""
 
     type = "census_query"
-    senders = ("operator",)
+    senders = ("operator", "viewer")
     readable = True
 
     after: str = ""
@@ -75,6 +75,27 @@ class DeviceList(Message):
     after: str
     devices: tuple[DeviceView, ...]
     more: bool
+
+
+class SettingsQuery(Message):
+    """Asks a server for the settings in a job's brief."""
+
+    type = "settings_query"
+    senders = ("operator", "viewer")
+    readable = True
+
+    brief: Digest
+
+
+class JobSettings(Message):
+    """The keys of a job file, each with its value as text. Absent if the server lacks the brief."""
+
+    type = "settings"
+    senders = ("server",)
+    readable = True
+
+    brief: Digest
+    values: dict[str, str] | None = None
 
 
 class Command(Message):

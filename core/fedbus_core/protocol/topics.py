@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple, cast
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
 
-RoleName = Literal["device", "server", "coordinator", "operator"]
+RoleName = Literal["device", "server", "coordinator", "operator", "viewer"]
 
 _is_id = re.compile(limits.ID_PATTERN).fullmatch
-_ROLES = frozenset(("device", "server", "coordinator", "operator"))
+_ROLES = frozenset(("device", "server", "coordinator", "operator", "viewer"))
 _SENDERS: dict[str, RoleName] = {
     "request": "device",
     "update": "device",

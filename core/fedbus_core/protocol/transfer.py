@@ -17,7 +17,7 @@ class Pull(Message):
     """Credit: send these bytes, in chunks of at most this size."""
 
     type = "pull"
-    senders = ("device", "server", "coordinator", "operator")
+    senders = ("device", "server", "coordinator", "operator", "viewer")
 
     name: Id
     start: Count
@@ -55,7 +55,7 @@ class Echo(Message):
     """Sent to oneself through the broker, to learn what it lets pass and how fast."""
 
     type = "echo"
-    senders = ("server", "operator")
+    senders = ("server", "operator", "viewer")
 
     sent: Count = 0  # bytes of chunks sent before this
     padding: bytes = b""

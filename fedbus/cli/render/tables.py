@@ -25,6 +25,7 @@ def status_lines(status: FleetStatus) -> Iterator[str]:
             rows.append(("Last known", f"{job_line(last)}; led by {last['leader']}"))
     else:
         rows += _fleet(status)
+    rows += [("Gone", f"{d['role']} {d['id']}. {d['cure']}.") for d in status.get("gone", ())]
     if status["waiting"]:
         rows.append(("Waiting for", f"{status['waiting']}."))
     return table(rows + [("Warning", warning) for warning in status["warnings"]])

@@ -21,6 +21,7 @@ from fedbus_core.metrics.breakdown import SECTION as SCORES
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.transfer.fetcher import Fetcher
 from fedbus_fl_server.checkpoints.store import blob_file
+from fedbus_fl_server.transfer.viewing import Viewable
 
 RETRY_SECONDS = 60.0
 PAST, RUN = "past-", "run-"
@@ -49,6 +50,7 @@ class Archive:
 
     def __init__(self, role: Role, folder: Folder, peers: Callable[[], list[Peer]]) -> None:
         self.fetcher = Fetcher(role)
+        self.viewable = Viewable()  # of the jobs that the last walk came by
         self._role, self._folder, self._peers = role, folder, peers
         self._heads = Heads()
         self._retry_at = float("inf")
@@ -68,7 +70,11 @@ class Archive:
 
     def _fill(self, fetched: Mapping[Blob, Buffer]) -> None:
         walk = partial(self._walk, self._heads, fetched)
-        self._role.work(walk, self._fetch_next, lambda _: self._retry_later())
+        self._role.work(walk, self._walked, lambda _: self._retry_later())
+
+    def _walked(self, files: "_Files") -> None:
+        self.viewable = files.viewable
+        self._fetch_next(files.missing)
 
     def _retry_later(self) -> None:
         self._retry_at = self._role.now + RETRY_SECONDS
@@ -87,8 +93,8 @@ class Archive:
 
         self.fetcher.want(blob, peers, lambda data: self._fill({blob: data}), lacking=lacking)
 
-    def _walk(self, heads: Heads, fetched: Mapping[Blob, Buffer]) -> list[Blob]:
-        """Copy what this server has into the archive, and return what it lacks. Run as work."""
+    def _walk(self, heads: Heads, fetched: Mapping[Blob, Buffer]) -> "_Files":
+        """Copy what this server has into the archive, and note what it lacks. Run as work."""
         files, (link, runs, page) = _Files(self._folder, fetched), heads
         while page and (content := files.keep_link(page, PAST)):
             page = AuditPage.model_validate_json(content).previous
@@ -97,7 +103,7 @@ class Archive:
         # Until it has each run's state, it cannot know which files that names.
         if [files.keep_job(run.state, RUN) for run in runs].count(None) == 0:
             files.delete_others(RUN)
-        return files.missing
+        return files
 
 
 class _Files:
@@ -105,6 +111,7 @@ class _Files:
 
     def __init__(self, folder: Folder, fetched: Mapping[Blob, Buffer]) -> None:
         self.missing: list[Blob] = []
+        self.viewable = Viewable()
         self._folder, self._fetched = folder, fetched
         self._names, self._wanted = set(folder.names()), set[str]()
 
@@ -123,6 +130,8 @@ class _Files:
         if (content := self.keep_link(state, prefix)) is None:
             return None
         job = JobState.decode(content)
+        self.viewable.add_blobs(state)
+        self.viewable.add_job(job)
         for blob in (job.brief, job.weights, *_results(job)):
             self._keep(blob, prefix, blob_file(blob.digest))
         if self._keep(job.history, prefix, job.history_name) and job.history_name in self._names:

@@ -1,11 +1,12 @@
 """Answers pulls, from memory or from the state folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from fedbus_core.blob import Buffer
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
+from fedbus_core.protocol.operator import JobSettings, SettingsQuery
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Missing, Pull
 from fedbus_core.transfer.download import LARGEST_WINDOW
@@ -13,6 +14,7 @@ from fedbus_core.transfer.sender import Sender
 from fedbus_fl_server.checkpoints.archive import archive_files
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.checkpoints.store import blob_file
+from fedbus_fl_server.transfer.viewing import Viewable, settings_in
 
 
 class BlobServer:
@@ -36,6 +38,31 @@ class BlobServer:
             self.serve(operator, pull, {})
         else:
             self._serve_file(operator, pull, archive_files(pull.name))
+
+    def serve_viewer(self, viewer: Peer, pull: Pull, viewable: Sequence[Viewable]) -> None:
+        if any(pull.name in part.names for part in viewable):
+            self.serve(viewer, pull, {})
+        else:
+            self._role.tell(viewer, Missing(name=pull.name))
+
+    def serve_settings(
+        self, peer: Peer, query: SettingsQuery, viewable: Sequence[Viewable]
+    ) -> None:
+        brief, held = query.brief, self._replica.blobs.get(query.brief)
+
+        def read() -> dict[str, str] | None:
+            for name in archive_files(brief):
+                with suppress(OSError):
+                    return settings_in(held or self._folder.read(name))
+            return None
+
+        def send(values: dict[str, str] | None) -> None:
+            self._role.tell(peer, JobSettings(brief=brief, values=values))
+
+        if any(brief in part.briefs for part in viewable):
+            self._role.work(read, send, lambda _: send(None))
+        else:
+            send(None)
 
     def serve_key_holder(self, coordinator: Peer, pull: Pull) -> None:
         """A coordinator gets the committed set of devices, and never a model or its update."""

@@ -235,6 +235,8 @@ EXAMPLES = {
         ],
         "more": True,
     },
+    "settings_query": {"brief": DIGEST},
+    "settings": {"brief": DIGEST, "values": {"train.epochs": "2"}},
     "command": {
         "id": "command",
         "verb": "submit",

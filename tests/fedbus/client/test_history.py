@@ -15,17 +15,17 @@ class Script:
     state = None
 
     def __init__(self, *jobs):
-        self.jobs, self.fetches = list(jobs), 0
+        self.jobs, self.fetches, self.on_state = list(jobs), 0, []
 
     async def until(self, condition):
         while not condition():
             self.record = record("r", job=self.jobs.pop(0))
-            self.on_state(SimpleNamespace(committed=self.record, settled=True))
+            self.on_state[0](SimpleNamespace(committed=self.record, settled=True))
 
     async def ready(self):
         return SimpleNamespace(committed=self.record)
 
-    async def fetch(self, blob, name):
+    async def view(self, blob, name):
         self.fetches += 1
         return "".join(map(text, range(1, 6))).encode()
 
