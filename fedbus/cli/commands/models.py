@@ -71,8 +71,4 @@ def releases(connection: "ConnectionOptions", json: Json = False) -> None:
     from fedbus.cli.render.tables import release_lines
     from fedbus.client.fleet import Fleet
 
-    output, rows = Output(json), Fleet(connection).releases()
-    for row in rows:
-        output.record(row)
-    if not json:
-        output.say(*release_lines(rows))
+    Output(json).rows(Fleet(connection).releases(), release_lines)

@@ -73,11 +73,7 @@ def audit(connection: "ConnectionOptions", json: Json = False) -> None:
     from fedbus.cli.render.tables import audit_lines
     from fedbus.client.fleet import Fleet
 
-    output, acts = Output(json), Fleet(connection).audit()
-    for act in acts:
-        output.record(act)
-    if not json:
-        output.say(*audit_lines(acts))
+    Output(json).rows(Fleet(connection).audit(), audit_lines)
 
 
 def devices(

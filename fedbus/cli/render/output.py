@@ -3,10 +3,12 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TextIO, TypeVar
 
 from fedbus.cli.render.text import printable
+
+R = TypeVar("R", bound=Mapping[str, Any])
 
 
 class Output:
@@ -30,6 +32,13 @@ class Output:
             self.record(fields)
         else:
             self.say(*lines)
+
+    def rows(self, rows: Sequence[R], lines: Callable[[Sequence[R]], Iterable[str]]) -> None:
+        """Prints each row with --json, and otherwise the `lines` that are made of them."""
+        for row in rows:
+            self.record(row)
+        if not self.as_json:
+            self.say(*lines(rows))
 
 
 def _take_standard_output() -> TextIO:
