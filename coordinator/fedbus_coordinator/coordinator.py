@@ -22,7 +22,7 @@ from fedbus_core.protocol.operator import Command, Holders, HoldersQuery, Query
 from fedbus_core.protocol.topics import Peer, Topics
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.protocol.wire import RECORDS_VERSION
-from fedbus_core.secure.holders import Vouch
+from fedbus_core.secure.holders import IsRevoked, Vouch
 from fedbus_core.secure.key_holder import KeyHolder
 from fedbus_core.transfer.sender import PendingSend
 
@@ -46,6 +46,7 @@ class Coordinator(Role):
         folder: Folder | None = None,
         host: str | None = None,
         vouch: Vouch | None = None,
+        is_revoked: IsRevoked | None = None,
         clock: Callable[[], float] = time.time,
         random: Random | None = None,
     ) -> None:
@@ -54,7 +55,7 @@ class Coordinator(Role):
         self.witness = Witness(self, folder, self._on_vote) if folder else None
         self.holder = KeyHolder(self, folder, vouch, self._on_key) if folder else None
         self.leader: Leader | None = None
-        self._host, self._clock = host, clock
+        self._host, self._clock, self._is_revoked = host, clock, is_revoked
         self._highest = NO_BALLOT
         self._committed: Record | None = None
         self._state: State | None = None  # the newest, whoever's
@@ -223,7 +224,7 @@ class Coordinator(Role):
         if self.leader:
             self._proofs_until = self.now + SILENCE
             self._publish_state(self.leader)
-            if (holders := choose_holders(self.members)) is not None:
+            if (holders := choose_holders(self.members, self._is_revoked)) is not None:
                 self.tell(operator, Holders(holders=holders))
 
     def _on_pull(self, primary: Peer, pull: Pull) -> None:

@@ -1,11 +1,13 @@
 """The key holders of secure jobs: which daemons a new job gets, and which of a job's are there."""
 
 from fedbus_coordinator.membership import Membership
-from fedbus_core.secure.holders import HOLDERS, Holder, VouchedHolder
+from fedbus_core.secure.holders import HOLDERS, Holder, IsRevoked, VouchedHolder
 from fedbus_core.secure.terms import SecureJob
 
 
-def choose_holders(members: Membership) -> tuple[VouchedHolder, ...] | None:
+def choose_holders(
+    members: Membership, is_revoked: IsRevoked | None
+) -> tuple[VouchedHolder, ...] | None:
     """Servers first, since they store each set of devices anyway. None until all have sent proof.
 
     A site's machine can certify any number of servers, so devices accept one from each site.
@@ -14,6 +16,8 @@ def choose_holders(members: Membership) -> tuple[VouchedHolder, ...] | None:
     for report in members.holder_reports():
         if (new := report.vouched) is None:
             return None
+        if is_revoked and is_revoked(new):
+            continue
         if not any(old.key == new.key or (new.site and old.site == new.site) for old in chosen):
             chosen.append(new)
         if len(chosen) == HOLDERS:

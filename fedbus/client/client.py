@@ -200,20 +200,15 @@ class Client:
         await self.ready()
         await self._ask(partial(self._operator.revoke, revoked, names=names))
 
-    async def fetch(
-        self, blob: Blob, name: str | None = None, *, quorum: bool = True
-    ) -> Buffer | None:
-        """None if no server holds it. Without `quorum`, any server that runs is asked."""
+    async def fetch(self, blob: Blob, name: str | None = None) -> Buffer | None:
+        """None if no server holds it."""
         self._require_operator()
-        return await self.view(blob, name, quorum=quorum)
+        return await self.view(blob, name)
 
-    async def view(
-        self, blob: Blob, name: str | None = None, *, quorum: bool = True
-    ) -> Buffer | None:
+    async def view(self, blob: Blob, name: str | None = None) -> Buffer | None:
         """As `fetch`, for what a viewer gets too: a job, its history, scores or statistics."""
         outcome: list[Buffer | None] = []
         servers: set[str] = set()
-        able = self._is_ready if quorum else self._is_staffed
 
         def end(data: Buffer | None = None) -> None:
             outcome.append(data)
@@ -221,7 +216,7 @@ class Client:
 
         def has_ended() -> bool:
             nonlocal servers
-            if not outcome and self.state and able() and servers != {*self.state.servers}:
+            if not outcome and self.state and self._is_ready() and servers != {*self.state.servers}:
                 servers = {*self.state.servers}
                 fetch = partial(self._operator.fetch, name or blob.digest, blob, end, end)
                 self._shell.call(self._operator, fetch)
@@ -229,7 +224,7 @@ class Client:
 
         async with self._fetching:
             try:
-                await self._attend(has_ended, able)
+                await self._attend(has_ended, self._is_ready)
             finally:
                 self._operator.fetcher.keep_only(())
         return outcome[0]

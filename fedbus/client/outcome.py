@@ -22,7 +22,7 @@ ADVICE = {
     "unreadable_job": "The agents cannot read this job: upgrade them.",
     "secure_only": "The agents take part in secure jobs only: add [secure] to the job.",
     "spare_flash": "A private job keeps a count on disk: start the agents without --spare-flash.",
-    "unknown_holder": "The agents' kits do not vouch for the job's key holders.",
+    "unknown_holder": "A key holder is revoked, or the agents' kits do not vouch for it.",
 }
 # If these go on, the fleet pauses a secure job and says why.
 SPOILT = {"garbage", "wrong_envelope", "too_near", "unsteady_sizes"}

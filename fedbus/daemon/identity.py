@@ -12,12 +12,15 @@ from pathlib import Path
 from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon.state_folder import StateFolder
 from fedbus.fleet.credentials import Credentials
+from fedbus.fleet.revocation.holders import RevokedHolders
+from fedbus.fleet.revocation.keeper import Keeper
 from fedbus.fleet.settings import HUB
-from fedbus.fleet.vouching import check_holders, vouch
-from fedbus_broker.security.acl import site_prefix
+from fedbus.fleet.vouching import check_holders, is_revoked, vouch
+from fedbus_broker.security.acl import KEEPERS, site_prefix
 from fedbus_broker.shell.shell import run_daemon
 from fedbus_broker.shell.throttle import Throttle
 from fedbus_core.errors import FedbusError
+from fedbus_core.machine.machine import Machine
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import check_id
 
@@ -34,17 +37,25 @@ class Identity:
         )
         self._connection = connection
         # Without a kit there is no authority, and key holders are taken at their word.
-        self.vouch = partial(vouch, connection.kit) if connection.kit else None
-        self.check_holders = partial(check_holders, connection.kit) if connection.kit else None
+        kit, self._revoked = connection.kit, RevokedHolders(connection.topics)
+        self.vouch = partial(vouch, kit) if kit else None
+        self.is_revoked = partial(is_revoked, kit, self._revoked.by_site) if kit else None
+        self.check_holders = partial(check_holders, kit, self._revoked.by_site) if kit else None
 
     def serve(self, roles: Sequence[Role], throttle: Throttle | None = None) -> None:
         """Run the roles until the process is told to stop."""
-        connection, log, renewers = self._connection, roles[0].log, []
+        connection, log, beside = self._connection, roles[0].log, list[Machine]()
         log.info("started", fleet=connection.fleet_name, state=str(self.folder.path))
         if self.credentials:
             self.credentials.obtain()
-            connection, renewers = self.credentials.connection(), [self.credentials.renewer()]
-        run_daemon(connection.shell(roles, beside=renewers, throttle=throttle))
+            connection, user = self.credentials.connection(), self.credentials.user
+            beside += [self.credentials.renewer(), self._revoked]
+            if roles[0].me.role in KEEPERS:
+                beside.append(
+                    Keeper(connection.topics, user, self.folder, lambda: shell.start_over())
+                )
+        shell = connection.shell(roles, beside=beside, throttle=throttle)
+        run_daemon(shell)
         log.info("stopped")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedbus.fleet import settings as settings_file
 from fedbus.fleet.folder import MEMBERS_DB, FleetFolder
+from fedbus.fleet.members_db import MembersDb
 from fedbus.fleet.private_files import write_private
 from fedbus_core.errors import FedbusError
 
@@ -20,6 +21,8 @@ def back_up(folder: FleetFolder, copy: Path) -> None:
         with folder.members_db(write=True):  # every change to the folder takes this lock
             with folder.members_db() as db:
                 write_private(copy, {MEMBERS_DB: os.fsdecode(db.snapshot())})
+            with MembersDb.open(copy / MEMBERS_DB, write=True) as db:
+                db.note_backup()
             files = [file for file in source.rglob("*") if file.is_file()]
             # Without fleet.toml, the last, a copy that was cut short is no fleet folder.
             for file in [*(file for file in files if file not in (register, settings)), settings]:

@@ -12,7 +12,7 @@ import structlog
 from fedbus.daemon.state_folder import StateFolder
 from fedbus.fleet.enrolment import Answer, Applicant, Renewer, fingerprint
 from fedbus.fleet.kit import Kit
-from fedbus_broker.security.acl import seat_id, user_name
+from fedbus_broker.security.acl import KEEPERS, seat_id, user_name
 from fedbus_broker.shell.shell import Shell
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.backoff import backoff
@@ -53,6 +53,7 @@ class Credentials:
             if self._enrols:
                 self._enrol()
             else:
+                self._drop_holder_key()
                 self._store(self._kit.certificate().read_text())
         except OSError as error:
             raise FedbusError(
@@ -77,6 +78,14 @@ class Credentials:
         finally:
             self._folder.delete(trial.name)
         self._folder.write(self._certificate.name, certificate.encode())
+
+    def _drop_holder_key(self) -> None:
+        """Whoever stole a daemon's earlier kit may have its key for secure jobs too."""
+        names = self._folder.names()
+        if self._kit.role in KEEPERS and any(name.startswith("cert-") for name in names):
+            from fedbus_core.secure.key_holder import FILE  # which agents need not load
+
+            self._folder.delete(FILE)
 
     def _enrol(self) -> None:
         from fedbus_broker.security.certificates import new_key, signing_request

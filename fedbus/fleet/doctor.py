@@ -211,7 +211,8 @@ class Examination:
                 "access",
                 "fault",
                 f"An access rule keeps {who} from writing to {denied[0]}. "
-                "`fedbus fleet acl` prints the rules that it needs.",
+                "`fedbus fleet acl` prints the rules that it needs. `fleet serve` withholds them "
+                "until a server or a coordinator has connected.",
             )
         return Finding("access", "ok", f"The broker lets {who} write what it must.")
 

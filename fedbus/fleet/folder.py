@@ -250,28 +250,25 @@ class FleetFolder:
             self.write_rules(db)
         return entries
 
-    def configure(self, *, await_servers: bool = False) -> Path:
+    def configure(self, *, on_hold: bool = False) -> Path:
         """Writes the broker's files for where the folder is now. Returns the configuration.
 
-        With `await_servers`, no operator is heard until the servers' revocations have been read.
+        With `on_hold`, no member hears another until the daemons' revocations have been read.
         """
         with self._disk(), self.members_db(write=True) as db:
             self._write_configuration()
-            db.note_awaits_servers(await_servers)
+            db.note_hold(on_hold)
             self.write_rules(db)
         return self.broker / CONFIGURATION
 
-    def rules(self, db: MembersDb) -> str:
-        members = db.with_own_rules()
-        operators = [m for m in members if m.role == "operator" and m.id != REVOKER]
-        unheard = operators if db.awaits_servers() else []
-        return "\n".join([*acl.fleet_rules(self.settings.topics, members, unheard), ""])
+    def rules(self, db: MembersDb, on_hold: bool = False) -> str:
+        return "\n".join([*acl.fleet_rules(self.settings.topics, db.with_own_rules(), on_hold), ""])
 
     def write_rules(self, db: MembersDb) -> None:
         serials = {serial for revoked in db.revocations() for serial in revoked.serials.split()}
         revoked = self.authority.revocation_list(serials)
         with self._disk():
-            write_private(self.broker, {RULES: self.rules(db), REVOKED: revoked})
+            write_private(self.broker, {RULES: self.rules(db, db.on_hold()), REVOKED: revoked})
         db.note_written()
 
     def _write_configuration(self) -> None:
@@ -281,7 +278,9 @@ class FleetFolder:
             kit = Kit.read(self.bridge)
             hub = Broker.parse(kit.broker).addresses
             lines += mosquitto_config.bridge(settings.topics, settings.site, hub, kit.folder)
-            write_private(self.path, self._hub_chain())  # to be copied into any kit that lacks it
+            chain = self._hub_chain()  # it changes with the bridge's key
+            for place in (self.path, *self.path.glob("kits/*/")):
+                write_private(place, chain)
         write_private(self.broker / "conf.d", {})
         write_private(self.broker, {CONFIGURATION: "\n".join([*lines, ""])})
 

@@ -27,7 +27,9 @@ SCHEMA = (
     ALTER TABLE members ADD tag TEXT NOT NULL DEFAULT '';
     ALTER TABLE members ADD kit_expires REAL;
     ALTER TABLE members ADD heard REAL;
-    ALTER TABLE broker ADD awaits_servers INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE broker ADD kept INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE broker ADD on_hold INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE broker ADD is_backup INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE provisional (id TEXT PRIMARY KEY COLLATE NOCASE);
     CREATE INDEX serials_by_id ON serials (id);
     CREATE TABLE revocations (
@@ -77,6 +79,14 @@ class Revocation(NamedTuple):
     public_key: str  # empty for a device that is known by name only
     tag: str
     serials: str  # of its certificates, with spaces between
+
+
+class Versions(NamedTuple):
+    """Each change of the broker's files has the next number."""
+
+    written: int
+    loaded: int  # by the broker
+    kept: int  # a server or a coordinator has all the revocations up to this one
 
 
 class MembersDb:
@@ -191,32 +201,44 @@ class MembersDb:
         live = "role = 'enrolment' AND expires > ? AND NOT revoked"
         return dict(self._run(f"SELECT id, places FROM members WHERE {live}", (now,)))
 
-    def awaits_servers(self) -> bool:
-        """Whether `fleet serve` has started, and has yet to read the servers' revocations."""
-        return bool(self._run("SELECT awaits_servers FROM broker").fetchone()[0])
+    def on_hold(self) -> bool:
+        """Whether `fleet serve` has started, and has yet to read the daemons' revocations."""
+        return bool(self._run("SELECT on_hold FROM broker").fetchone()[0])
 
-    def note_awaits_servers(self, awaits: bool) -> None:
-        self._run("UPDATE broker SET awaits_servers = ?", (awaits,))
+    def note_hold(self, on_hold: bool) -> None:
+        self._run("UPDATE broker SET on_hold = ?", (on_hold,))
+
+    def end_hold(self) -> None:
+        """The folder has caught up with the daemons' revocations."""
+        self._run("UPDATE broker SET on_hold = 0, is_backup = 0")
+        self._run("DELETE FROM provisional")
+
+    def is_backup(self) -> bool:
+        """Whether `fleet backup` has made this folder, and it has not caught up since."""
+        return bool(self._run("SELECT is_backup FROM broker").fetchone()[0])
+
+    def note_backup(self) -> None:
+        self._run("UPDATE broker SET is_backup = 1")
 
     def note_provisional(self, id: str) -> None:
-        """The device has enrolled while the servers were awaited, so its kit may be revoked."""
+        """The device has enrolled during the hold, so its kit may turn out to be revoked."""
         self._run("INSERT OR IGNORE INTO provisional VALUES (?)", (id,))
 
-    def take_provisional(self) -> list[MemberEntry]:
-        rows = self._run("SELECT members.* FROM provisional JOIN members USING (id)").fetchall()
-        self._run("DELETE FROM provisional")
+    def provisional(self) -> list[MemberEntry]:
+        rows = self._run("SELECT members.* FROM provisional JOIN members USING (id)")
         return [MemberEntry(*row) for row in rows]
 
-    def config_versions(self) -> tuple[int, int]:
-        """The version of the broker's files that was last written, and the one last loaded."""
-        written, loaded = self._run("SELECT written, loaded FROM broker").fetchone()
-        return written, loaded
+    def versions(self) -> Versions:
+        return Versions(*self._run("SELECT written, loaded, kept FROM broker").fetchone())
 
     def note_written(self) -> None:
         self._run("UPDATE broker SET written = written + 1")
 
     def note_loaded(self, version: int) -> None:
         self._run("UPDATE broker SET loaded = ?", (version,))
+
+    def note_kept(self, version: int) -> None:
+        self._run("UPDATE broker SET kept = ?", (version,))
 
 
 def _migrate(database: sqlite3.Connection, file: Path) -> None:

@@ -113,7 +113,7 @@ class EnrolmentPolicy:
         # A clock that is before the kit was made is behind, and would give an expired certificate.
         device.heard = now = max(self._folder.clock(), kit.issued)
         self._folder.issue(db, device, now, self._lifetime)
-        if db.awaits_servers():
+        if db.on_hold():
             db.note_provisional(id)
         if known:
             self._folder.write_rules(db)

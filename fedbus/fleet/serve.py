@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,8 +19,10 @@ from fedbus.client.connection import ConnectionOptions
 from fedbus.fleet.enrolment import Answer, Application, Renewal
 from fedbus.fleet.folder import REGISTRAR, FleetFolder
 from fedbus.fleet.kit import Kit
+from fedbus.fleet.members_db import Versions
 from fedbus.fleet.registrar import EnrolmentPolicy, Registrar
-from fedbus.fleet.revocations import ServersCopy
+from fedbus.fleet.revocation.collector import Collector
+from fedbus.fleet.revocation.servers_copy import ServersCopy
 from fedbus.fleet.settings import HUB
 from fedbus_broker.local.child_process import child
 from fedbus_broker.local.start import MALLOC, START_SECONDS, UNREADABLE, find_mosquitto
@@ -48,8 +50,7 @@ def serve(folder: FleetFolder, metrics: tuple[str, int] | None = None) -> None:
             from fedbus.fleet.metrics import monitored  # which loads a web server
 
             stack.enter_context(monitored(folder, registrar, *metrics))
-        # The folder may be an old backup, which lets in operators that have been revoked since.
-        command = [program, "-c", str(folder.configure(await_servers=folder.settings.site == HUB))]
+        command = [program, "-c", str(folder.configure(on_hold=True))]
         with child(command, stderr=subprocess.PIPE, env=MALLOC | os.environ) as process:
             asyncio.run(_attend(folder, _Mosquitto(process, folder.path), registrar))
         FleetFolder(folder.path).configure()  # for a Mosquitto that runs on these files by itself
@@ -57,12 +58,21 @@ def serve(folder: FleetFolder, metrics: tuple[str, int] | None = None) -> None:
 
 def await_reload(folder: FleetFolder) -> bool:
     """Waits for a running `fleet serve` to reload its broker. False if none runs, or it is late."""
+    return _await(folder, lambda versions: versions.loaded)
+
+
+def await_copy(folder: FleetFolder) -> bool:
+    """Waits for a server or a coordinator to store the folder's revocations. False if none does."""
+    return _await(folder, lambda versions: versions.kept)
+
+
+def _await(folder: FleetFolder, version: Callable[[Versions], int]) -> bool:
     with _lock(folder, fcntl.LOCK_SH) as unserved:
         if unserved:
             return False
     deadline = time.monotonic() + RELOAD_SECONDS
-    wanted = _config_versions(folder)[0]
-    while (behind := _config_versions(folder)[1] < wanted) and time.monotonic() < deadline:
+    wanted = _versions(folder).written
+    while (behind := version(_versions(folder)) < wanted) and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS / 4)
     return not behind
 
@@ -122,7 +132,8 @@ class _Mosquitto:
 async def _attend(folder: FleetFolder, broker: _Mosquitto, registrar: Registrar) -> None:
     settings = folder.settings
     connection = ConnectionOptions(settings.local.origin, kit=Kit.read(folder.kit(REGISTRAR)))
-    shell = Shell([registrar], connection.endpoint, client_id=REGISTRAR)
+    collector = Collector(folder)
+    shell = Shell([registrar, collector], connection.endpoint, client_id=REGISTRAR)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, shell.stop)
     await broker.ready()
@@ -134,10 +145,11 @@ async def _attend(folder: FleetFolder, broker: _Mosquitto, registrar: Registrar)
             broker.check()
             if sharing.done():
                 sharing.result()
-            written, loaded = await asyncio.to_thread(_config_versions, folder)
+            written, loaded, _ = await asyncio.to_thread(_versions, folder)
             if written != loaded:
                 await broker.reload()
                 await asyncio.to_thread(_note_loaded, folder, written)
+                shell.call(collector, collector.refresh)
             await asyncio.wait([running], timeout=LOOK_SECONDS)
         running.result()
     finally:
@@ -161,9 +173,9 @@ async def _share_revocations(folder: FleetFolder) -> None:
             await ServersCopy(folder, client).keep()
 
 
-def _config_versions(folder: FleetFolder) -> tuple[int, int]:
+def _versions(folder: FleetFolder) -> Versions:
     with folder.members_db() as db:
-        return db.config_versions()
+        return db.versions()
 
 
 def _note_loaded(folder: FleetFolder, version: int) -> None:

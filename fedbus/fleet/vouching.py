@@ -7,12 +7,13 @@ own to the hub's authority. Each is signed by the next:
     at a site    ID@server, the site's authority, SITE@site (its bridge), then the hub's authority
 
 No date is checked, since a device's clock may be wrong, and a job may outlast a certificate.
+Revoked keys are known from the lists of `fedbus.fleet.revocation.holders`.
 
 The functions import `certificates` themselves, so that an agent loads `cryptography` only for a
 secure job.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated
 
 import structlog
@@ -27,6 +28,8 @@ from fedbus_core.secure.holders import HOLDERS, Holder, VouchedHolder
 from fedbus_core.values import Value
 
 log = structlog.get_logger()
+
+RevokedBySite = Mapping[str, Collection[str]]  # the digests of keys
 
 
 class Proof(Value):
@@ -59,7 +62,7 @@ def vouch(kit: Kit, holder: Holder) -> VouchedHolder | None:
     )
 
 
-def check_holders(kit: Kit, holders: Sequence[VouchedHolder]) -> None:
+def check_holders(kit: Kit, revoked: RevokedBySite, holders: Sequence[VouchedHolder]) -> None:
     """Raises `DeviceError` unless the fleet vouches for each holder, and no machine has two."""
     try:
         hub = _chain_to_hub(kit)[-1]
@@ -70,6 +73,11 @@ def check_holders(kit: Kit, holders: Sequence[VouchedHolder]) -> None:
             raise _unknown(
                 f"No certificate of this fleet vouches for the key of {holder.name}, a key holder "
                 "of the job. Start that daemon with its kit from this fleet, and submit again."
+            )
+        if is_revoked(kit, revoked, holder):
+            raise _unknown(
+                f"The job's key holder {holder.name} has been revoked. Stop the job, and go on "
+                "with `fedbus submit --from`."
             )
     ids, keys = {holder.id for holder in holders}, {holder.key for holder in holders}
     if not len(holders) == len(ids) == len(keys) == HOLDERS:
@@ -83,6 +91,18 @@ def check_holders(kit: Kit, holders: Sequence[VouchedHolder]) -> None:
             "Two of the job's key holders are at one site, whose machine could pose as both. "
             "Start another server or coordinator elsewhere, and submit again."
         )
+
+
+def is_revoked(kit: Kit, revoked: RevokedBySite, holder: VouchedHolder) -> bool:
+    """Whether the holder's own folder has revoked its kit, or the hub has revoked its site."""
+    from fedbus_broker.security.certificates import key_digest, read_chain
+
+    try:
+        chain = read_chain([*Proof.model_validate_json(holder.proof).chain, _chain_to_hub(kit)[-1]])
+    except (ValidationError, FedbusError):
+        return False  # such a holder is not vouched for in the first place
+    digests = {*revoked.get(HUB, ()), *revoked.get(holder.site or HUB, ())}
+    return any(key_digest(link.public_key) in digests for link in chain or ())
 
 
 def _is_vouched(holder: VouchedHolder, fleet: str, hub: str) -> bool:

@@ -97,9 +97,9 @@ class Tool:
     def __exit__(self, *_):
         self._client.disconnect()
 
-    def write(self, topic):
+    def write(self, topic, payload=b"x", retain=False):
         """Whether the broker took it. What it had for this client before then has arrived."""
-        self._client.publish(ROOT + topic, b"x", qos=1)
+        self._client.publish(ROOT + topic, payload, qos=1, retain=retain)
         verdict = self._events.get(timeout=SECONDS)
         assert verdict in ("Success", "No matching subscribers", "Not authorized"), verdict
         return verdict != "Not authorized"

@@ -51,6 +51,9 @@ TOPICS = [
     ("census/s1", "s1", "me tool"),
     ("certify/d1", "d1", ""),
     ("certify/image@enrolment", "image", ""),
+    ("kept/s2@server", "s2", ""),
+    ("revoked/north", "north", "d1 d2 s1 s2 c1 north"),
+    *((topic, "", "") for topic in ("revoked/hub", "keep/s2@server", "kept/d1")),
     # Nobody can take another role under a name of their own, or pass for the registrar.
     *((topic, "", "") for topic in ("certified/d1", "certified/image@enrolment", "command/d1")),
     *((topic, "", "") for topic in ("report/server/d1", "rollcall/d1", "round/1/model/d1")),
@@ -82,19 +85,29 @@ def made(tmp_path_factory):
     return folder
 
 
-def test_each_kit_writes_and_reads_only_what_its_role_needs(hub):
+def traffic(hub, on_hold=False):
+    """For each of the topics, who may write it and who receives it."""
     kits = {kit.name: kit for kit in (hub.path / "kits").iterdir()}
     kits["north"] = hub.site("north") / "bridge"
-    with bare_broker(hub), ExitStack() as stack:
+    with start.mosquitto(hub.configure(on_hold=on_hold).read_text()), ExitStack() as stack:
         tools = {name: stack.enter_context(Tool(kit)) for name, kit in kits.items()}
         writers = [{n for n, tool in tools.items() if tool.write(topic)} for topic, *_ in TOPICS]
         for tool in tools.values():
             tool.write("elsewhere")
-    found = [
+    return [
         (topic, wrote, {name for name, tool in tools.items() if ROOT + topic in tool.heard})
         for (topic, *_), wrote in zip(TOPICS, writers, strict=True)
     ]
-    assert found == [(topic, set(w.split()), set(r.split())) for topic, w, r in TOPICS]
+
+
+def test_each_kit_writes_and_reads_only_what_its_role_needs(hub):
+    assert traffic(hub) == [(topic, set(w.split()), set(r.split())) for topic, w, r in TOPICS]
+
+
+def test_on_hold_nothing_passes_between_members(hub):
+    found = traffic(hub, on_hold=True)
+    assert not [topic for topic, writers, readers in found if readers - writers]
+    assert not [topic for topic, writers, _ in found if writers & {"north", "me"}]
 
 
 def test_a_client_id_does_not_push_another_member_off(hub):

@@ -66,6 +66,49 @@ def test_devices_with_kits_decline_a_plain_job_and_trust_holders_across_a_bridge
         assert re.search(r"\| +cryptography", fleet["north.d4"].log)
 
 
+def test_a_revoked_key_holder_is_in_no_new_job_whichever_folder_revokes_it(tmp_path):
+    with SecureFleet(tmp_path) as fleet:
+        hub, ids = fleet.hub, ["d1", "d2", "north.d3"]
+        site = FleetFolder(hub.add_site("north", (start.HOST,), start.free_port()))
+        serve = fleet.serve()
+        fleet.serve(site)
+        fleet.member("coordinator", "c1", hub.add("coordinator", "c1"))
+        fleet.member("server", "s1", hub.kit("s1"))
+        s2 = fleet.member("server", "s2", hub.add("server", "s2"))
+        for id in "north-1", "north-2":
+            fleet.member("server", id, site.kit(id) if id == "north-1" else site.add("server", id))
+        for id in ids:
+            fleet.member("agent", id, (site if "." in id else hub).add("device", id))
+        fleet.gathered(servers=4, devices=3)
+
+        def refusals():
+            return [fleet[id].log.count("has been revoked") for id in ids]
+
+        job = toy.write_job(tmp_path, 10_000, secure=True, min_seconds=0.2)
+        fleet.command("submit", job)
+        assert fleet.status()["key_holders"] == ["server north-1", "server s1", "server s2"]
+        fleet.until(lambda status: status["round"] > 1)
+        assert refusals() == [0, 0, 0]
+
+        serve.stop()  # so that the site's list finds the hub on hold
+        fleet.command("fleet", "revoke", site.path, "north-1")
+        hub.add("server", "never-runs")
+        serve.start()
+        wait_for(lambda: all(refusals()))
+        fleet.command("stop")
+
+        key = (s2.state / "holder").read_bytes().partition(b'"key"')[2][:70]
+        s2.stop()
+        assert "refuse any secure job" in fleet.command("fleet", "reissue", hub.path, "s2").stdout
+        s2.start()
+        fleet.gathered(servers=3, devices=3)
+        assert key not in (s2.state / "holder").read_bytes()
+        fleet.command("submit", toy.write_job(tmp_path, 1, secure=True), "--wait")
+        assert fleet.status()["key_holders"] == ["server north-2", "server s1", "server s2"]
+        fleet.command("export", "model.npz")
+        toy.check_model(tmp_path / "model.npz", ids, [1])
+
+
 def test_the_rules_for_a_users_own_broker_let_a_coordinator_give_its_sum(tmp_path):
     members = ["--server", "s1,s2", "--coordinator", "c1", "--operator", "me", "--any-device"]
     (tmp_path / "acl").write_text(fedbus(tmp_path, "fleet", "acl", *members).stdout)

@@ -1,6 +1,7 @@
 """A fleet folder is restored from an older backup, and no revoked key works again."""
 
 import asyncio
+import random
 import shutil
 
 import pytest
@@ -11,11 +12,15 @@ from fedbus.fleet.enrolment import Application, Renewal
 from fedbus.fleet.folder import FleetFolder
 from fedbus.fleet.listing import members
 from fedbus.fleet.registrar import EnrolmentPolicy
-from fedbus.fleet.revocations import merge
+from fedbus.fleet.revocation.collector import Copies
+from fedbus.fleet.revocation.keeper import PAGE_BYTES, Page, Pages, pages
+from fedbus.fleet.revocation.servers_copy import merge
+from fedbus_broker.local import start
 from fedbus_broker.security.certificates import new_key, signing_request
+from fedbus_core.protocol import wire
 from fedbus_core.revoked import Revoked
 from tests.end_to_end.harness import SECONDS, wait_for
-from tests.fleet.secure import ROOT, SecureFleet, Tool, admits, bare_broker, new_fleet
+from tests.fleet.secure import SecureFleet, Tool, admits, bare_broker, new_fleet
 
 NOTHING = Revoked.of([])
 
@@ -48,12 +53,6 @@ def test_the_servers_give_back_the_revocations_of_every_role(tmp_path):
         serve.stop(), server.stop()
 
         fleet.serve(backup)
-        with Tool(kits["old-operator"]) as operator, Tool(hub.kit("s1")) as leader:
-            for topic in ("command/old-operator", "to/server/s1/operator/old-operator"):
-                operator.write(topic)
-            leader.write("state")
-            assert leader.heard == [ROOT + "state"]
-
         server.start()
         wait_for(lambda: revoked(backup) == set(kits))
         wait_for(lambda: not admits(kits["old-operator"]))
@@ -75,6 +74,78 @@ def test_the_servers_give_back_the_revocations_of_every_role(tmp_path):
 
         assert Revoked.decode(asyncio.run(replace_list())).devices == {"old-device", "new-device"}
         assert revoked(backup) == set(kits)
+
+
+def test_a_revoked_server_that_answers_first_gains_nothing(tmp_path):
+    with SecureFleet(tmp_path) as fleet:
+        hub = fleet.hub
+        stolen, device = hub.add("server", "s2", coordinates=True), hub.add("device", "d1")
+        backup = copy(hub, "backup")
+        serve, server = fleet.serve(), fleet.member("server", "s1", hub.kit("s1"))
+        wait_for(lambda: "open to all" in serve.log)
+        said = fleet.command("fleet", "revoke", hub.path, "s2", "--timeout", 0).stdout
+        assert "keep a copy" in said  # though the fleet has no leader, and has had no job
+        serve.stop(), server.stop()
+
+        serve = fleet.serve(backup)
+        with Tool(stolen) as thief, Tool(device) as d1:
+            assert thief.write("kept/s2@server", next(pages(b"")))
+            wait_for(lambda: "the revocations that s1 keep" in serve.log)
+            assert not thief.write("to/device/d1/server/s2") and not thief.write("state")
+            assert d1.write("round/1/update/s2/d1")
+            server.start()
+            wait_for(lambda: any("rollcall/s1" in topic for topic in d1.heard))
+            assert not thief.write("state")
+            assert {topic.split("/")[2] for topic in thief.heard} <= {"keep", "revoked"}
+        assert not admits(stolen)
+
+
+def test_a_sites_folder_gets_its_revocations_back_from_its_own_servers(tmp_path):
+    with SecureFleet(tmp_path) as fleet:  # the hub is never reached
+        site = FleetFolder(fleet.hub.add_site("north", (start.HOST,), start.free_port()))
+        kits = {"north.d1": site.add("device", "north.d1"), "enrolment": site.kit("enrolment")}
+        kits["north-2"], honest = site.add("server", "north-2"), site.add("device", "north.d2")
+        site.add("server", "north-3")
+        backup = copy(site, "backup")
+        serve = fleet.serve(site)
+        server = fleet.member("server", "north-1", site.kit("north-1"))
+        wait_for(lambda: '"connected"' in server.log)
+        assert "keep a copy" in fleet.command("fleet", "revoke", site.path, *kits).stdout
+        serve.stop()
+
+        fleet.serve(backup)
+        wait_for(lambda: revoked(backup) == set(kits))
+        fleet.command("fleet", "revoke", backup.path, "north-3")  # it never ran
+        with Tool(honest) as device:
+            server.stop(), server.start()
+            wait_for(lambda: any("rollcall/north-1" in topic for topic in device.heard))
+        assert not any(map(admits, kits.values()))
+
+
+def test_the_hold_ends_when_all_daemons_or_after_a_wait_enough_have_shown_their_copy(hub):
+    def is_held(folder, *ids, gathered):
+        folder.configure(on_hold=True)
+        return bool(Copies(folder).merge({f"{id}@server": b"" for id in ids}, gathered).awaited)
+
+    hub.add("server", "s2"), hub.add("server", "s3")
+    assert is_held(hub, gathered=True) and is_held(hub, "stranger", gathered=True)
+    assert is_held(hub, "s1", "s2", gathered=False)
+    assert not is_held(hub, "s1", "s2", "s3", gathered=False)
+    assert not is_held(hub, "s1", gathered=True)
+    backup = copy(hub, "backup")
+    assert is_held(backup, "s1", gathered=True)
+    backup.configure()  # as when `fleet serve` stops
+    assert is_held(backup, "s1", gathered=True)
+    assert not is_held(backup, "s1", "s2", gathered=True)
+    assert not is_held(backup, "s1", gathered=True)  # it has caught up
+
+
+@pytest.mark.parametrize("size", [0, 1, PAGE_BYTES, 3 * PAGE_BYTES + 1])
+def test_a_list_of_any_length_arrives_whole_or_not_at_all(size):
+    data, receiver = random.Random(size).randbytes(size), Pages()
+    sent = [wire.decode(page, {Page.type: Page}) for page in pages(data)]
+    assert not any(receiver.add(page) for page in [*sent[:1], *sent[2:]] if len(sent) > 2)
+    assert [receiver.add(page) for page in sent] == [None] * (len(sent) - 1) + [data]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +202,7 @@ def test_a_device_that_a_revoked_kit_lets_in_before_the_servers_answer_is_revoke
     enrol(hub, "leaked", "from-before")
     backup = copy(hub, "backup")
     hub.revoke(["leaked"])
-    backup.configure(await_servers=True)
+    backup.configure(on_hold=True)
     enrol(backup, "leaked", "stranger"), enrol(backup, "image", "honest")
     assert merge(backup, merge(hub, NOTHING)).devices == {"stranger"}
     assert revoked(backup) == {"leaked", "stranger"}

@@ -90,6 +90,8 @@ def test_a_restart_renews_the_rules_by_which_a_coordinator_and_a_sites_server_ta
                 lines = file.read_text().splitlines(keepends=True)
                 file.write_text("".join(line for line in lines if "coordinator/" not in line))
             fleet.serve(folder)
+        for folder, id in (hub, "s1"), (site, "north-2"):  # a daemon ends each broker's hold
+            fleet.member("server", id, site.add("server", id) if folder is site else hub.kit(id))
 
         with Tool(hub.kit("c1")) as coordinator, Tool(site.kit("north-1")) as server:
             down, up = "to/server/north-1/coordinator/c1", "to/coordinator/c1/server/north-1"

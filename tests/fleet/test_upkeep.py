@@ -13,7 +13,7 @@ from fedbus.fleet.kit import Kit
 from fedbus.fleet.listing import members, state
 from fedbus.fleet.metrics import readings
 from fedbus.fleet.registrar import EnrolmentPolicy
-from fedbus.fleet.revocations import merge
+from fedbus.fleet.revocation.servers_copy import merge
 from fedbus_broker.local import start
 from fedbus_broker.security.certificates import DAY, new_key, signing_request
 from fedbus_core.revoked import Revoked

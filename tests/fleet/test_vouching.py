@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -19,8 +21,9 @@ from structlog.testing import capture_logs
 from fedbus.fleet.folder import FleetFolder
 from fedbus.fleet.kit import Kit
 from fedbus.fleet.settings import Settings
-from fedbus.fleet.vouching import check_holders, vouch
-from fedbus_broker.security.certificates import DAY, Authority, new_key, public_key
+from fedbus.fleet.vouching import check_holders, is_revoked, vouch
+from fedbus_broker.security.certificates import DAY, Authority, key_digest, new_key, public_key
+from fedbus_coordinator.holders import choose_holders
 from fedbus_core.errors import DeviceError
 from fedbus_core.secure.holders import Holder, VouchedHolder
 from tests.stored.archives import RELEASES, unpack
@@ -93,10 +96,10 @@ def changed(holder, **fields):
     return holder.model_copy(update=fields)
 
 
-def refusal(kit, holders):
+def refusal(kit, holders, revoked=None):
     """Why the device refuses, or None."""
     try:
-        check_holders(kit, holders)
+        check_holders(kit, revoked or {}, holders)
     except DeviceError as error:
         assert error.kind == "unknown_holder"
         return str(error)
@@ -310,3 +313,28 @@ def test_the_hub_kits_of_an_earlier_release_vouch_and_check(release, tmp_path):
 def test_importing_the_module_does_not_load_cryptography():
     code = "import sys, fedbus.fleet.vouching; print('cryptography' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("site", "kit", "named"),
+    [
+        ("hub", "s1", "server s1"),
+        ("hub", "c1", "coordinator c1"),
+        ("north", "north/north-1", "server north-1"),
+        ("hub", "bridge", "server north-1"),
+        ("hub", "s2", None),
+        ("south", "north/north-1", None),  # a site speaks for its own servers only
+        ("north", "s1", None),
+    ],
+)
+def test_a_revoked_holder_is_neither_accepted_nor_chosen(kits, site, kit, named):
+    folder = kits.north.bridge if kit == "bridge" else kits[kit].folder
+    revoked = {site: {key_digest(public_key((folder / "key.pem").read_text()))}}
+    holders = kits.holders("s1", "north/north-1", "c1", "s3")
+    for device in DEVICES:
+        said = refusal(kits[device], holders[:3], revoked)
+        assert f"{named} has been revoked" in said if named else said is None
+
+    members = SimpleNamespace(holder_reports=lambda: [SimpleNamespace(vouched=h) for h in holders])
+    chosen = choose_holders(members, partial(is_revoked, kits["c1"], revoked))
+    assert list(chosen) == [holder for holder in holders if holder.name != named][:3]

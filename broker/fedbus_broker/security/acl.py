@@ -23,6 +23,8 @@ MemberRole = Literal[
 # has a name, and a certificate, for each of its seats.
 SEATS: dict[MemberRole, int] = {"operator": 8, "viewer": 8, "enrolment": 32}
 RENEWING: tuple[MemberRole, ...] = ("device", "server", "coordinator")
+KEEPERS: tuple[MemberRole, ...] = ("server", "coordinator")  # of a copy of the revocations
+VOUCHING: tuple[MemberRole, ...] = (*KEEPERS, "site")  # whose keys vouch for key holders
 SITE_SERVERS = 8
 # The roles that exchange messages with a server on any of the fleet's brokers.
 ACROSS_SITES: tuple[RoleName, ...] = ("server", "coordinator", "operator", "viewer")
@@ -90,8 +92,20 @@ def certified(topics: Topics, user: str) -> str:
     return f"{topics.root}certified/{user}"
 
 
+def kept(topics: Topics, user: str) -> str:
+    return f"{topics.root}kept/{user}"
+
+
+def keep(topics: Topics, user: str) -> str:
+    return f"{topics.root}keep/{user}"
+
+
+def revoked_holders(topics: Topics, site: str) -> str:
+    return f"{topics.root}revoked/{site}"
+
+
 def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) -> list[AccessRule]:
-    """The rules that a role needs for its work, apart from renewing its certificate."""
+    """The rules that a role needs for its work, apart from what concerns its key."""
     t, reads, writes = topics, [], []
     watched = [t.state, t.status("+", "+"), t.round("+", "trigger", "+"), t.round("+", "summary")]
     if role == "device":
@@ -113,8 +127,6 @@ def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) 
     elif role == "viewer":  # a server answers it with no model, and takes no order from it
         reads = [t.inbox(Peer(role, id), "server", "+"), t.census("+"), *watched]
         writes = [t.inbox(Peer("server", "+"), role, id)]
-    elif role == "registrar":
-        reads, writes = [certify(t, "+")], [certified(t, "+")]
     elif role == "site":
         reads, writes = crossing(t, id)
     if role in ("server", "operator", "viewer"):
@@ -125,18 +137,15 @@ def rules(topics: Topics, role: MemberRole, id: str, coordinates: bool = False) 
         writes += [t.state, t.round("+", "trigger", "+"), t.round("+", "summary")]
         writes += [t.report("coordinator", id), t.status("coordinator", id)]
         writes += [t.inbox(Peer("operator", "+"), "coordinator", id)]
-    found = [AccessRule("read", topic) for topic in reads] + [
-        AccessRule("write", topic) for topic in writes
-    ]
-    return list(dict.fromkeys(found))
+    return _allow(reads, writes)
 
 
 def crossing(topics: Topics, site: str) -> tuple[list[str], list[str]]:
     """The topics bridged from the hub to a site, and back. Devices' topics stay at the site."""
     t = topics
     inward = [t.state, t.round("+", "trigger", "+"), t.round("+", "merged", "+")]
-    inward += [t.status("coordinator", "+")]
-    outward = []
+    inward += [t.status("coordinator", "+"), revoked_holders(t, "+")]
+    outward = [revoked_holders(t, site)]
     for id in site_servers(site):
         inward += [t.inbox(Peer("server", id), sender, "+") for sender in ACROSS_SITES]
         inward += [t.round("+", "aggregate", id, "+")]
@@ -152,19 +161,14 @@ def _server_says(t: Topics, id: str) -> list[str]:
 
 
 def fleet_rules(
-    topics: Topics, members: Iterable[FleetMember], unheard: Iterable[FleetMember] = ()
+    topics: Topics, members: Iterable[FleetMember], on_hold: bool = False
 ) -> Iterator[str]:
     """The lines of an ACL file for a fleet's own broker. A device without a tag needs no listing.
 
-    `unheard` are operators whose messages are to reach no server or coordinator.
+    With `on_hold`, members reach the registrar and nobody else. Devices keep their rules, since
+    they talk to servers only.
     """
-    devices = rules(topics, "device", WHOEVER) + _certificates(topics, WHOEVER)
-    held = [
-        f"topic deny {topic}"
-        for operator in unheard
-        for id in seat_ids(operator)
-        for topic in (topics.command(id), topics.inbox(Peer("server", "+"), "operator", id))
-    ]
+    devices = rules(topics, "device", WHOEVER) + _key_rules(topics, "device", WHOEVER)
     yield "# Devices"
     yield from (f"pattern {access} {topic}" for access, topic in devices)
     for member in members:
@@ -174,11 +178,10 @@ def fleet_rules(
                 yield from ("", f"user {login(user, member.tag)}", "topic deny #")
                 continue
             own = rules(topics, member.role, id, member.coordinates)
-            if member.role in (*RENEWING, "enrolment"):
-                own += _certificates(topics, user)
+            if on_hold and member.role != "device":
+                own = _during_hold(topics, member.role, id, own)
+            own = list(dict.fromkeys([*own, *_key_rules(topics, member.role, id)]))
             yield from _section(login(user, member.tag), own)
-            if member.role in ("server", "coordinator", "site"):
-                yield from held
             if member.role != "device" and not member.tag:
                 yield from _no_device(devices, member.role, user, own)
 
@@ -197,8 +200,30 @@ def shared_broker_rules(
             yield from _no_device(devices, member.role, user, own)
 
 
-def _certificates(topics: Topics, user: str) -> list[AccessRule]:
-    return [AccessRule("write", certify(topics, user)), AccessRule("read", certified(topics, user))]
+def _allow(reads: Iterable[str], writes: Iterable[str]) -> list[AccessRule]:
+    found = [AccessRule("read", topic) for topic in reads]
+    found += [AccessRule("write", topic) for topic in writes]
+    return list(dict.fromkeys(found))
+
+
+def _key_rules(t: Topics, role: MemberRole, id: str) -> list[AccessRule]:
+    """For certificates and revocations, which only a fleet's own broker deals in."""
+    user, lists = user_name(role, id), revoked_holders(t, "+")
+    reads, writes = [], []
+    if role in (*RENEWING, "enrolment"):
+        reads, writes = [certified(t, user)], [certify(t, user)]
+    if role in KEEPERS:
+        reads, writes = [*reads, keep(t, user)], [*writes, kept(t, user)]
+    if role == "registrar":
+        reads, writes = [certify(t, "+"), kept(t, "+")], [certified(t, "+"), keep(t, "+"), lists]
+    if role in (*RENEWING, "registrar"):
+        reads.append(lists)
+    return _allow(reads, writes)
+
+
+def _during_hold(t: Topics, role: MemberRole, id: str, own: list[AccessRule]) -> list[AccessRule]:
+    """A member may still test the broker, and leave a last will, as it does on connecting."""
+    return [rule for rule in own if rule.topic in (t.echo(role, id), t.status(role, id))]
 
 
 def _section(user: str, own: list[AccessRule]) -> list[str]:

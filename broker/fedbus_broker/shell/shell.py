@@ -90,6 +90,16 @@ class Shell:
         if not self._stopping:
             self._stop_next()
 
+    def start_over(self) -> None:
+        """Have the machines begin as on a new connection, once the present event is over."""
+
+        def again() -> None:
+            if connection := self._connection:
+                self.disconnected()
+                self.connected(connection)
+
+        asyncio.get_running_loop().call_soon(again)
+
     def call(self, machine: Machine, event: Callable[..., object], *arguments: Any) -> None:
         """Hand `machine` an event: set its time, call `event`, and carry out the effects."""
         if not self._started:

@@ -42,6 +42,7 @@ class VouchedHolder(Holder):
 
 
 Vouch = Callable[[Holder], VouchedHolder | None]  # None if the kit cannot
+IsRevoked = Callable[[VouchedHolder], bool]
 CheckHolders = Callable[[Sequence[VouchedHolder]], None]  # raises `DeviceError`
 
 

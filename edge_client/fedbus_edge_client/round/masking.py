@@ -39,7 +39,6 @@ class Masker:
 
     def __init__(self, check_holders: CheckHolders | None) -> None:
         self._check_holders = check_holders
-        self._checked: str | None = None  # the brief
         self._plain: Plain | None = None
 
     def note_refusal(self) -> None:
@@ -65,15 +64,10 @@ class Masker:
     def _check(self, invite: Invite, brief: Brief) -> Masking:
         if not (invite.masking and brief.job.secure):
             raise DeviceError("not_secure", "The job and the invitation differ on masking.")
-        if self._checked != brief.sha256:
-            if (
-                len({holder.key for holder in brief.holders}) != HOLDERS
-                or len(brief.holders) != HOLDERS
-            ):
-                raise DeviceError("unknown_holder", f"The job has no {HOLDERS} key holders.")
-            if self._check_holders:
-                self._check_holders(brief.holders)
-            self._checked = brief.sha256
+        if not len({holder.key for holder in brief.holders}) == len(brief.holders) == HOLDERS:
+            raise DeviceError("unknown_holder", f"The job has no {HOLDERS} key holders.")
+        if self._check_holders:  # in each round, since one may have been revoked
+            self._check_holders(brief.holders)
         return invite.masking
 
     def _mask(self, kind: DeviceKind, input: DeviceInput, plain: Plain, terms: Masking) -> Update:

@@ -77,9 +77,11 @@ def coordinator(
 
     connection.require("coordinator")
     with identity("coordinator", connection, id, state) as me:
-        roles = [Coordinator(me.id, connection.topics, folder=me.folder, vouch=me.vouch)]
-        with _monitoring(roles, connection.fleet_name, metrics_host, metrics_port):
-            me.serve(roles)
+        role = Coordinator(
+            me.id, connection.topics, folder=me.folder, vouch=me.vouch, is_revoked=me.is_revoked
+        )
+        with _monitoring([role], connection.fleet_name, metrics_host, metrics_port):
+            me.serve([role])
 
 
 def server(
@@ -152,7 +154,11 @@ def server(
             evaluate=evaluator,
             vouch=me.vouch,
         )
-        hosted = [Coordinator(me.id, connection.topics, host=me.id)] if coordinator else []
+        hosted = (
+            [Coordinator(me.id, connection.topics, host=me.id, is_revoked=me.is_revoked)]
+            if coordinator
+            else []
+        )
         with _monitoring([role, *hosted], connection.fleet_name, metrics_host, metrics_port):
             me.serve([role, *hosted], throttle)
 

@@ -19,9 +19,13 @@ if TYPE_CHECKING:
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The fleet folder.")]
 HOST_HELP = "The broker's name or IP address, as devices reach it. Give any number."
-UNTOLD = (
-    "The servers have not been told. `fleet serve` tells them once the fleet is up and has had a "
-    "job. Until then only this folder knows, so back it up."
+NO_COPY = (
+    "No server has a copy of that. `fleet serve` gives them one when they connect. Until then only "
+    "this folder knows, so back it up."
+)
+SECURE_JOBS = (
+    "Devices now refuse any secure job that has a revoked key holder. If one runs or repeats, stop "
+    "it, and go on with `fedbus submit --from`."
 )
 # The roles that each option is for.
 OPTION_ROLES = {
@@ -167,13 +171,17 @@ def reissue(
     else:
         use = "Put it in the place of the old kit, and restart whatever uses it."
         if old.role == "site" and not host:
-            use = "Put it in the place of `bridge` in the site's folder, and restart `fleet serve`."
+            use = (
+                "Put it in the place of `bridge` in the site's folder, and restart `fleet serve`. "
+                "Then copy that folder's hub.pem into the site's servers' kits, and restart those."
+            )
         elif host:
             use = "Move it to the site, and give the site's members kits from it."
         say(f"Revoked the key of {old.id}, and wrote {path}.{_until(fleet, name)} {use}")
     say(reloaded(fleet, "The broker passes nothing more to or from the old key."))
-    if fleet.settings.site == HUB and _tell_servers(fleet, timeout):
-        say(UNTOLD)
+    if fleet.settings.site == HUB:
+        _tell_servers(fleet, timeout)  # or else `fleet serve` does, later
+    say(*_aftermath(fleet, [old]))
 
 
 def revoke(
@@ -196,16 +204,18 @@ def revoke(
     else:
         say(reloaded(fleet, "The broker passes nothing more to or from them."))
     devices = [entry.id for entry in entries if entry.role == "device"]
-    if fleet.settings.site != HUB:
-        if devices:
-            again = f"fedbus fleet revoke DIR {' '.join(devices)} --site {fleet.settings.site}"
-            say(f"To drop them from the open round too, run this at the hub: {again}")
-    elif (cause := _tell_servers(fleet, timeout)) is None:
-        say("The servers no longer count them." if devices else "The servers keep a copy of that.")
+    cause = _tell_servers(fleet, timeout) if fleet.settings.site == HUB else None
+    say(*_aftermath(fleet, entries))
+    if devices and fleet.settings.site != HUB:
+        again = f"fedbus fleet revoke DIR {' '.join(devices)} --site {fleet.settings.site}"
+        say(f"To drop them from the open round too, run this at the hub: {again}")
+    elif devices and cause:
+        raise FedbusError(
+            "The servers have not been told to drop them from the open round, so an update that "
+            f"they hold already may still count.\n{cause}"
+        )
     elif devices:
-        raise FedbusError(f"{UNTOLD} An update that they hold already may still count.\n{cause}")
-    else:
-        say(UNTOLD)
+        say("The servers no longer count them.")
 
 
 def check_days(days: float) -> float:
@@ -246,12 +256,21 @@ def reloaded(fleet: "FleetFolder", effect: str) -> str:
     )
 
 
+def _aftermath(fleet: "FleetFolder", revoked: "list[MemberEntry]") -> list[str]:
+    """Waits for a daemon to store the revocations, and returns what to say of them."""
+    from fedbus.fleet.serve import await_copy
+    from fedbus_broker.security.acl import VOUCHING
+
+    lines = ["The servers keep a copy of that." if await_copy(fleet) else NO_COPY]
+    return [*lines, SECURE_JOBS] if any(entry.role in VOUCHING for entry in revoked) else lines
+
+
 def _tell_servers(fleet: "FleetFolder", timeout: float) -> str | None:
     """Returns the cause if they could not be told of the revocations."""
     import asyncio
 
     from fedbus.client.client import Client
-    from fedbus.fleet.revocations import ServersCopy
+    from fedbus.fleet.revocation.servers_copy import ServersCopy
 
     async def tell() -> None:
         async with Client(ServersCopy.connection(fleet), timeout=timeout) as client:

@@ -1,11 +1,12 @@
 """A valid example of each message, as the plain values that travel."""
 
 from fedbus.fleet import enrolment
+from fedbus.fleet.revocation import holders, keeper
 from fedbus_core.protocol import control, device, operator, secure, transfer, wire
 
 TYPES = {
     kind.type: kind
-    for module in (control, device, operator, secure, transfer, enrolment)
+    for module in (control, device, operator, secure, transfer, enrolment, holders, keeper)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, wire.Message) and hasattr(kind, "type")
 }
@@ -250,4 +251,7 @@ EXAMPLES = {
     "application": {"ticket": "ticket", "id": "d7", "request": "a request"},
     "renewal": {"certificate": "a certificate"},
     "answer": {"ticket": "ticket", "certificate": "a certificate", "refused": "no", "seconds": 2.5},
+    "revocations": {"size": 9, "start": 3, "data": b"a part"},
+    "acknowledgement": {"open_for": 1.5},
+    "revoked_keys": {"digests": [DIGEST]},
 }

@@ -1,0 +1,60 @@
+"""Tells devices and coordinators whose word for a key holder no longer counts.
+
+Each fleet folder publishes the revoked keys of its servers, coordinators and sites, as a retained
+message that crosses the bridges. The broker's rules let a site write its own list only.
+"""
+
+from fedbus_broker.security.acl import revoked_holders
+from fedbus_core.machine.machine import Machine
+from fedbus_core.protocol import wire
+from fedbus_core.protocol.topics import Topics
+from fedbus_core.protocol.wire import Message
+
+
+class RevokedKeys(Message):
+    """One fleet folder's list."""
+
+    type = "revoked_keys"
+    readable = True
+
+    digests: tuple[str, ...]  # see `key_digest`
+
+
+class RevokedHolders(Machine):
+    """Listens to the lists, and forgets no key that has been on one."""
+
+    def __init__(self, topics: Topics) -> None:
+        super().__init__()
+        self.by_site: dict[str, frozenset[str]] = {}
+        self._topics = topics
+
+    def on_start(self) -> None:
+        pass
+
+    def will(self) -> None:
+        return None
+
+    def on_connect(self) -> None:
+        self.subscribe(revoked_holders(self._topics, "+"))
+
+    def on_disconnect(self) -> None:
+        pass
+
+    def on_timer(self) -> None:
+        pass
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        site = topic.rpartition("/")[2]
+        self.by_site[site] = self.by_site.get(site, frozenset()) | read_digests(payload)
+
+    def on_stop(self) -> None:
+        self.stopped = True
+
+
+def read_digests(payload: bytes) -> frozenset[str]:
+    try:
+        message = wire.decode(payload, {RevokedKeys.type: RevokedKeys})
+    except wire.Dropped:
+        return frozenset()
+    assert isinstance(message, RevokedKeys)
+    return frozenset(message.digests)
