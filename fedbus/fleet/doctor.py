@@ -36,11 +36,11 @@ CURES = (
     ("clock", "clock", "Set the clock. If it is right, renew the broker's certificate."),
     ("mismatch", "certificate", "Use a name that the broker's certificate lists."),
     ("certificate:", "certificate", "Give the broker's authority with --ca, or this fleet's kit."),
-    ("revoked", "certificate", "This member has been revoked. It needs a new kit."),
+    ("revoked", "certificate", "This member has been revoked. See `fedbus fleet reissue`."),
     (
         "certificate expired",
         "certificate",
-        "It needs a new kit, unless the broker's clock is wrong.",
+        "Unless the broker's clock is wrong, see `fedbus fleet extend`, or `reissue` for a daemon.",
     ),
     ("certificate required", "certificate", "Give --kit, or --cert and --key."),
     ("unknown ca", "certificate", "The broker does not know this client's authority."),

@@ -217,6 +217,7 @@ class FleetFolder:
                 if ends > (entry.kit_expires or 0):
                     certificates = self._issue_for_kit(db, entry, days * DAY)
                     write_private(self.kit(entry.id), certificate_files(certificates))
+                    self.write_rules(db)
                     return self.kit(entry.id)
                 entry.expires = ends
             db.save(entry)
@@ -258,8 +259,22 @@ class FleetFolder:
         with self._disk(), self.members_db(write=True) as db:
             self._write_configuration()
             db.note_hold(on_hold)
+            db.note_expiry(0)  # only `fleet serve` would undo what a wrong clock has done
             self.write_rules(db)
         return self.broker / CONFIGURATION
+
+    def follow_clock(self) -> None:
+        """Shuts out operators and viewers as they expire, and lets them in if the clock goes back.
+
+        The broker checks a certificate only at the start of a connection, which may last for years.
+        """
+        now = self.clock()
+        with self.members_db() as db:
+            if db.expired_kits() == db.expired_kits(now):
+                return
+        with self.members_db(write=True) as db:
+            db.note_expiry(now)
+            self.write_rules(db)
 
     def rules(self, db: MembersDb, on_hold: bool = False) -> str:
         return "\n".join([*acl.fleet_rules(self.settings.topics, db.with_own_rules(), on_hold), ""])

@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ SCHEMA = (
     ALTER TABLE broker ADD kept INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE broker ADD on_hold INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE broker ADD is_backup INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE broker ADD expired_by REAL NOT NULL DEFAULT 0;
+    CREATE INDEX members_by_role ON members (role);
     CREATE TABLE provisional (id TEXT PRIMARY KEY COLLATE NOCASE);
     CREATE INDEX serials_by_id ON serials (id);
     CREATE TABLE revocations (
@@ -137,7 +139,22 @@ class MembersDb:
             "AND public_key != '' AND NOT revoked)"
         )
         denied = [FleetMember(role, id, revoked=True, tag=tag) for role, id, tag in revoked]
-        return [MemberEntry(*row).member for row in rows] + denied
+        expired = self.expired_kits()
+        members = (MemberEntry(*row).member for row in rows)
+        return [replace(member, revoked=member.id in expired) for member in members] + denied
+
+    def expired_kits(self, now: float | None = None) -> set[str]:
+        """The operators and viewers that have expired by `now`, or by the time of `note_expiry`."""
+        rows = self._run(
+            "SELECT id FROM members WHERE role IN ('operator', 'viewer') AND NOT revoked "
+            "AND expires <= coalesce(?, (SELECT expired_by FROM broker))",
+            (now,),
+        )
+        return {id for (id,) in rows}
+
+    def note_expiry(self, now: float) -> None:
+        """The broker's rules are to shut out the operators and viewers that have expired by now."""
+        self._run("UPDATE broker SET expired_by = ?", (now,))
 
     def save(self, entry: MemberEntry) -> None:
         """Adds the member, or replaces all that is known of it."""

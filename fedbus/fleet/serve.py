@@ -145,6 +145,7 @@ async def _attend(folder: FleetFolder, broker: _Mosquitto, registrar: Registrar)
             broker.check()
             if sharing.done():
                 sharing.result()
+            await asyncio.to_thread(folder.follow_clock)
             written, loaded, _ = await asyncio.to_thread(_versions, folder)
             if written != loaded:
                 await broker.reload()

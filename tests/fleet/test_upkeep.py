@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,7 @@ from fedbus.fleet.listing import members, state
 from fedbus.fleet.metrics import readings
 from fedbus.fleet.registrar import EnrolmentPolicy
 from fedbus.fleet.revocation.servers_copy import merge
+from fedbus.fleet.serve import await_reload
 from fedbus_broker.local import start
 from fedbus_broker.security.certificates import DAY, new_key, signing_request
 from fedbus_core.revoked import Revoked
@@ -154,6 +156,25 @@ def test_an_operators_kit_expires_after_a_year_and_can_be_extended(hub):
         assert hub.extend("of-366", days=1) == old
         with Tool(old) as operator:
             assert operator.write("command/of-366")
+
+
+def test_an_operator_who_stays_connected_is_shut_out_while_the_kit_has_expired(tmp_path):
+    with SecureFleet(tmp_path) as fleet:
+        hub, echo = fleet.hub, "echo/operator/guest"
+        fleet.serve()
+        kit = hub.add("operator", "guest")
+        await_reload(hub)
+        with Tool(kit) as guest:
+            assert guest.write(echo)
+            with hub.members_db(write=True) as db:
+                db.save(replace(db.find("guest"), expires=time.time(), kit_expires=time.time()))
+            wait_for(lambda: not guest.write(echo))
+            fleet.command("fleet", "extend", hub.path, "guest", "--days", 1)
+            assert guest.write(echo)
+
+            after(hub, 2).follow_clock()  # the clock is ahead for a moment
+            await_reload(hub)
+            wait_for(lambda: guest.write(echo))
 
 
 def test_the_broker_takes_another_name_and_keeps_the_first(hub, tmp_path):

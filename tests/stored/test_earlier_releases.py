@@ -23,9 +23,10 @@ import onnxruntime
 import pytest
 
 from fedbus.fleet import listing
+from fedbus.fleet.backup import back_up
 from fedbus.fleet.folder import FleetFolder
 from tests.brokers import Mosquitto
-from tests.end_to_end.harness import wait_for
+from tests.end_to_end.harness import SECONDS, wait_for
 from tests.fleet.secure import admits
 from tests.stored import expected
 from tests.stored.archives import RELEASES, change_port, unpack
@@ -93,6 +94,16 @@ def test_a_stored_fleet_folder_is_reissued_and_extended_and_learns_from_its_serv
     assert not any(map(admits, old.values())) and admits(hub.kit("viewer"), host="localhost")
     refused = fleet.command("doctor", "--kit=fleet/kits/batch", "--state=state/pump-4", status=2)
     assert "revoked" in refused.stdout
+
+    back_up(hub, fleet.folder / "backup")
+    fleet.command("fleet", "revoke", "fleet", "viewer", "--timeout", SECONDS)
+    acts = [(act["who"], act["action"], act["detail"]) for act in fleet.ask("audit")]
+    assert ("operator", "pause", None) in acts and acts[-1][1:] == ("revoke", "viewer")
+    fleet["serve"].stop()
+    restored = fleet.start("restored", "fleet", "serve", "backup")
+    wait_for(lambda: "open to all" in restored.log)
+    assert not admits(hub.kit("viewer"))
+    fleet.gathered(servers=2, devices=2)
 
 
 def test_privacy_is_spent_on_from_the_stored_ledger_and_budget(release, plain):

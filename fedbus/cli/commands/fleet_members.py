@@ -126,15 +126,18 @@ def extend(
 ) -> None:
     """Top up an enrolment kit, or make it or an operator's or a viewer's kit last longer."""
     from fedbus.fleet.folder import FleetFolder
+    from fedbus.fleet.serve import await_reload
 
     say, fleet = Output(as_json=False).say, FleetFolder(folder)
-    _check_options(_member(fleet, name).role, devices=devices, days=days)
+    entry = _member(fleet, name)
+    _check_options(entry.role, devices=devices, days=days)
     if devices is None and days is None:
         raise FedbusError("Say by how much: give --days, --devices or both.")
     renewed = fleet.extend(name, places=devices or 0, days=days)
+    await_reload(fleet)
     places = _member(fleet, name).places
     room = "" if places is None else f" It has room for {count(places, 'more device')}."
-    say(f"Extended {name}.{_until(fleet, name)}{room}")
+    say(f"Extended {entry.id}.{_until(fleet, name)}{room}")
     if renewed:
         say(f"That takes new certificates. Copy {renewed}/cert*.pem into every copy of the kit.")
 
