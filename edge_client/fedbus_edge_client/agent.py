@@ -48,6 +48,7 @@ class Agent(Role):
         spare_flash: bool = False,
         check_holders: CheckHolders | None = None,
         on_error: Callable[[BaseException], None] | None = None,
+        cache: ModelCache | None = None,
         random: Random | None = None,
     ) -> None:
         super().__init__(Peer("device", id), topics, random)
@@ -57,7 +58,7 @@ class Agent(Role):
         self._state = AgentState(folder) if folder else None
         state = None if spare_flash else self._state  # where a round keeps its brief and update
         self._files = files = ReleasedFiles(folder) if folder else None
-        self._cache, self._pending = ModelCache(state), PendingUpdate(self, state)
+        self._cache, self._pending = cache or ModelCache(state), PendingUpdate(self, state)
         local_update = LocalUpdate(id, trainer, data, files, check_holders, on_error)
         self._budget = PrivacyBudget(self, folder)
         self._rounds = Invitations(

@@ -39,6 +39,9 @@ class ModelCache:
     def keep_model(self, model: tuple[Blob, Buffer] | None) -> None:
         self._model = model
 
+    def decode_brief(self, data: Buffer) -> Brief:
+        return Brief.decode(data, on_device=True)
+
     def read_brief(
         self,
         role: Role,
@@ -47,7 +50,7 @@ class ModelCache:
         failed: Callable[[Exception], None],
     ) -> None:
         def read() -> Brief:
-            brief = Brief.decode(data, on_device=True)
+            brief = self.decode_brief(data)
             if self._state:
                 self._state.keep_brief(data)
             return brief
@@ -155,6 +158,6 @@ class ModelDownload:
         self._changed()
 
     def _on_model(self, data: Buffer) -> None:
-        self.model = data
         self._cache.keep_model((self.form, data))
+        self.model = self._cache.model(self.form)
         self._changed()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from fedbus.client.connection import ConnectionOptions
+from fedbus.runner.caches import Copies, SharingCache
 from fedbus.runner.trainers import Trainers
 from fedbus_broker.shell.shell import Shell
 from fedbus_broker.shell.workers import Workers
@@ -42,13 +43,18 @@ class Devices:
 
     async def connect(self, tags: Sequence[str]) -> None:
         connecting: list[Agent] = []
+        copies, addresses = Copies(), self._connection.endpoint.addresses
+        on_loopback = all(address.loopback for address in addresses)
         for id, trainer in self.trainers.items():
             while len(connecting) >= AT_ONCE:
                 await asyncio.sleep(0.001)
                 self.check()
                 connecting = [agent for agent in connecting if not agent.connected]
             topics, data = self._connection.topics, self._data[id]
-            agent = Agent(id, topics, trainer, data=data, tags=tags, on_error=trainer.note_error)
+            cache = SharingCache(copies, on_loopback=on_loopback)
+            agent = Agent(
+                id, topics, trainer, data=data, tags=tags, on_error=trainer.note_error, cache=cache
+            )
             connecting.append(agent)
             self._shells.append(
                 self._connection.shell(connecting[-1:], self._workers, BROKER_SECONDS)

@@ -182,7 +182,9 @@ def run(
 
     from fedbus.cli.render.progress import Progress
     from fedbus.runner.run import run
+    from fedbus_broker.shell.process_tuning import prepare_process
 
+    prepare_process()
     with page_of_run(output, dashboard, port) as board, Progress(output, board) as progress:
         result = run(
             job_file,
