@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from fedbus.job.submission import prepare
-from fedbus_core.trees.forest import BINNING_ROUNDS, Bins, Forest, Frontier
+from fedbus_core.trees.forest import BINNING_ROUNDS, GAP, Bins, Forest, Frontier
+from fedbus_edge_client.trees.rows import binned, edge_table
 from tests.simulation.statistics import csv_text
 from tests.trees.jobs import examples_in, grown, tree_job
 
@@ -70,3 +71,14 @@ def test_a_forest_that_is_cut_short_is_refused(length):
     assert Forest.decode(whole).frontier == Frontier()
     with pytest.raises(ValueError, match="cut short"):
         Forest.decode(whole[:length])
+
+
+def test_a_value_is_in_the_bin_that_a_plain_search_gives():
+    random = np.random.default_rng(0)
+    edges = [np.sort(random.normal(size=size).astype("f4")) for size in (0, 1, 127, 128, GAP - 1)]
+    values = np.r_[-np.inf, np.inf, np.nan, -0.0, *edges, random.normal(size=500)].astype("f4")
+
+    bins = binned(np.tile(values[:, None], len(edges)), edge_table(edges))
+
+    right = [np.where(np.isnan(values), GAP, np.searchsorted(own, values)) for own in edges]
+    np.testing.assert_array_equal(bins.T, right)

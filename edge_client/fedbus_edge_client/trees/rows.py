@@ -9,7 +9,7 @@ from fedbus_core import sampling
 from fedbus_core.blob import Blob, digest
 from fedbus_core.settings.job import Job
 from fedbus_core.trees.columns import Columns
-from fedbus_core.trees.forest import GAP, Floats, Forest, Frontier, Level
+from fedbus_core.trees.forest import BINS, GAP, Floats, Forest, Frontier, Level
 from fedbus_core.trees.histograms import draw_key, sample_share
 from fedbus_edge_client.data.dataset import Examples
 from fedbus_edge_client.data.holdout import row_hashes
@@ -28,7 +28,7 @@ class BinnedRows:
     """Follows a forest as it grows, at the cost of its new levels alone."""
 
     def __init__(self, examples: Examples, job: Job, forest: Forest) -> None:
-        count, edges = len(examples), forest.bins.edges
+        count, edges = len(examples), edge_table(forest.bins.edges)
         self.examples = examples
         self.bins = np.empty((count, len(edges)), np.uint8)
         self.keys = np.empty(count, np.uint64)
@@ -39,7 +39,7 @@ class BinnedRows:
         self._levels = 0
         self._seen = Blob.of(b"")
         for part, x, y in batches(examples, Columns.of(job.data)):
-            self.bins[part], self.keys[part], self.y[part] = _binned(x, edges), row_hashes(x), y
+            self.bins[part], self.keys[part], self.y[part] = binned(x, edges), row_hashes(x), y
         self.follow(forest)
 
     def can_follow(self, forest: Forest) -> bool:
@@ -68,9 +68,24 @@ class BinnedRows:
             self.nodes[part] = following[sides]
 
 
-def _binned(x: Floats, edges: list[Floats]) -> NDArray[np.uint8]:
-    bins = np.empty(x.shape, np.uint8)
-    for at, own in enumerate(edges):
-        bins[:, at] = np.searchsorted(own, x[:, at])
+def edge_table(edges: list[Floats]) -> Floats:
+    """A row of `BINS` for each column: its edges, and then infinity."""
+    table = np.full((len(edges), BINS), np.inf, np.float32)
+    for row, own in zip(table, edges, strict=True):
+        row[: len(own)] = own
+    return table
+
+
+def binned(x: Floats, table: Floats) -> NDArray[np.uint8]:
+    """The number of its column's edges below each value, or `GAP`.
+
+    It is a binary search for all values at once. `np.searchsorted` takes them one by one, and is
+    several times slower, since the processor cannot predict its branches.
+    """
+    edges, places = table.ravel(), np.tile(np.arange(len(table)) * BINS, (len(x), 1))
+    step = BINS
+    while step := step // 2:
+        places += (edges[step - 1 :].take(places) < x) * np.uint8(step)
+    bins = places.astype(np.uint8)  # which drops the start of the column's row
     bins[np.isnan(x)] = GAP
     return bins
