@@ -9,6 +9,7 @@ from typing import Any, TextIO, TypeVar
 from fedbus.cli.render.text import printable
 
 R = TypeVar("R", bound=Mapping[str, Any])
+_JSON = json.JSONEncoder(default=os.fspath)
 
 
 class Output:
@@ -22,9 +23,9 @@ class Output:
         """Prints text for people. With --json it goes to standard error."""
         print(*map(printable, lines), sep="\n", flush=True)
 
-    def record(self, fields: Mapping[str, Any]) -> None:
+    def record(self, *records: Mapping[str, Any]) -> None:
         if self._lines:
-            print(json.dumps(fields, default=os.fspath), file=self._lines, flush=True)
+            print("\n".join(map(_JSON.encode, records)), file=self._lines, flush=True)
 
     def result(self, fields: Mapping[str, Any], *lines: str) -> None:
         """Prints `fields` with --json, and `lines` otherwise."""
