@@ -1,6 +1,7 @@
 """What `fedbus init` makes of each column: a target, a feature, the time, or nothing."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ from fedbus_edge_client.data.column_kinds import (
 )
 from fedbus_edge_client.data.file_reader import column_files
 from fedbus_edge_client.data.formats.columns import ColumnFile
+from fedbus_edge_client.data.formats.detection import is_npz
 from fedbus_edge_client.data.schema import count_labels
 from fedbus_edge_client.data.series.interval import usual_interval
 from fedbus_edge_client.data.table import MOST_CODES
@@ -70,18 +72,24 @@ def choose_columns(data: Path, options: InitOptions) -> Columns:
     features, categories = [], {}
     # Counting labels needs neither the features nor the interval, which are not known yet.
     reading = data_settings(keys | {"features": ["?"]} | ({"interval": 1} if has_readings else {}))
-    for name in asked or [name for name in sample if name not in used]:
+    names = [n for n in asked or [n for n in sample if n not in used] if n not in excluded]
+    partly_absent = set() if asked else absent.keys() - set(targets)
+    texts = {
+        name: tuple(own for own in chosen.files if own.path not in absent.get(name, ()))
+        for name in names
+        if name not in partly_absent and is_text(sample[name])
+        if asked or (kinds[name] == Holds.TEXT and repeats(sample[name]))
+    }
+    labels = _text_values(texts, reading)
+    for name in names:
         kind = kinds[name]
-        if name in excluded:
-            continue
-        if name in absent and not asked and name not in targets:
+        if name in partly_absent:
             others = listed([path.name for path in absent[name]])
             chosen.left_out[name] = f"nothing in {others}, where it is absent"
             continue
-        if is_text(sample[name]) and (asked or (kind == Holds.TEXT and repeats(sample[name]))):
-            files = [own for own in chosen.files if own.path not in absent.get(name, ())]
-            values = list(count_labels(files, name, reading) or ())
-            if len(values) == 1 and not has_readings and _is_often_blank(files, name):
+        if name in texts:
+            values = list(labels[name] or ())
+            if len(values) == 1 and not has_readings and _is_often_blank(texts[name], name):
                 values.insert(0, "")  # such as an alarm, which is written only when it is on
             if asked or 1 < len(values) <= MOST_CATEGORIES:
                 categories[name] = values
@@ -131,6 +139,11 @@ def _open(data: Path, options: InitOptions) -> Columns:
             f"No file with rows in {data} matches --files {' '.join(patterns)}. A pattern starts "
             "at --data, so give that as one agent has it."
         )
+    if not files and data.is_file() and is_npz(data):
+        raise FedbusError(
+            f"{data} holds arrays, and `init` needs named columns. Give --data a table, such as a "
+            "CSV file, or write a job for your own model."
+        )
     if not files:
         raise FedbusError(f"{data} holds no rows. Give --data a table, such as a CSV file.")
     return Columns(keys, _of_one_kind(files))
@@ -145,7 +158,17 @@ def _of_one_kind(files: list[ColumnFile]) -> list[ColumnFile]:
     return [file for file, header in pairs if 2 * len(header & usual) > len(usual)] or files
 
 
-def _is_often_blank(files: list[ColumnFile], name: str) -> bool:
+def _text_values(
+    texts: dict[str, tuple[ColumnFile, ...]], settings: DataSettings
+) -> dict[str, dict[str, int] | None]:
+    """Each column's labels in its files. Those that are in the same files are read together."""
+    labels: dict[str, dict[str, int] | None] = {}
+    for files in dict.fromkeys(texts.values()):
+        labels |= count_labels(files, [name for name in texts if texts[name] == files], settings)
+    return labels
+
+
+def _is_often_blank(files: Sequence[ColumnFile], name: str) -> bool:
     blank = rows = 0
     for file in files[:COMPARED_FILES]:
         for chunk in file.chunks(file.columns([name])):
@@ -193,8 +216,8 @@ def _check_numbers(chosen: Columns, names: list[str], sample: Sample) -> None:
 def _labels(
     chosen: Columns, targets: list[str], settings: DataSettings, data: Path
 ) -> dict[str, int] | None:
-    counted = [count_labels(chosen.files, target, settings) for target in targets]
-    labels = classes_among(counted, targets, settings)
+    counted = count_labels(chosen.files, targets, settings)
+    labels = classes_among([counted[target] for target in targets], targets, settings)
     if labels is not None and len(labels) < 2:
         raise FedbusError(
             f"Column {quoted(targets[0])} of {data} holds only {listed(list(labels)) or 'blanks'}. "

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from fedbus_core.errors import DeviceError
@@ -71,34 +71,40 @@ def are_numbered(names: Sequence[str]) -> bool:
 
 
 def count_labels(
-    files: Iterable[ColumnFile], column: str, settings: DataSettings
-) -> dict[str, int] | None:
-    """The number of rows for each label, sorted by label. None if the column is a quantity.
+    files: Iterable[ColumnFile], columns: Sequence[str], settings: DataSettings
+) -> dict[str, dict[str, int] | None]:
+    """For each column, the number of rows for each label, sorted by label. None for a quantity.
 
-    Spellings of one label are counted together, under the commonest.
+    Spellings of one label are counted together, under the commonest. The files are read once.
     """
-    counts = Counter[str]()
-    for file in files:
-        for cells, is_open in _cells_of(file, column, settings):
+    counting = {column: Counter[str]() for column in columns}
+    for file in files if columns else ():
+        for column, cells, is_open in _cells_of(file, list(counting), settings):
+            if (counts := counting.get(column)) is None:
+                continue
             if not is_open or not any(
                 own.startswith(cells[0].rstrip(UNREADABLE)) for own in counts
             ):
                 counts.update(cells)
-            if len(counts) > MAX_CLASSES:
-                if 2 * sum(map(is_number, counts)) > len(counts):
-                    return None
+            if len(counts) <= MAX_CLASSES:
+                continue
+            if 2 * sum(map(is_number, counts)) <= len(counts):
                 raise DeviceError(
                     "too_many_labels",
                     f"{file.path} has over {MAX_CLASSES} different labels in column "
                     f"{quoted(column)}. Check that it is the column to predict.",
                 )
-    return labels_among(counts, column, settings)
+            del counting[column]
+            if not counting:
+                return dict.fromkeys(columns)
+    labels = {column: labels_among(own, column, settings) for column, own in counting.items()}
+    return {column: labels.get(column) for column in columns}
 
 
 def labels_among(
     counts: Counter[str], column: str, settings: DataSettings
 ) -> dict[str, int] | None:
-    """As `count_labels`, from the rows for each spelling."""
+    """As `count_labels` for one column, from the rows for each spelling."""
     spellings: dict[str, list[str]] = {}
     for label, _ in counts.most_common():
         spellings.setdefault(label_key(label), []).append(label)
@@ -119,20 +125,22 @@ def labels_among(
 
 
 def _cells_of(
-    file: ColumnFile, column: str, settings: DataSettings
-) -> Iterable[tuple[list[str], bool]]:
-    """The column's cells by chunk, and whether the chunk is a line that may still grow."""
+    file: ColumnFile, columns: list[str], settings: DataSettings
+) -> Iterable[tuple[str, list[str], bool]]:
+    """Each column with its cells by chunk, and whether the chunk is a line that may still grow."""
     long_form = [name for name in (settings.values_from, settings.names_from) if name]
-    key = column_key(column)
-    for chunk in file.chunks(file.columns(long_form or [column])):
-        cells = list(map(as_text, as_list(chunk.columns[0])))
+    for chunk in file.chunks(file.columns(long_form or columns)):
+        texts = [list(map(as_text, as_list(cells))) for cells in chunk.columns]
         if long_form:
-            names = as_list(chunk.columns[1])
-            own = {name for name in set(names) if column_key(as_text(name)) == key}
-            cells = [cell for cell, name in zip(cells, names, strict=True) if name in own]
-            cells = [cell for cell in cells if cell not in OFFLINE]
-        if cells:
-            yield cells, chunk.is_open
+            values, names = texts
+            keys, readings = {name: column_key(name) for name in set(names)}, defaultdict(list)
+            for value, name in zip(values, names, strict=True):
+                if value not in OFFLINE:
+                    readings[keys[name]].append(value)
+            texts = [readings[column_key(column)] for column in columns]
+        for column, cells in zip(columns, texts, strict=True):
+            if cells:
+                yield column, cells, chunk.is_open
 
 
 def _is_damaged(key: str, rows: dict[str, int]) -> bool:

@@ -165,12 +165,23 @@ class TableReader:
         return lambda: self._settings.decimal or decimal_mark(file, places)
 
 
+def _has_mark(cells: Cells) -> bool:
+    """Whether any cell is text with a "." or a ",". A file that has none is read to its end."""
+    cells = as_list(cells)
+    if str not in set(map(type, cells)):
+        return False
+    text = "".join([cell for cell in cells if isinstance(cell, str)])
+    return "." in text or "," in text
+
+
 def decimal_mark(file: ColumnFile, columns: Sequence[int]) -> str:
     """Decides between "." and "," by the first numbers that are valid with only one of them."""
     usual, doubt, votes = "," if file.separator == ";" else ".", None, Counter[str]()
     for chunk in file.chunks(columns):
-        for line, *cells in zip(chunk.lines, *chunk.columns, strict=True):
-            for at, cell in zip(columns, cells, strict=True):
+        pairs = zip(columns, chunk.columns, strict=True)
+        marked = {at: cells for at, cells in pairs if _has_mark(cells)}
+        for line, *cells in zip(chunk.lines, *marked.values(), strict=True) if marked else ():
+            for at, cell in zip(marked, cells, strict=True):
                 if isinstance(cell, str) and ("." in cell or "," in cell):
                     marks = list(readings(split_unit(cell)[0]))
                     if len(marks) == 1:

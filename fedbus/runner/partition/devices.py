@@ -138,7 +138,9 @@ def complete_job(job: Job, data: Path) -> Job:
         if not settings.features:
             found["features"] = find_features(files[0], settings)
         if len(settings.targets) == 1 and wants_classes:
-            labels = list(count_labels(files, settings.targets[0], settings) or ())
+            labels = list(
+                count_labels(files, settings.targets, settings)[settings.targets[0]] or ()
+            )
             # Labels that count from 0 are places among the outputs, even if some never occur.
             counted = labels[:1] == ["0"] and all(map(is_integer, labels))
             if len(labels) > 1 and not (

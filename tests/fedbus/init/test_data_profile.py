@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ from fedbus import FedbusError
 from fedbus.init.data_profile import profile_data
 from fedbus.init.options import InitOptions
 from fedbus_core.onnx.plan import X
+from fedbus_edge_client.data.formats.csv.file import CsvFile
 from tests.edge_client.data.logs import write
 
 ROWS = 300
@@ -181,3 +184,22 @@ def test_code_in_one_column_stays_a_reading_in_another(tmp_path, highest):
     assert found.keys["missing"] == {"temp": [999], "rh": [999]}
     assert found.dataset.train.take(N[:290])[X][:, 1].tolist() == pressure[rh != 999].tolist()
     assert found.target_mean == pytest.approx([50], abs=2)
+
+
+def test_more_columns_of_text_take_no_more_passes_over_the_file(tmp_path, monkeypatch):
+    passes, chunks = Counter(), CsvFile.chunks
+    monkeypatch.setattr(CsvFile, "chunks", lambda f, at: passes.update([f.path]) or chunks(f, at))
+    labels = {f"part {letter}": [f"{letter} off", f"{letter} on"] for letter in "abcdefgh"}
+    cells = {name: np.random.default_rng(0).choice(own, ROWS) for name, own in labels.items()}
+    narrow = log(tmp_path / "narrow.csv", **{"part a": cells["part a"]})
+    wide = log(tmp_path / "wide.csv", **cells)
+
+    profile(narrow)
+    assert profile(wide).keys["categories"] == labels
+    assert passes[wide] == passes[narrow]
+
+
+def test_arrays_are_refused_as_such(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((9, 2)), y=np.zeros(9))
+    with pytest.raises(FedbusError, match="holds arrays, and `init` needs named columns"):
+        profile(tmp_path / "a.npz")
