@@ -94,9 +94,11 @@ class Candidate(Value):
         )
 
     def meant_for(self, device: str, tags: Collection[str], features: Collection[str]) -> bool:
+        fits = not lacking(self.tags, tags) and not lacking(self.requires, features)
+        return fits and self.is_in_share(device)
+
+    def is_in_share(self, device: str) -> bool:
         """The same devices are in every share of a model, so a larger one only adds devices."""
-        if lacking(self.tags, tags) or lacking(self.requires, features):
-            return False
         place = xxh3_64_intdigest(f"{self.model}/{device}".encode()) / 2**64
         return place < self.share or self.share == 1
 

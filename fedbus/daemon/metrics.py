@@ -4,7 +4,8 @@ The roles run on another thread: each attribute is read once, and each table is 
 No label names a device. The fleet's metrics come from the leader alone, so they need no merging.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from typing import get_args
 
 from fedbus.client.history import newest_metrics
@@ -16,7 +17,7 @@ from fedbus_core.job_state import JobState, Phase
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import Summary
 from fedbus_core.release import Releases, releases_for
-from fedbus_fl_server.devices.roster import Device
+from fedbus_fl_server.devices.roster import Roster
 from fedbus_fl_server.server import Server
 
 
@@ -42,20 +43,30 @@ def _server(server: Server) -> Iterator[Reading]:
     yield "server_round", "The last round in its checkpoint.", job.round if job else 0
     admitted = round.participants.requests if round else 0
     yield "server_requests", "Requests that it has received in the open round.", admitted
-    online, record = roster.online.copy(), server.replica.committed
-    failing = sum(roster.error(device) is not None for device in online.values())
-    yield "server_devices_failing", "Online devices with an error.", failing
-    yield from _releases(record.releases if record else (), online)
+    record = server.replica.committed
+    yield from device_readings(roster, record.releases if record else ())
 
 
-def _releases(releases: Releases, online: dict[str, Device]) -> Iterator[Reading]:
-    meant = dict.fromkeys((release.model for release in releases), 0)
+def device_readings(roster: Roster, releases: Releases) -> Iterator[Reading]:
+    """A fleet has many devices but few kinds of them, so one of each kind is examined."""
+    online, trials = roster.online.copy(), [release for release in releases if release.share < 1]
+    kinds = defaultdict[Hashable, list[str]](list)
+    for id, device in online.items():
+        shares = tuple([trial.is_in_share(id) for trial in trials]) if trials else ()
+        kind = device.tags, device.features, device.error, device.fault, shares
+        kinds[kind, *device.holds.items()].append(id)
+
+    failing, meant = 0, dict.fromkeys((release.model for release in releases), 0)
     holding = meant.copy()
-    for id, device in online.items() if releases else ():
-        for release in releases_for(releases, id, device.tags, device.features):
+    for ids in kinds.values():
+        device = online[ids[0]]
+        failing += len(ids) * (roster.error(device) is not None)
+        for release in releases_for(releases, ids[0], device.tags, device.features):
             held = device.holds.get(release.model)
-            meant[release.model] += 1
-            holding[release.model] += held is not None and held.origin == release.holding.origin
+            meant[release.model] += len(ids)
+            if held and held.origin == release.holding.origin:
+                holding[release.model] += len(ids)
+    yield "server_devices_failing", "Online devices with an error.", failing
     yield "server_release_devices", "Online devices that a release is for.", ("model", meant)
     yield "server_release_installed", "Those that hold it.", ("model", holding)
 
