@@ -20,6 +20,7 @@ def listener(folder: Path, port: int, interface: str | None) -> Iterator[str]:
     yield from ("log_type error", "log_type information")
     if os.geteuid() == 0:
         yield "user root"  # or it would become another user, who cannot read its key
+    # Mosquitto 2.1 prefers a plugin to `acl_file`. 2.0 lacks it, and each system has it elsewhere.
     yield from ("allow_anonymous false", f"acl_file {folder / RULES}", "")
     yield f"listener {port} {interface or ''}".rstrip()
     yield from (f"cafile {folder / CA}", f"certfile {folder / CERT}", f"keyfile {folder / KEY}")

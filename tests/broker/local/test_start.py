@@ -1,3 +1,4 @@
+import resource
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from fedbus_broker.local import start
 from fedbus_broker.local.child_process import child
 from fedbus_broker.local.start import local_broker
 from fedbus_core.errors import FedbusError
+from fedbus_fl_server.devices.roster import MOST_DEVICES
 from tests.broker.toys import Toy, in_loop, running, until
 from tests.brokers import Mosquitto, confine_mosquitto
 
@@ -36,6 +38,14 @@ async def test_the_embedded_broker_serves_where_mosquitto_is_confined(tmp_path, 
         assert broker.kind == "embedded amqtt"
         async with running(broker.url, Toy()):
             pass
+
+
+def test_a_child_may_open_a_file_for_each_device():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    with child(["/bin/sh", "-c", "ulimit -n"], stdout=subprocess.PIPE) as process:
+        soft = int(process.stdout.readline())
+    assert soft == hard or soft > MOST_DEVICES
 
 
 @in_loop
