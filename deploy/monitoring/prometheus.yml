@@ -1,4 +1,5 @@
 # List every server, coordinator and `fleet serve`, each started with --metrics-port.
+# These are the four of `fedbus fleet up DIR --metrics-port 9710`.
 global:
   scrape_interval: 15s
 
@@ -8,4 +9,4 @@ rule_files:
 scrape_configs:
   - job_name: fedbus
     static_configs:
-      - targets: ["127.0.0.1:9710"]
+      - targets: ["127.0.0.1:9710", "127.0.0.1:9711", "127.0.0.1:9712", "127.0.0.1:9713"]

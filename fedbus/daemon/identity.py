@@ -15,7 +15,7 @@ from fedbus.fleet.credentials import Credentials
 from fedbus.fleet.revocation.holders import RevokedHolders
 from fedbus.fleet.revocation.keeper import Keeper
 from fedbus.fleet.settings import HUB
-from fedbus.fleet.vouching import check_holders, is_revoked, vouch
+from fedbus.fleet.vouching import check_holders, hub_fingerprint, is_revoked, vouch
 from fedbus_broker.security.acl import KEEPERS, site_prefix
 from fedbus_broker.shell.shell import run_daemon
 from fedbus_broker.shell.throttle import Throttle
@@ -68,7 +68,7 @@ def identity(
         id = connection.settle("id", id, "")
     if id is not None:
         check_id(id, "an --id")
-    with StateFolder(state or default_state(role, connection.fleet_name, id)) as folder:
+    with StateFolder(state or default_state(role, connection, id)) as folder:
         try:
             kept = _kept_id(folder)
             if id and kept and id != kept and role != "agent":  # its votes are under the old id
@@ -86,12 +86,21 @@ def identity(
         yield Identity(connection, id, folder)
 
 
-def default_state(role: str, fleet: str, id: str | None) -> Path:
+def default_state(role: str, connection: ConnectionOptions, id: str | None) -> Path:
+    """Most fleets are named "default", so a server's or coordinator's is by the authority too.
+
+    A new fleet would otherwise begin with an earlier one's models, and hand them to its devices.
+    """
     if systemd := os.environ.get("STATE_DIRECTORY"):
         base = Path(systemd.split(":")[0])
     else:
         base = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedbus")
-    return base / fleet / (f"{role}-{id}" if id else role)
+    fleet, own = connection.fleet_name, f"{role}-{id}" if id else role
+    by_name = base.expanduser() / fleet / own  # as release 0.1.0 made all of them
+    if role == "agent" or connection.kit is None or os.path.exists(by_name):
+        return by_name
+    authority = hub_fingerprint(connection.kit)
+    return base.expanduser() / f"{fleet}@{authority}" / own if authority else by_name
 
 
 def new_id(site: str) -> str:

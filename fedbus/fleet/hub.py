@@ -61,15 +61,27 @@ class Supervised:
         log.info("started", name=self._name, pid=self._process.pid)
 
 
-def run_hub(folder: FleetFolder, members: Sequence[str], log_level: str) -> None:
-    """Runs until SIGTERM or SIGINT. Without `members`, the usual ones whose kits are still here."""
-    level, broker = f"--log-level={log_level}", f"--broker={folder.settings.local.origin}"
-    processes = [Supervised("The broker", "fleet", "serve", level, str(folder.path.resolve()))]
+def run_hub(
+    folder: FleetFolder, members: Sequence[str], log_level: str, metrics: tuple[str, int] | None
+) -> None:
+    """Runs until SIGTERM or SIGINT. Without `members`, the usual ones whose kits are still here.
+
+    `metrics` is the address to serve those on, and the first of the processes' ports.
+    """
+    broker = f"--broker={folder.settings.local.origin}"
+    commands = {"The broker": ["fleet", "serve", str(folder.path.resolve())]}
     members = members or [name for name in USUAL_MEMBERS if folder.kit(name).is_dir()]
-    for name in dict.fromkeys(members):
+    for name in members:
         kit = Kit.read(folder.kit(name))
         kit.require("server", "coordinator")
-        processes.append(Supervised(name, kit.role, f"--kit={kit.folder}", broker, level))
+        commands[name] = [kit.role, f"--kit={kit.folder}", broker]
+    if metrics:
+        host, first = metrics
+        for place, command in enumerate(commands.values()):
+            # Port 0 is any free one, for each of them.
+            command += [f"--metrics-host={host}", f"--metrics-port={first and first + place}"]
+    level = f"--log-level={log_level}"
+    processes = [Supervised(name, *command, level) for name, command in commands.items()]
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())

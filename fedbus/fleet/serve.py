@@ -111,6 +111,8 @@ class _Mosquitto:
                     f'  "{self._folder}/{{,**}}" r,\n'
                     "Then run: sudo apparmor_parser -r /etc/apparmor.d/mosquitto"
                 )
+            if (status := self._process.returncode) < 0:  # its last error is then not the cause
+                raise FedbusError(f"Mosquitto was ended by a signal: {signal.strsignal(-status)}.")
             raise FedbusError(f"Mosquitto has ended: {self._error}")
 
     def _read(self) -> None:

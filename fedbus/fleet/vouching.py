@@ -13,6 +13,7 @@ The functions import `certificates` themselves, so that an agent loads `cryptogr
 secure job.
 """
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated
 
@@ -103,6 +104,17 @@ def is_revoked(kit: Kit, revoked: RevokedBySite, holder: VouchedHolder) -> bool:
         return False  # such a holder is not vouched for in the first place
     digests = {*revoked.get(HUB, ()), *revoked.get(holder.site or HUB, ())}
     return any(key_digest(link.public_key) in digests for link in chain or ())
+
+
+def hub_fingerprint(kit: Kit) -> str | None:
+    """A short name for the hub's authority. None if the kit does not say which that is."""
+    from fedbus_broker.security.certificates import split_chain
+
+    try:
+        chain = split_chain(_chain_to_hub(kit)[-1])
+    except FedbusError:
+        return None
+    return hashlib.sha256(chain[0].encode()).hexdigest()[:8] if chain else None
 
 
 def _is_vouched(holder: VouchedHolder, fleet: str, hub: str) -> bool:

@@ -63,7 +63,7 @@ def doctor(
         from fedbus.fleet.doctor_sensors import SensorExamination, released_jobs
 
         own_id = connection.kit.id if connection.kit and connection.kit.role == "device" else id
-        folder = state or default_state("agent", connection.fleet_name, own_id)
+        folder = state or default_state("agent", connection, own_id)
         jobs = {"The job": settings} if settings else released_jobs(folder.expanduser())
         broker, filters = sensors.broker(connection), sensors.filters(connection)
         examination = SensorExamination(broker, filters, data and data.expanduser())
@@ -99,7 +99,7 @@ def _credentials(
         return seat.connection, FleetMember(kit.role, seat.id)
     enrols = kit.role == "enrolment"
     daemon = "agent" if enrols or kit.role == "device" else kit.role
-    folder = state or default_state(daemon, connection.fleet_name, id if enrols else kit.id)
+    folder = state or default_state(daemon, connection, id if enrols else kit.id)
     if folder.expanduser().exists():
         me = stack.enter_context(identity(daemon, connection, id, folder))
         if me.credentials and me.credentials.held:

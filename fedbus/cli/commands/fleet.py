@@ -108,13 +108,19 @@ def up(
         list[str] | None,
         typer.Argument(metavar="[NAME...]", help="Default: server-1, server-2 and coordinator-1."),
     ] = None,
+    metrics_port: Annotated[
+        int | None,
+        option("--metrics-port", "N", "The first of a port for each process.", min=0, max=65535),
+    ] = None,
+    metrics_host: MetricsHost = "127.0.0.1",
     log_level: str = "info",
 ) -> None:
     """Run the broker, servers and a coordinator on this machine, and restart any that ends."""
     from fedbus.fleet.folder import FleetFolder
     from fedbus.fleet.hub import run_hub
 
-    run_hub(FleetFolder(folder), members or (), log_level)
+    metrics = None if metrics_port is None else (metrics_host, metrics_port)
+    run_hub(FleetFolder(folder), members or (), log_level, metrics)
 
 
 def add_host(
