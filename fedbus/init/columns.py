@@ -22,7 +22,7 @@ from fedbus_edge_client.data.cells.names import (
     quoted,
     shared_name,
 )
-from fedbus_edge_client.data.cells.numbers import as_list, as_text, is_number
+from fedbus_edge_client.data.cells.numbers import as_list, as_text, as_texts, is_number
 from fedbus_edge_client.data.column_kinds import (
     MOST_CATEGORIES,
     STRAY,
@@ -186,7 +186,7 @@ def _device_numbers(files: list[ColumnFile], sample: Sample, kinds: dict[str, Ho
     for name in names if len(files) > 1 else ():
         with suppress(DeviceError):
             chunks = [next(file.chunks(file.columns([name]))) for file in files[:COMPARED_FILES]]
-            values = [set(filled(map(as_text, as_list(chunk.columns[0])))) for chunk in chunks]
+            values = [set(filled(as_texts(chunk.columns[0]))) for chunk in chunks]
             if {len(own) for own in values} == {1} and len(set().union(*values)) == len(values):
                 if all(float(cell) >= 0 for own in values for cell in own if is_integer(cell)):
                     found.append(name)

@@ -17,6 +17,7 @@ from fedbus_edge_client.data.cells.numbers import (
     Numbers,
     as_list,
     as_text,
+    as_texts,
     is_number,
     readings,
     split_unit,
@@ -56,7 +57,7 @@ def sample_columns(file: ColumnFile) -> list[list[str]]:
     for chunk in file.chunks(range(width)):
         for own, cells in zip(sample, chunk.columns, strict=True):
             if len(own) < 100 or room > 0:
-                own += filled(map(as_text, as_list(cells)))
+                own += filled(as_texts(cells))
         room -= len(chunk.lines)
         # A sensor may start late, so a named column that is still empty is read on.
         if room <= 0 and all(own or not name for own, name in zip(sample, file.names, strict=True)):

@@ -22,8 +22,7 @@ from fedbus_edge_client.data.cells.numbers import (
     NO_LABEL,
     NO_NUMBER,
     TRUTH,
-    as_list,
-    as_text,
+    as_texts,
     is_number,
 )
 from fedbus_edge_client.data.column_kinds import STRAY, have_suffixes, holds, sample_columns
@@ -126,11 +125,11 @@ def labels_among(
 
 def _cells_of(
     file: ColumnFile, columns: list[str], settings: DataSettings
-) -> Iterable[tuple[str, list[str], bool]]:
+) -> Iterable[tuple[str, Sequence[str], bool]]:
     """Each column with its cells by chunk, and whether the chunk is a line that may still grow."""
     long_form = [name for name in (settings.values_from, settings.names_from) if name]
     for chunk in file.chunks(file.columns(long_form or columns)):
-        texts = [list(map(as_text, as_list(cells))) for cells in chunk.columns]
+        texts = list(map(as_texts, chunk.columns))
         if long_form:
             values, names = texts
             keys, readings = {name: column_key(name) for name in set(names)}, defaultdict(list)

@@ -28,8 +28,7 @@ from fedbus_edge_client.data.cells.numbers import (
     Cells,
     MixedUnits,
     Numbers,
-    as_list,
-    as_text,
+    as_texts,
 )
 from fedbus_edge_client.data.column_kinds import holds, is_text, sample_columns, sampled
 from fedbus_edge_client.data.file_reader import column_files
@@ -98,7 +97,7 @@ class WholeColumn:
         is_counted = self.cells is not None and len(self.cells) <= MOST_SPELLINGS
         if is_counted or not self.is_numeric:
             empty = NO_LABEL | {label_key(str(code)) for code in codes}
-            texts = Counter(map(as_text, as_list(cells)))
+            texts = Counter(as_texts(cells))
             filled = {cell: n for cell, n in texts.items() if label_key(cell) not in empty}
             self.filled += 0 if self.is_numeric else sum(filled.values())
             if self.cells is not None and is_counted:

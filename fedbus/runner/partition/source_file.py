@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedbus_core.errors import FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import listed, quoted
-from fedbus_edge_client.data.cells.numbers import as_list, as_text
+from fedbus_edge_client.data.cells.numbers import as_texts
 from fedbus_edge_client.data.formats.detection import open_columns
 from fedbus_edge_client.data.formats.npz import HOLDOUT, load_arrays
 from fedbus_edge_client.data.formats.text import ERASED
@@ -53,7 +53,7 @@ class TableSource:
         writer.writerow(file.names)
         self._header = self._lines.pop()
         for chunk in file.chunks(range(len(file.names))) if file.names else ():
-            columns = [map(as_text, as_list(cells)) for cells in chunk.columns]
+            columns = map(as_texts, chunk.columns)
             for at, cells in enumerate(zip(*columns, strict=True)):
                 if (state := chunk.states.get(at)) == State.RESTART:
                     self.breaks.append(len(self._lines))

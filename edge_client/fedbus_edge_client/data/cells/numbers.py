@@ -60,6 +60,12 @@ def as_text(cell: Any) -> str:
     return "" if cell is None else str(cell).lower() if isinstance(cell, bool) else str(cell)
 
 
+def as_texts(cells: Cells) -> Sequence[str]:
+    """`as_text` of each. Most columns are text already, which is quicker to see than to convert."""
+    cells = as_list(cells)
+    return cells if set(map(type, cells)) == {str} else list(map(as_text, cells))
+
+
 def number(cell: str, mark: str) -> float:
     """The number, with `mark` as the decimal mark. NaN for an empty cell; else `ValueError`."""
     if ("," if mark == "." else ".") not in cell and "_" not in cell:
