@@ -19,8 +19,7 @@ import numpy as np
 
 import fedbus
 from benchmarks.bench_fleet import bench_fleet, table
-from benchmarks.plant_log import ENDINGS, PUMPS, SENSORS, TARGET, write_log
-from fedbus_model.networks import mlp
+from benchmarks.plant_log import ENDINGS, PUMPS, TARGET, write_log
 from tests.end_to_end import harness
 
 WINDOW = 32
@@ -47,10 +46,9 @@ def timed(action, *arguments, **options):
 
 
 def init(folder, name, data, *options):
-    """Writes a job into the subfolder `name`, and returns the seconds."""
-    return timed(
-        harness.fedbus, folder, "init", name, "--data", data, "--target", TARGET, *options
-    )[0]
+    """Writes a job into the subfolder `name`, and returns the seconds. Arrays get only trees."""
+    options += TREES if data.suffix == ".npz" else ("--target", TARGET)
+    return timed(harness.fedbus, folder, "init", name, "--data", data, *options)[0]
 
 
 def shorten(job_file, *tables):
@@ -81,17 +79,10 @@ def one_file(folder, size):
     for ending in ".csv", ".npz":
         write_log(folder / f"sample{ending}", 4000, seed=1)
     models = {n: trained_model(folder, n, folder / "sample.csv", *o) for n, o in MODELS.items()}
-    (folder / "arrays.onnx").write_bytes(mlp((SENSORS, 64, 3)))
-    job = {
-        "rounds": 1,
-        "model": {"file": str(folder / "arrays.onnx")},
-        "train": {"learning_rate": 1e-6},
-    }
-    models[".npz"] = fedbus.run(job, data=folder / "sample.npz", out=folder / "out").paths["model"]
+    models[".npz"] = trained_model(folder, "arrays", folder / "sample.npz")
     for format, ending in ENDINGS.items():
         write_log(log := folder / f"log{ending}", size.rows)
-        if format != ".npz":  # `init` needs named columns
-            yield f"`init`, {format}", init(folder, f"init{ending}", log), None
+        yield f"`init`, {format}", init(folder, f"init{ending}", log), None
         *seconds, count = predict(folder, models.get(format, models["a network"]), log)
         assert count > 0.95 * size.rows, count
         yield f"`predict`, {format}", *seconds
@@ -147,7 +138,10 @@ def queries(folder, size):
 
 
 def release(folder, size):
-    """From the call until the fleet says that every device holds a model of 100 KB."""
+    """From the call until the fleet says that every device holds a model of 100 KB.
+
+    Each time that it is asked, it lists all devices, and that counts towards the time.
+    """
     devices = size.released_to
     np.savez(folder / "w.npz", w=np.zeros(25_000, np.float32))
     job = {"rounds": 2, "model": {"file": str(folder / "w.npz")}, "release": {"when": "never"}}

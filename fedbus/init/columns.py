@@ -141,8 +141,8 @@ def _open(data: Path, options: InitOptions) -> Columns:
         )
     if not files and data.is_file() and is_npz(data):
         raise FedbusError(
-            f"{data} holds arrays, and `init` needs named columns. Give --data a table, such as a "
-            "CSV file, or write a job for your own model."
+            f"{data} holds arrays, for which `init` writes only trees. Add --template trees, or "
+            "give --data a table, such as a CSV file."
         )
     if not files:
         raise FedbusError(f"{data} holds no rows. Give --data a table, such as a CSV file.")

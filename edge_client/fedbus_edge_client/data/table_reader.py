@@ -168,9 +168,9 @@ class TableReader:
 def _has_mark(cells: Cells) -> bool:
     """Whether any cell is text with a "." or a ",". A file that has none is read to its end."""
     cells = as_list(cells)
-    if str not in set(map(type, cells)):
+    if str not in (types := set(map(type, cells))):
         return False
-    text = "".join([cell for cell in cells if isinstance(cell, str)])
+    text = "".join(cells if len(types) == 1 else [own for own in cells if isinstance(own, str)])
     return "." in text or "," in text
 
 

@@ -27,6 +27,7 @@ def read(folder, content, spec=CLASSES, **settings):
 @pytest.fixture(params=[1, 40, 2**17])
 def any_batch(request, monkeypatch):
     monkeypatch.setattr("fedbus_edge_client.data.formats.text.BLOCK", request.param)
+    monkeypatch.setattr("fedbus_edge_client.data.formats.text.LARGEST_BLOCK", request.param)
 
 
 SPELLINGS = {

@@ -15,6 +15,7 @@ from fedbus_core.limits import MIB
 from fedbus_core.onnx.plan import ArraySpec, ExampleSpec, X, Y
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.file_reader import FileReader
+from fedbus_edge_client.data.formats.detection import open_columns
 from fedbus_edge_client.data.source import DataSource
 from tests.damage import memory_cap
 from tests.edge_client.data.logs import FORMATS, arrays, load, write
@@ -353,3 +354,14 @@ def test_stray_number_without_the_unit_is_skipped_but_zeros_and_codes_need_none(
     dataset = load(path, features=["rpm", "b"], missing=[-1])
     assert arrays(dataset.train)[0][:, 0].tolist() == [2.5] * 9 + [0] * 5
     assert dataset.skipped == {"bad_number": 1, "gap": 5}
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "db", "parquet"])
+def test_a_wide_table_comes_in_chunks_of_many_rows(tmp_path, ending):
+    names, x = [f"p{n}" for n in range(1500)], np.arange(900_000).reshape(600, -1) % 997
+    path = write(tmp_path / f"wide.{ending}", names, x.tolist())
+
+    chunks = list(open_columns(path, DataSettings()).chunks(range(len(names))))
+
+    assert len(chunks[-2].lines) >= 100
+    np.testing.assert_array_equal(np.hstack([np.array(c.columns, int) for c in chunks]), x.T)

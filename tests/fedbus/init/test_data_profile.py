@@ -201,5 +201,5 @@ def test_more_columns_of_text_take_no_more_passes_over_the_file(tmp_path, monkey
 
 def test_arrays_are_refused_as_such(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((9, 2)), y=np.zeros(9))
-    with pytest.raises(FedbusError, match="holds arrays, and `init` needs named columns"):
+    with pytest.raises(FedbusError, match=r"holds arrays.* Add --template trees"):
         profile(tmp_path / "a.npz")

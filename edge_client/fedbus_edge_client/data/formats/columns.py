@@ -21,6 +21,9 @@ from fedbus_edge_client.data.cells.numbers import Cells
 from fedbus_edge_client.data.table import State
 
 CHUNK_CELLS = 32_768
+# Even of a wide table. Each column of a chunk takes a few calls, whatever its length, so with
+# ever fewer rows the time would grow with the square of the width.
+CHUNK_ROWS = 128
 MOST_NAMES = 10_000  # of columns that nested values are spread over
 
 

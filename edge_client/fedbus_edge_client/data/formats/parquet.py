@@ -11,7 +11,13 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import column_key
 from fedbus_edge_client.data.cells.numbers import Cells
-from fedbus_edge_client.data.formats.columns import CHUNK_CELLS, MOST_NAMES, Chunk, ColumnFile
+from fedbus_edge_client.data.formats.columns import (
+    CHUNK_CELLS,
+    CHUNK_ROWS,
+    MOST_NAMES,
+    Chunk,
+    ColumnFile,
+)
 
 FIRST_ROWS = 1024  # that show how long the lists in a column are
 
@@ -45,7 +51,7 @@ class ParquetFile(ColumnFile):
         roots = {self._roots[name] for name in names}
         width = sum(root in roots for root in self._roots.values())
         with self._opened() as file:
-            for batch in _batches(file, list(roots), 4 * CHUNK_CELLS // width + 1):
+            for batch in _batches(file, list(roots), max(4 * CHUNK_CELLS // width, CHUNK_ROWS)):
                 arrays = dict(pair for root in roots for pair in _flat(root, batch[root]))
                 gaps = [None] * len(batch)
                 cells = [_cells(arrays[name]) if name in arrays else gaps for name in names]

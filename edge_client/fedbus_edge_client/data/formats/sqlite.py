@@ -10,7 +10,7 @@ import numpy as np
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import column_key, listed
-from fedbus_edge_client.data.formats.columns import CHUNK_CELLS, Chunk, ColumnFile
+from fedbus_edge_client.data.formats.columns import CHUNK_CELLS, CHUNK_ROWS, Chunk, ColumnFile
 
 TABLES = """
     SELECT name, type FROM sqlite_master
@@ -53,7 +53,7 @@ class SqliteFile(ColumnFile):
             # An index that covers the columns would give the rows in its own order.
             cursor = database.execute(f"SELECT {names} FROM {_name(self._table)} NOT INDEXED")
             first = 1
-            while rows := cursor.fetchmany(CHUNK_CELLS // len(columns) + 1):
+            while rows := cursor.fetchmany(max(CHUNK_CELLS // len(columns), CHUNK_ROWS)):
                 yield Chunk(list(zip(*rows, strict=True)), np.arange(first, first + len(rows)))
                 first += len(rows)
 

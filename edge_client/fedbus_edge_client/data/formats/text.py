@@ -10,9 +10,11 @@ from pathlib import Path
 
 from fedbus_core.errors import DeviceError
 from fedbus_edge_client.data.cells.names import UNREADABLE
+from fedbus_edge_client.data.formats.columns import CHUNK_ROWS
 
 GZIP = b"\x1f\x8b"
 BLOCK = 2**17  # characters that are read at a time
+LARGEST_BLOCK = 2**21  # where that would be under `CHUNK_ROWS` lines
 LINE_LENGTH = 2**22
 ERASED = "\0"  # stands for a run of what a power cut leaves: zeros, or erased flash
 _ERASED_RUN = re.compile(f"\0+|{UNREADABLE}{{16,}}")
@@ -57,14 +59,16 @@ class TextFile:
         raw = _GzipSoFar(self.path) if self._is_packed else self.path.open("rb")
         # Bytes of another encoding do no harm in a column that the job does not read.
         with io.TextIOWrapper(raw, self._encoding, errors="replace") as file:
-            rest = ""
-            while block := file.read(BLOCK):
+            rest, size = "", BLOCK
+            while block := file.read(size):
                 if ERASED in block or UNREADABLE in block:
                     block = _ERASED_RUN.sub(ERASED, block)
                 *lines, rest = (rest + block).split("\n")
                 if max(len(rest), len(lines[0]) if lines else 0) >= LINE_LENGTH:
                     text = f"{self.path} has a line of over {LINE_LENGTH:,} characters."
                     raise DeviceError("bad_file", text)
+                if len(lines) < CHUNK_ROWS:
+                    size = min(2 * size, LARGEST_BLOCK)
                 if lines:
                     yield lines, True
             # The last line of a gzip file that lacks its end may be cut anywhere.
