@@ -1,9 +1,12 @@
 """The agent: it answers the server that speaks to it, and knows nothing of membership."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
+from typing import TYPE_CHECKING
 
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
@@ -14,7 +17,6 @@ from fedbus_core.protocol.device import Delivery, Invite, Receipt, Rollcall
 from fedbus_core.protocol.topics import Peer, Topics, check_id
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.secure.holders import CheckHolders
-from fedbus_core.task import Trainer
 from fedbus_core.values import DEFAULT_MODEL
 from fedbus_edge_client.installer import Installer, OnRelease
 from fedbus_edge_client.limits import DeviceLimits
@@ -26,6 +28,9 @@ from fedbus_edge_client.round.invitations import Invitations
 from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.round.pending_update import PendingUpdate
 from fedbus_edge_client.state import AgentState, SavedState
+
+if TYPE_CHECKING:
+    from fedbus_core.task import Trainer
 
 HELLO_SECONDS = 60.0
 
@@ -97,7 +102,7 @@ class Agent(Role):
             self.work(self._state.load, self._on_loaded, _cannot_load)
 
     def _on_loaded(self, saved: SavedState) -> None:
-        self._cache.keep_brief(saved.brief)
+        self._cache.saved_brief = saved.brief
         if saved.update:
             self._rounds.restore(*saved.update)
         self._loading = False

@@ -1,11 +1,13 @@
 """Brings released models to the device's application."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
-from fedbus_core.brief import Brief
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Delivery
 from fedbus_core.protocol.topics import Peer
@@ -14,6 +16,9 @@ from fedbus_core.release import Release
 from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.model_download import ModelCache, ModelDownload
 from fedbus_edge_client.released_files import ReleasedFiles
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief
 
 LANE = "release"
 # The owner's command. It gets the release and the name of its file, and says if it succeeded.

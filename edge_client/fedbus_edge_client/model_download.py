@@ -1,17 +1,21 @@
 """The brief and the weights that a device needs, from its cache or from a server."""
 
-import math
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
 from fedbus_core.transfer.download import Window
 from fedbus_core.transfer.fetcher import Fetcher
-from fedbus_edge_client.state import AgentState
+from fedbus_edge_client.state import AgentState, decode_brief
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief
 
 
 class ModelCache:
@@ -20,6 +24,7 @@ class ModelCache:
     def __init__(self, state: AgentState | None) -> None:
         self.window = Window()
         self._state = state
+        self.saved_brief: tuple[Blob, bytes] | None = None  # on disk at the start, and not yet read
         self.briefs_kept = 1  # one for each active job
         self._briefs: dict[Blob, Brief] = {}  # the one that was used last is last
         self._model: tuple[Blob, Buffer] | None = None
@@ -32,15 +37,15 @@ class ModelCache:
     def model(self, blob: Blob) -> Buffer | None:
         return self._model[1] if self._model and self._model[0] == blob else None
 
-    def keep_brief(self, brief: tuple[Blob, Brief] | None) -> None:
-        if brief:
-            self._briefs = dict([*self._briefs.items(), brief][-self.briefs_kept :])
+    def keep_brief(self, brief: tuple[Blob, Brief]) -> None:
+        self.saved_brief = None
+        self._briefs = dict([*self._briefs.items(), brief][-self.briefs_kept :])
 
     def keep_model(self, model: tuple[Blob, Buffer] | None) -> None:
         self._model = model
 
     def decode_brief(self, data: Buffer) -> Brief:
-        return Brief.decode(data, on_device=True)
+        return decode_brief(data)
 
     def read_brief(
         self,
@@ -49,13 +54,15 @@ class ModelCache:
         done: Callable[[Brief], None],
         failed: Callable[[Exception], None],
     ) -> None:
+        is_saved = self.saved_brief is not None and data is self.saved_brief[1]
+
         def read() -> Brief:
             brief = self.decode_brief(data)
-            if self._state:
+            if self._state and not is_saved:
                 self._state.keep_brief(data)
             return brief
 
-        role.work(read, done, failed, size=math.inf if self._state else 16 * len(data))
+        role.work(read, done, failed)
 
 
 class ModelDownload:
@@ -81,13 +88,16 @@ class ModelDownload:
         self.unreadable = False  # the brief is of a job that this agent cannot do
         self._fetcher = Fetcher(role, self._send, cache.window)
         self._reading = False
+        saved = cache.saved_brief
+        self._saved_brief = saved[1] if saved and saved[0] == self._brief_blob else None
         self._collected: list[Pull] | None = None
 
     @property
     def lacking(self) -> int:
         """Bytes."""
         rest = max(self.form.size - len(self._grown_from), 0)
-        return (self.brief is None) * self._brief_blob.size + (self.model is None) * rest
+        lacks_brief = self.brief is None and self._saved_brief is None
+        return lacks_brief * self._brief_blob.size + (self.model is None) * rest
 
     @property
     def model_begun(self) -> bool:
@@ -98,7 +108,10 @@ class ModelDownload:
         """Start, or go on with this server. Returns the first pulls for the caller to send."""
         self._collected = []
         if self.brief is None and not self._reading:
-            self._fetcher.want(self._brief_blob, [server], self._read, lacking=self._missing)
+            if self._saved_brief is None:
+                self._fetcher.want(self._brief_blob, [server], self._read, lacking=self._missing)
+            else:
+                self._read(self._saved_brief)
         if self.model is None:
             self._cache.keep_model(None)  # so that two models are never in memory
             self._fetcher.want(

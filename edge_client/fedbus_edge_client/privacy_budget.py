@@ -11,7 +11,7 @@ from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
 from fedbus_core.machine.stored import frame
 from fedbus_core.protocol.device import Invite
-from fedbus_edge_client.kinds.kind import Update
+from fedbus_edge_client.round.update import Update
 from fedbus_edge_client.state import read_state_file
 
 FILE = "privacy"

@@ -8,19 +8,23 @@ tune-NAME               the release, for as long as it is still to be fine-tuned
 copy-NAME               the release, once its fine-tuned copy has taken its place
 """
 
+from __future__ import annotations
+
 import io
+from typing import TYPE_CHECKING
 
 import msgpack
 
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
-from fedbus_core.brief import Brief
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.stored import frame
 from fedbus_core.release import PERSONAL_KEY, Release
-from fedbus_core.tensors.weights import write_npz
 from fedbus_core.values import DEFAULT_MODEL
-from fedbus_edge_client.state import read_state_file
+from fedbus_edge_client.state import decode_brief, read_state_file
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief
 
 ONNX, NPZ = ENDINGS = ".onnx", ".npz"
 RELEASE = "release"  # format 1 had one model, and this as the file's whole name
@@ -52,6 +56,8 @@ class ReleasedFiles:
         if brief.plan:
             content = brief.onnx_file(model, release.scores, metadata)
         else:
+            from fedbus_core.tensors.weights import write_npz  # loads numpy
+
             write_npz(file := io.BytesIO(), brief.manifest.unpack(model), metadata)
             content = file.getvalue()
         self._folder.write(name, content, shared=True)
@@ -99,6 +105,6 @@ class ReleasedFiles:
 
         def decode(content: bytes) -> tuple[Brief, Buffer]:
             brief, weights = msgpack.unpackb(content)
-            return Brief.decode(brief, on_device=True), weights
+            return decode_brief(brief), weights
 
         return read_state_file(self._folder, f"held-{model}", decode)

@@ -4,21 +4,25 @@ brief    the job's settings and plan
 update   an update that may not have counted yet
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgpack
 import structlog
 
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.stored import Damaged, frame, unframe
 from fedbus_core.protocol.device import Announcement, Invite
-from fedbus_edge_client.kinds.kind import Update
+from fedbus_edge_client.round.update import Update
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -28,7 +32,7 @@ T = TypeVar("T")
 class SavedState:
     """What was on disk at the start."""
 
-    brief: tuple[Blob, Brief] | None
+    brief: tuple[Blob, bytes] | None  # it is decoded when an invitation names it
     update: tuple[Invite, Update] | None
 
 
@@ -39,7 +43,7 @@ class AgentState:
         self._folder = folder
 
     def load(self) -> SavedState:
-        brief = read_state_file(self._folder, "brief", _decode_brief)
+        brief = read_state_file(self._folder, "brief", lambda data: (Blob.of(data), data))
         return SavedState(brief, read_state_file(self._folder, "update", _decode_update))
 
     def keep_brief(self, data: Buffer) -> None:
@@ -75,8 +79,10 @@ def read_state_file(folder: Folder, name: str, decode: Callable[[bytes], T]) -> 
     return None
 
 
-def _decode_brief(content: bytes) -> tuple[Blob, Brief]:
-    return Blob.of(content), Brief.decode(content, on_device=True)
+def decode_brief(data: Buffer) -> Brief:
+    from fedbus_core.brief import Brief  # loads numpy, which an idle agent does without
+
+    return Brief.decode(data, on_device=True)
 
 
 def _decode_update(content: bytes) -> tuple[Invite, Update]:

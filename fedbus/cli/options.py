@@ -1,5 +1,6 @@
 """The options that commands share, and where any option may come from."""
 
+import gc
 import inspect
 import re
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fedbus.cli.config import read_config
 from fedbus.cli.sensor_options import DEFAULT_BROKER, SensorOptions
@@ -138,7 +140,10 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
     connects = own.pop("connection", None) or own.pop("connect", None)
     level, sensors = own.pop("log_level", None), own.pop("sensors", None)
 
-    def command(*, log_level: str | None, config: Path | None, **options: Any) -> None:
+    def command(
+        *, context: typer.Context, log_level: str | None, config: Path | None, **options: Any
+    ) -> None:
+        _forget_other_commands(context)
         _import_structlog_without_rich()
         from fedbus.daemon import logs
 
@@ -157,7 +162,8 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
             )
         function(**options)
 
-    parameters = [*own.values(), *(SENSORS if sensors else ())]
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    parameters = [*own.values(), context, *(SENSORS if sensors else ())]
     parameters += [*(CONNECTION if connects else ()), *EVERYWHERE]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -171,6 +177,14 @@ def _connection(kit: Path | None, **options: Any) -> "ConnectionOptions":
     from fedbus.fleet.kit import Kit
 
     return ConnectionOptions(kit=Kit.read(kit) if kit else None, **options)
+
+
+def _forget_other_commands(context: typer.Context) -> None:
+    """Their parsers hold 3 MiB, which the imports that follow can use again."""
+    group = context.find_root().command
+    assert isinstance(group, TyperGroup)
+    group.commands.clear()
+    gc.collect()
 
 
 def _import_structlog_without_rich() -> None:

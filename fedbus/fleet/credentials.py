@@ -11,6 +11,7 @@ import structlog
 
 from fedbus.daemon.state_folder import StateFolder
 from fedbus.fleet.enrolment import Answer, Applicant, Renewer, fingerprint
+from fedbus.fleet.key_request import key_and_request
 from fedbus.fleet.kit import Kit
 from fedbus_broker.security.acl import KEEPERS, seat_id, user_name
 from fedbus_broker.shell.shell import Shell
@@ -88,14 +89,14 @@ class Credentials:
             self._folder.delete(FILE)
 
     def _enrol(self) -> None:
-        from fedbus_broker.security.certificates import new_key, signing_request
-
+        kept = self._key.read_text() if self._key.exists() else None
+        key, request = key_and_request(kept)
         # Store the key first: asking again with the same key uses up none of the kit's places.
-        if not self._key.exists():
-            self._folder.write(self._key.name, new_key().encode())
+        if key != kept:
+            self._folder.write(self._key.name, key.encode())
         log.info("enrolling", device=self._id)
         try:
-            answer = asyncio.run(self._apply(signing_request(self._key.read_text())))
+            answer = asyncio.run(self._apply(request))
         except asyncio.CancelledError:
             sys.exit(0)
         if answer.certificate is None:

@@ -15,6 +15,8 @@ from fedbus_broker.local.child_process import child
 from tests.deploy.trial import DEPLOY, REPOSITORY, secure_fleet, train_alarm
 from tests.end_to_end import toy
 from tests.end_to_end.harness import wait_for
+from tests.simulation.statistics import csv_text
+from tests.trees.jobs import pumps
 
 
 def bundled():
@@ -58,7 +60,8 @@ def test_agent_needs_all_of_the_bundle_and_nothing_else(tmp_path):
     owners = metadata.packages_distributions()
     modules = set(re.findall(r"^import time:.*\| +(\w+)", log, re.MULTILINE))
     imported = {canonicalize_name(name) for module in modules for name in owners.get(module, ())}
-    assert bundled() - imported == {"websockets"}  # which is for ws:// and wss://
+    # The first is for ws:// and wss://. The others load in the child process that enrols.
+    assert bundled() - imported == {"websockets", "cryptography", "cffi"}
 
 
 def test_bundle_has_what_a_secure_job_needs(tmp_path):
@@ -76,18 +79,33 @@ print(suite.decrypt(suite.encrypt(b"seed", key.public_key()), key).decode())
     assert subprocess.check_output([python, isolated, "-c", code], text=True) == "seed\n"
 
 
-def test_without_onnxruntime_an_agent_says_so_and_runs_an_own_trainer(tmp_path, fleet):
+def test_without_onnxruntime_an_agent_runs_an_own_trainer(tmp_path, fleet):
     agent = [*device_command(tmp_path, bundled() - {"onnxruntime"}), "agent", "--id", "device-1"]
     agent += ["--broker", fleet.url, "--state", tmp_path / "device"]
-    refused = subprocess.run([*agent, "--data", tmp_path], capture_output=True, text=True)
-    assert refused.returncode == 2
-    assert "32-bit ARM" in refused.stderr and "--trainer" in refused.stderr
-
     fleet.server("server", "--coordinator")
     fleet.running.enter_context(child([*agent, "--trainer", toy.TRAINER]))
     fleet.command("submit", toy.write_job(tmp_path, rounds=2, min_devices=1))
     wait_for((tmp_path / "device/model.npz").exists)
     toy.check_model(tmp_path / "device/model.npz", ["device-1"], [1, 2])
+
+
+def test_without_onnxruntime_an_agent_says_so_and_grows_trees(tmp_path, fleet):
+    (data := tmp_path / "pumps.csv").write_text(csv_text(pumps()))
+    agent = [*device_command(tmp_path, bundled() - {"onnxruntime"}), "agent", "--data", data]
+    agent += ["--broker", fleet.url, "--state", tmp_path / "device"]
+    fleet.server("server", "--coordinator")
+    with (log := tmp_path / "agent.log").open("wb") as file:
+        fleet.running.enter_context(child(agent, stderr=file))
+    fleet.command("init", "job", "--template", "trees", "--target", "state", "--data", data)
+    job = fleet.folder / "job/job.toml"
+    text = job.read_text().replace("rounds = 200", "rounds = 15")
+    text = text.replace("[trees]", "[trees]\nsecure = false")
+    job.write_text(text + "\n[round]\nmin_devices = 1\n")
+
+    fleet.command("submit", job, "--wait")
+
+    wait_for((tmp_path / "device/model.onnx").exists)
+    assert "trees and statistics only" in log.read_text() and "32-bit ARM" in log.read_text()
 
 
 def test_command_that_needs_more_than_the_bundle_says_so(tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 from fedbus_core.blob import Blob
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.metrics.tally import Tally
-from fedbus_edge_client.kinds.kind import Update
+from fedbus_edge_client.round.update import Update
 from tests.simulation.agreement import compete
 from tests.simulation.disk import Disk
 from tests.simulation.eavesdropper import Eavesdropper

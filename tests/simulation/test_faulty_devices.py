@@ -8,8 +8,8 @@ import pytest
 
 from fedbus import Result
 from fedbus_core.blob import Blob
-from fedbus_edge_client.kinds.kind import Update
 from fedbus_edge_client.round.local_update import LocalUpdate
+from fedbus_edge_client.round.update import Update
 from fedbus_model import networks
 from tests.simulation.fleet import Fleet, add_one, number
 from tests.simulation.test_secure_results import onnx_job

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from fedbus_core.errors import DeviceError
-from fedbus_core.onnx.protobuf import check_self_contained
 
 Session = Any  # onnxruntime.InferenceSession, which has no types
 
@@ -20,6 +19,8 @@ def require_onnxruntime() -> None:
 
 
 def open_session(model: bytes, threads: int = 1, *, optimise: bool = True) -> Session:
+    from fedbus_core.onnx.protobuf import check_self_contained  # loads numpy
+
     check_self_contained(model)
     require_onnxruntime()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, at import

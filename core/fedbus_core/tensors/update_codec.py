@@ -64,7 +64,7 @@ class UpdateCodec:
         self._size += 4 + 2 * trained if self.name == "float16" else coded
         self.largest = 4 * manifest.count if self.name == "none" else self._size * 65 // 64 + 64
 
-    def encode(self, delta: Delta, random: np.random.Generator) -> Buffer:
+    def encode(self, delta: Delta, random: "np.random.Generator") -> Buffer:
         """For every codec but "none", whose update is the delta's own bytes."""
         exact, values = self._gather(delta, trained=False), self._gather(delta, trained=True)
         if self.name == "float16":

@@ -19,8 +19,9 @@ from fedbus_core.secure.scores import score_terms
 from fedbus_core.task import Trainer
 from fedbus_core.tensors.weights import Weights
 from fedbus_core.trees.forest import Forest
-from fedbus_edge_client.kinds.kind import DeviceInput, Summands, Update
+from fedbus_edge_client.kinds.kind import DeviceInput, Summands
 from fedbus_edge_client.released_files import ReleasedFiles
+from fedbus_edge_client.round.update import Update
 from fedbus_edge_client.trees.booster import Booster
 
 # The keys of [data] that say how files are read and what is held out, whatever the model.

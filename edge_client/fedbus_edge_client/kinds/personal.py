@@ -10,9 +10,10 @@ from fedbus_core.secure.scores import SKIPPED_ROWS, SPREAD, score_terms
 from fedbus_core.secure.sums import Term
 from fedbus_core.secure.terms import CHANGED
 from fedbus_edge_client.kinds.evaluation import Evaluation
-from fedbus_edge_client.kinds.kind import DeviceInput, Summands, Update
+from fedbus_edge_client.kinds.kind import DeviceInput, Summands
 from fedbus_edge_client.personal.choice import cross_fitted
 from fedbus_edge_client.personal.fine_tuner import FineTuner
+from fedbus_edge_client.round.update import Update
 
 
 class PersonalScoring:

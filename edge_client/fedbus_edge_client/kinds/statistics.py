@@ -21,7 +21,8 @@ from fedbus_core.stats.totals import NumberTotals, Totals
 from fedbus_core.stats.votes import Votes
 from fedbus_edge_client.data.out_of_scale import CODES, STUCK_ROWS, STUCK_SHARE, few_wild
 from fedbus_edge_client.data.whole_columns import WholeColumn, WholeTable, read_whole_columns
-from fedbus_edge_client.kinds.kind import DeviceInput, Summands, Update
+from fedbus_edge_client.kinds.kind import DeviceInput, Summands
+from fedbus_edge_client.round.update import Update
 
 MOST_GROUPS = MOST_PARTS - 2  # of columns. The rows and the check are parts too
 

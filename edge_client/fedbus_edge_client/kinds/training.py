@@ -15,8 +15,9 @@ from fedbus_core.secure.updates import update_terms
 from fedbus_core.task import Result, Trainer
 from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.kinds.evaluation import Evaluation
-from fedbus_edge_client.kinds.kind import DeviceInput, Summands, Update, failure_of
+from fedbus_edge_client.kinds.kind import DeviceInput, Summands
 from fedbus_edge_client.round.compression import Compression
+from fedbus_edge_client.round.update import Update, failure_of
 from fedbus_edge_client.training.custom_trainer import count_of
 
 

@@ -7,7 +7,8 @@ from fedbus_core.secure.scores import LOSSES, score_terms
 from fedbus_core.secure.sums import Sums, Term
 from fedbus_core.trees.forest import Forest
 from fedbus_edge_client.kinds.evaluation import Evaluation
-from fedbus_edge_client.kinds.kind import DeviceInput, Summands, Update
+from fedbus_edge_client.kinds.kind import DeviceInput, Summands
+from fedbus_edge_client.round.update import Update
 from fedbus_edge_client.trees.booster import Booster
 
 

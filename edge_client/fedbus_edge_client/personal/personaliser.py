@@ -4,24 +4,28 @@ The release itself is installed first, and nothing of that waits for this. Fine-
 turn with the device's training, since a trainer gets one call at a time.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fedbus_core.blob import Buffer, digest
-from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
 from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.role import Role
 from fedbus_core.release import Release
 from fedbus_edge_client.installer import LANE as RELEASE_LANE
 from fedbus_edge_client.installer import OnRelease
-from fedbus_edge_client.kinds.kind import failure_of
 from fedbus_edge_client.limits import DeviceLimits
-from fedbus_edge_client.personal.choice import is_better
-from fedbus_edge_client.personal.fine_tuner import FineTuner
 from fedbus_edge_client.released_files import ReleasedFiles
 from fedbus_edge_client.round.invitations import LANE as TRAINER_LANE
+from fedbus_edge_client.round.update import failure_of
+
+if TYPE_CHECKING:
+    from fedbus_core.brief import Brief
+    from fedbus_edge_client.personal.fine_tuner import FineTuner
 
 FIRST_RETRY, LONGEST_RETRY = 60.0, 3600.0
 
@@ -46,7 +50,7 @@ class Personaliser:
     def __init__(
         self,
         role: Role,
-        tuner: FineTuner,
+        tuner: Callable[[], FineTuner],
         files: ReleasedFiles,
         device_limits: DeviceLimits | None,
         on_release: OnRelease | None,
@@ -89,13 +93,15 @@ class Personaliser:
 
     def _choose(self, release: Release) -> tuple[Brief, Buffer] | None:
         """The copy, if it is better."""
+        from fedbus_edge_client.personal.choice import is_better  # loads numpy
+
         held = self._files.held(release.model)
         if held is None or digest(held[1]) != release.weights.digest or not held[0].job.personal:
             return None  # a later release has come
         if self._limits and not self._limits.allows_training():
             raise _NotNow
         brief, model = held
-        tuned = self._tuner.run(release.job, brief, model)
+        tuned = self._tuner().run(release.job, brief, model)
         if not tuned.shared.scores:
             raise DeviceError(
                 "nothing_held_out",

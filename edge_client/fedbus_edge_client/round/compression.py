@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedbus_core.blob import Blob, Buffer, digest
+from fedbus_core.blob import Buffer, digest
 from fedbus_core.brief import Brief
 from fedbus_core.errors import DeviceError
 from fedbus_core.protocol.device import Invite
@@ -18,14 +18,8 @@ class Compression:
         self._sketch: tuple[str, bytes] | None = None  # the last one, with its digest
         self._unsent: Delta | None = None  # what top-k has left out
 
-    def form(self, invite: Invite) -> Blob:
-        """The form of the model that is cheapest for this device to fetch."""
-        if invite.sketch is None:
-            return invite.weights
-        difference, held = invite.sketch.difference, self._sketch
-        if difference and held and difference.base == held[0]:
-            return difference.packed
-        return invite.sketch.packed
+    def holds(self, sketch: str) -> bool:
+        return self._sketch is not None and self._sketch[0] == sketch
 
     def expand(self, invite: Invite, brief: Brief, data: Buffer) -> Buffer:
         precision, held = brief.job.compression.download, self._sketch

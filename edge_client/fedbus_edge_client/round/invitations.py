@@ -10,7 +10,6 @@ from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Decline, Invite, Receipt
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Chunk, Missing, Pull
-from fedbus_edge_client.kinds.kind import Update
 from fedbus_edge_client.limits import DeviceLimits
 from fedbus_edge_client.model_download import ModelCache, ModelDownload
 from fedbus_edge_client.privacy_budget import PrivacyBudget
@@ -19,6 +18,7 @@ from fedbus_edge_client.round.local_update import DUTIES, LocalUpdate
 from fedbus_edge_client.round.overruns import Overruns
 from fedbus_edge_client.round.pending_update import PendingUpdate
 from fedbus_edge_client.round.round import DeviceRound, DeviceStage
+from fedbus_edge_client.round.update import Update
 
 LANE = "duty"  # of the trainer, which may hang
 ROUND_BYTES = 4 * limits.KIB  # of the small messages
@@ -129,7 +129,9 @@ class Invitations:
             if _sets_error(round.invite):
                 self.error = receipt.refused
             self._latest.pop(receipt.job, None)
-            self._role.work(self._local_update.of(receipt.job).note_refusal, size=0, lane=LANE)
+            self._role.work(
+                partial(self._local_update.note_refusal, receipt.job), size=0, lane=LANE
+            )
             log.warning("update refused", round=receipt.round, reason=receipt.refused)
         elif round.invite.duty not in (SCORE, PERSONAL, STATS):
             self.counted = RoundOf(receipt.job, receipt.round)
@@ -138,8 +140,8 @@ class Invitations:
             log.info("update taken", round=receipt.round)
 
     def _download(self, invite: Invite) -> ModelDownload:
-        kinds = self._local_update.of(invite.job)
-        blobs, known = (invite.brief, kinds.compression.form(invite)), kinds.booster.last_forest
+        blobs = invite.brief, self._local_update.form(invite)
+        known = self._local_update.last_forest(invite.job)
         return ModelDownload(self._role, self._cache, blobs, self._compute, self._give_up, known)
 
     def _give_up(self) -> None:
@@ -166,7 +168,7 @@ class Invitations:
                 self._pending.keep(invite, carried, math.inf)
             else:
                 self._latest.pop(invite.job, None)
-                form = self._local_update.of(invite.job).compression.form(invite)
+                form = self._local_update.form(invite)
                 if round.download.model is None and round.download.form != form:
                     round.replace_download(self._download(invite))
         has_begun = round.update or round.has_requested

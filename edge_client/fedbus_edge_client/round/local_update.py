@@ -1,77 +1,29 @@
-"""A device's computing in a round, by the kind of job that the duty names."""
+"""A device's computing in a round, by the kind of job that the duty names.
+
+The kinds load numpy and the data readers. They are imported by the first duty, off the event loop,
+so that an idle agent does without them.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Container
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedbus_core import sampling
 from fedbus_core.blob import Blob, Buffer
-from fedbus_core.brief import Brief
 from fedbus_core.job_state import PERSONAL, SCORE, STATS, TRAIN, TREES
 from fedbus_core.protocol.device import Invite
 from fedbus_core.secure.holders import CheckHolders
-from fedbus_core.task import Task, Trainer
-from fedbus_edge_client.kinds.evaluation import Evaluation
-from fedbus_edge_client.kinds.kind import DeviceInput, DeviceKind, Update, failure_of
-from fedbus_edge_client.kinds.personal import PersonalScoring
-from fedbus_edge_client.kinds.statistics import Statistics
-from fedbus_edge_client.kinds.training import Training
-from fedbus_edge_client.kinds.trees import Trees
-from fedbus_edge_client.personal.fine_tuner import FineTuner
 from fedbus_edge_client.released_files import ReleasedFiles
-from fedbus_edge_client.round.compression import Compression
-from fedbus_edge_client.trees.booster import Booster
+from fedbus_edge_client.round.update import Update, failure_of
 
 if TYPE_CHECKING:
-    from fedbus_edge_client.round.masking import Masker
-
+    from fedbus_core.brief import Brief
+    from fedbus_core.task import Trainer
+    from fedbus_edge_client.personal.fine_tuner import FineTuner
+    from fedbus_edge_client.round.job_kinds import JobKinds
 
 DUTIES = TRAIN, SCORE, STATS, PERSONAL, TREES
-
-
-class JobKinds:
-    """The kinds as one job has them, with all that they remember from one round to the next."""
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        tuner: FineTuner,
-        files: ReleasedFiles | None,
-        check_holders: CheckHolders | None,
-    ) -> None:
-        self.compression = Compression()
-        self._brief: dict[Blob, Brief] = {}
-        self.booster = booster = Booster()
-        evaluation = Evaluation(trainer, booster, files)
-        self._kinds: dict[str, DeviceKind] = {
-            TRAIN: Training(trainer, evaluation, self.compression),
-            TREES: Trees(booster, evaluation),
-            SCORE: evaluation,
-            STATS: Statistics(),
-            PERSONAL: PersonalScoring(tuner, evaluation),
-        }
-        self._check_holders = check_holders
-        self._masker: Masker | None = None
-
-    def first_copy(self, blob: Blob, brief: Brief) -> Brief:
-        """A trainer knows a job by its brief, so it gets the same object after a new download."""
-        self._brief = {blob: self._brief.get(blob, brief)}
-        return self._brief[blob]
-
-    def note_refusal(self) -> None:
-        self.compression.forget_unsent()
-        if self._masker:
-            self._masker.note_refusal()
-
-    def run(self, input: DeviceInput) -> Update:
-        kind = self._kinds[input.invite.duty]
-        if not (input.brief.job.secure or input.invite.masking):
-            return kind.run(input)
-        from fedbus_edge_client.round.masking import Masker  # loads `cryptography`
-
-        self._masker = self._masker or Masker(self._check_holders)
-        return self._masker.run(kind, input)
 
 
 class LocalUpdate:
@@ -88,30 +40,49 @@ class LocalUpdate:
     ) -> None:
         """`on_error` gets a duty's whole error, of which only the kind is sent."""
         self._device, self._data, self._on_error = device, data, on_error
-        self.tuner = FineTuner(device, trainer, data)
-        self._new = partial(JobKinds, trainer, self.tuner, files, check_holders)
+        self._trainer, self._files, self._check_holders = trainer, files, check_holders
+        self._tuner: FineTuner | None = None
         self._jobs: dict[str, JobKinds] = {}
 
-    def of(self, job: str) -> JobKinds:
-        return self._jobs.get(job) or self._jobs.setdefault(job, self._new())
+    def tuner(self) -> FineTuner:
+        """Call it from the trainer's lane of `Work`."""
+        if self._tuner is None:
+            from fedbus_edge_client.personal.fine_tuner import FineTuner
+
+            self._tuner = FineTuner(self._device, self._trainer, self._data)
+        return self._tuner
+
+    def form(self, invite: Invite) -> Blob:
+        """The form of the model that is cheapest for this device to fetch."""
+        if invite.sketch is None:
+            return invite.weights
+        difference, kinds = invite.sketch.difference, self._jobs.get(invite.job)
+        if difference and kinds and kinds.compression.holds(difference.base):
+            return difference.packed
+        return invite.sketch.packed
+
+    def last_forest(self, job: str) -> bytes:
+        return kinds.booster.last_forest if (kinds := self._jobs.get(job)) else b""
+
+    def note_refusal(self, job: str) -> None:
+        if kinds := self._jobs.get(job):
+            kinds.note_refusal()
 
     def keep_only(self, jobs: Container[str]) -> None:
         self._jobs = {job: kinds for job, kinds in list(self._jobs.items()) if job in jobs}
 
     def run(self, invite: Invite, brief: Brief, model: Buffer) -> Update:
         """Never raises."""
-        kinds = self.of(invite.job)
-        brief = kinds.first_copy(invite.brief, brief.of_run(invite.job))
-        job = brief.job
         try:
-            seed = sampling.key(f"{job.seed}/{invite.round}/{self._device}") >> 32
-            config = job.train.config(invite.round)
-            task = Task(
-                invite.round, self._device, self._data, config, seed, job.data, model=job.model.name
-            )
-            model = kinds.compression.expand(invite, brief, model)
-            return kinds.run(DeviceInput(invite, brief, model, task))
+            kinds = self._jobs.get(invite.job) or self._begin(invite.job)
+            return kinds.run(invite, brief, model, self._device, self._data)
         except (Exception, SystemExit) as error:
             if self._on_error:
                 self._on_error(error)
             return Update.failed(invite, failure_of(error, self._device))
+
+    def _begin(self, job: str) -> JobKinds:
+        from fedbus_edge_client.round.job_kinds import JobKinds
+
+        kinds = JobKinds(self._trainer, self.tuner(), self._files, self._check_holders)
+        return self._jobs.setdefault(job, kinds)

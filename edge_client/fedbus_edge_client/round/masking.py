@@ -12,7 +12,8 @@ from fedbus_core.secure import crypto
 from fedbus_core.secure.holders import HOLDERS, CheckHolders
 from fedbus_core.secure.sums import Sums, Term, step_of
 from fedbus_core.secure.terms import CHECK, Context, Masked, Masking, Part
-from fedbus_edge_client.kinds.kind import DeviceInput, DeviceKind, Update
+from fedbus_edge_client.kinds.kind import DeviceInput, DeviceKind
+from fedbus_edge_client.round.update import Update
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from functools import partial
 from fedbus_core import limits
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Invite
-from fedbus_edge_client.kinds.kind import Update
+from fedbus_edge_client.round.update import Update
 from fedbus_edge_client.state import AgentState
 
 # What a write costs on a memory card, which also wears.

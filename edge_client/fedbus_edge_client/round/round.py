@@ -9,8 +9,8 @@ from fedbus_core.protocol.device import Invite, Receipt, Request, RoundMessage
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.protocol.transfer import Pull
 from fedbus_core.transfer.sender import PendingSend
-from fedbus_edge_client.kinds.kind import Update
 from fedbus_edge_client.model_download import ModelDownload
+from fedbus_edge_client.round.update import Update
 
 FIRST_REPEAT = 2.0
 LONGEST_REPEAT = 16.0

@@ -37,7 +37,7 @@ class OnnxTrainer:
     """Trains and scores a job's ONNX plan on the data files at `task.data`."""
 
     def __init__(self, threads: int = 1) -> None:
-        require_onnxruntime()  # fail at start, not weeks later in a job's first round
+        require_onnxruntime()
         self._threads = threads
         self._source = CachedSource()
 

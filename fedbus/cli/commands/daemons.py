@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from fedbus.cli.options import Embedded, MetricsHost, MetricsPort, Trainer, option, size, tag_names
 from fedbus.cli.sensor_options import SensorOptions
-from fedbus_core.errors import FedbusError
+from fedbus_core.errors import DeviceError, FedbusError
 
 if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
+    from fedbus_core import task
     from fedbus_core.machine.folder import Folder
     from fedbus_core.machine.role import Role
     from fedbus_edge_client.limits import DeviceLimits
@@ -224,8 +225,6 @@ def agent(
     from fedbus.daemon.on_release import run_on_release
     from fedbus_edge_client.agent import Agent
     from fedbus_edge_client.installer import OnRelease
-    from fedbus_edge_client.training.loading import load_trainer
-    from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 
     settings = node_settings(node_config)
     if daily_bytes is not None:
@@ -247,11 +246,7 @@ def agent(
                 released,
             )
             released = stack.enter_context(gateway)
-        learner = (
-            load_trainer(trainer, me.folder.path / "trainer", settings)
-            if trainer
-            else OnnxTrainer(threads or 1)
-        )
+        learner = _trainer(trainer, me.folder.path / "trainer", settings, threads or 1)
         limits = device_limits(only_if, daily_bytes, me.folder)
         role = Agent(
             me.id,
@@ -267,6 +262,26 @@ def agent(
             check_holders=me.check_holders,
         )
         me.serve([role])
+
+
+def _trainer(
+    spec: str | None, state: Path, settings: dict[str, Any], threads: int
+) -> "task.Trainer":
+    """The user's own is run now, so that its faults show at the start."""
+    if spec:
+        from fedbus_edge_client.training.loading import load_trainer
+
+        return load_trainer(spec, state, settings)
+    import structlog
+
+    from fedbus_core.onnx.session import require_onnxruntime
+    from fedbus_edge_client.training.built_in import BuiltInTrainer
+
+    try:
+        require_onnxruntime()
+    except DeviceError as error:
+        structlog.get_logger().warning("can do trees and statistics only", cause=str(error))
+    return BuiltInTrainer(threads)
 
 
 def node_settings(pairs: str) -> dict[str, Any]:
