@@ -9,100 +9,146 @@ from typing import Any, NoReturn
 
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
-from fedbus.client.devices import DeviceFilter, DeviceRow, read_devices
-from fedbus.client.history_feed import HistoryFeed, JobHistory
+from fedbus.client.history_feed import JobHistory
 from fedbus.client.status import FleetStatus, gauges, status_of
-from fedbus.dashboard.document import rows
+from fedbus.dashboard.catalog import Catalog
+from fedbus.dashboard.census import Census
+from fedbus.dashboard.document import of_a_run, rows, scoring
+from fedbus.dashboard.job_feed import JobFeed
 from fedbus_core.errors import FedbusError
-from fedbus_core.protocol.reasons import AlertCode
 
-DEVICES_SHOWN = 100
 ROUNDS_AT_ONCE = 2000  # in one answer, so that a long history holds up no other thread
-CENSUS_SECONDS = 2.0  # at least, from one to the next
-CENSUS_SHARE = 0.05  # of the time, at most, so that a large fleet's servers hardly notice
+FOLLOWED_SECONDS = 60.0  # a job is followed for so long after a page last asked for it
 LAST_LOOK_SECONDS = 5.0
+
+Answer = dict[str, Any]
 
 
 class Board:
-    """All that the page shows, kept current by a client and read by the web server's thread."""
+    """Answers the page, from before its fleet is reached until after a run has ended."""
 
     def __init__(self, *, of_run: bool = False) -> None:
+        self.failure: str | None = None  # why the run's job ended early
+        self.fleet: FollowedFleet | None = None
         self._of_run = of_run
-        self._client: Client | None = None
-        self._chronicle: HistoryFeed | None = None
         self._last: FleetStatus | None = None  # once the fleet is no longer followed
-        self._devices: list[DeviceRow] | None = None
-        self._census_error: str | None = None
-        self._wanted = False  # someone has looked at the devices since the last census
 
     @asynccontextmanager
     async def following(self, connection: ConnectionOptions) -> AsyncIterator[None]:
         """Afterwards the board keeps the last that it saw."""
         async with Client(connection, patience=None, timeout=math.inf) as client:
-            self._client, self._chronicle = client, (feed := HistoryFeed(client))
-            history = asyncio.create_task(feed.follow())
-            census = asyncio.create_task(self._keep_counting(client))
+            fleet = self.fleet = FollowedFleet(client)
             try:
                 yield
-                census.cancel()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(LAST_LOOK_SECONDS):
-                        await self._count(client)
-                        await client.until(feed.is_current)
-                self._last = status_of(client)
+            except FedbusError as error:
+                if fleet.catalog.find(None):
+                    self.failure = str(error)
+                    await self._end(fleet)
+                raise
+            else:
+                await self._end(fleet)
             finally:
-                history.cancel()
-                census.cancel()
+                fleet.stop()
 
-    def live(self, key: str | None, held: int) -> dict[str, Any]:
-        """For a page that holds that many lines of the history with that key."""
-        client = self._client
-        history = self._chronicle.history if self._chronicle else JobHistory(None, [])
+    def live(self, wanted: str | None, key: str | None, held: int) -> Answer:
+        """For a page that holds that many lines of the history with that key.
+
+        `wanted` is a job's id. Without one, or if the fleet has none such, it is about the latest.
+        """
+        if (fleet := self.fleet) is None:
+            return {"source": "live", "status": None, "key": None, "start": 0, "rounds": []}
+        job = fleet.catalog.find(wanted)
+        feed = fleet.feed(job.id) if job else None
+        history = feed.history if feed else JobHistory(None, [])
         start = held if key == history.key and 0 <= held <= len(history.lines) else 0
         lines = history.lines[start : start + ROUNDS_AT_ONCE]
-        source = "live" if client is None or client.connected else "no broker"
-        status = self._last or (status_of(client) if client else None)
-        if status and self._of_run:  # nobody starts a standby for a run
-            alerts = zip(status["warning_codes"], status["warnings"], strict=True)
-            kept = [alert for alert in alerts if alert[0] != AlertCode.NO_SPARE]
-            codes, texts = [code for code, _ in kept], [text for _, text in kept]
-            status = status | {"warning_codes": codes, "warnings": texts}
+        status = self._last or status_of(fleet.client, job)
         return {
-            "source": "ended" if self._last else source,
-            "status": status,
-            "gauges": status and gauges(status, history.lines),
+            "source": "ended" if self._last else "live",
+            "failure": self.failure,
+            "status": of_a_run(status) if self._of_run else status,
+            "gauges": gauges(status, history.lines),
             "key": history.key,
             "start": start,
             "rounds": rows(lines),
             "more": start + len(lines) < len(history.lines),
+            "last_round": job.round if job else 0,
+            "scoring": scoring(feed.scores) if feed and feed.scores else None,
+            "settings": feed and feed.settings,
+            "has": {
+                "jobs": len(fleet.catalog.known) > 1,
+                "releases": not self._of_run and fleet.catalog.has_releases(),
+                "statistics": fleet.catalog.statistics is not None,
+            },
         }
 
-    def devices(self, text: str) -> dict[str, Any]:
-        """The first that match: those with an error, then the missing, then the others."""
-        self._wanted, devices = True, self._devices
-        if devices is None:
-            return {"known": None, "error": self._census_error}
-        matching = DeviceFilter(text).apply(devices)
-        matching.sort(key=lambda device: (not device["error"], device["online"]))
-        return {
-            "known": len(devices),
-            "offline": sum(not device["online"] for device in devices),
-            "failing": sum(bool(device["error"]) for device in devices),
-            "matching": len(matching),
-            "devices": matching[:DEVICES_SHOWN],
-            "error": self._census_error,
-        }
+    def devices(self, text: str) -> Answer:
+        return self.fleet.census.matching(text) if self.fleet else {"known": None}
 
-    async def _keep_counting(self, client: Client) -> NoReturn:
+    def jobs(self) -> Answer | None:
+        return self.fleet.catalog.listing() if self.fleet else None
+
+    def releases(self) -> Answer | None:
+        if self.fleet is None:
+            return None
+        devices, age = self.fleet.census.look()
+        counted = {"counted": devices is not None, "age": age}
+        return self.fleet.catalog.releases(devices or ()) | counted
+
+    def statistics(self) -> Answer | None:
+        return self.fleet.catalog.statistics if self.fleet else None
+
+    async def _end(self, fleet: "FollowedFleet") -> None:
+        await fleet.catch_up()
+        self._last = status_of(fleet.client)
+
+
+class FollowedFleet:
+    """The parts that read a fleet through one client, each in a task of its own."""
+
+    def __init__(self, client: Client) -> None:
+        self.client, self.catalog, self.census = client, Catalog(client), Census(client)
+        self._feeds: dict[str, JobFeed] = {}
+        self._asked: dict[str, float] = {}  # when a page last asked for each job
+        self._counting = asyncio.create_task(self.census.keep_counting())
+        self._tasks = [*map(asyncio.create_task, (self.catalog.keep_reading(), self._keep_feeds()))]
+
+    def feed(self, job: str) -> JobFeed | None:
+        """None at first, until the client's thread has begun to follow the job."""
+        self._asked[job] = monotonic()
+        return self._feeds.get(job)
+
+    async def catch_up(self) -> None:
+        """Reads all that is left to read, before the fleet ends."""
+
+        def is_current() -> bool:
+            feeds = self._feeds
+            return feeds.keys() == self._wanted() and all(f.is_current() for f in feeds.values())
+
+        self._counting.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_LOOK_SECONDS):
+                await self.census.count()
+                self.census.is_final = True
+                await self.client.until(is_current)
+
+    def stop(self) -> None:
+        for task in (self._counting, *self._tasks):
+            task.cancel()
+        for feed in self._feeds.values():
+            feed.stop()
+
+    def _wanted(self) -> set[str]:
+        latest, since = self.catalog.find(None), monotonic() - FOLLOWED_SECONDS
+        asked = {id for id, at in self._asked.copy().items() if at > since}
+        return asked | {latest.id} if latest else asked
+
+    async def _keep_feeds(self) -> NoReturn:
         while True:
-            await client.until(lambda: self._wanted and client.state and client.state.servers)
-            self._wanted, began = False, monotonic()
-            await self._count(client)
-            # An outage in the middle of a census is not its cost.
-            await asyncio.sleep(min(max(CENSUS_SECONDS, (monotonic() - began) / CENSUS_SHARE), 60))
-
-    async def _count(self, client: Client) -> None:
-        try:
-            self._devices, self._census_error = await read_devices(client), None
-        except FedbusError as error:
-            self._census_error = str(error)
+            await self.client.until(lambda: self._wanted() != self._feeds.keys())
+            wanted = self._wanted()
+            for id in self._feeds.keys() - wanted:
+                self._feeds.pop(id).stop()
+                self._asked.pop(id, None)
+            for id in wanted - self._feeds.keys():
+                self._feeds[id] = JobFeed(self.client, self.catalog, id)

@@ -1,8 +1,9 @@
 """The page as one HTML file that loads nothing: live, or as a report with its data inside."""
 
 import hashlib
+import time
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
@@ -11,8 +12,18 @@ from pydantic_core import to_json
 
 from fedbus.client.status import FleetStatus, gauges
 from fedbus_core.protocol.control import Summary
+from fedbus_core.protocol.reasons import AlertCode
 
-SCRIPTS = ("format.js", "chart.js", "history.js", "fleet.js", "main.js")
+SCRIPTS: tuple[str, ...] = (
+    "format.js",
+    "chart.js",
+    "history.js",
+    "feed.js",
+    "job.js",
+    "fleet.js",
+    "scores.js",
+)
+SCRIPTS += ("jobs.js", "releases.js", "statistics.js", "main.js")
 UNSHOWN = {"job", "digest", "examples", "late"}
 
 
@@ -20,9 +31,44 @@ def rows(lines: Sequence[Summary]) -> list[dict[str, Any]]:
     return [line.model_dump(exclude=UNSHOWN, exclude_none=True) for line in lines]
 
 
-def report(status: FleetStatus, lines: Sequence[Summary]) -> bytes:
-    present = {"source": "report", "status": status, "gauges": gauges(status, lines)}
-    return document(present | {"start": 0, "rounds": rows(lines)})
+def scoring(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the result of `read_scores`, how the scores are spread, and the worst devices' own."""
+    worst = [{"id": id, "scores": scores["devices"][id]} for id in scores.get("worst", ())]
+    return {key: scores.get(key) for key in ("invited", "scored", "examples", "spread")} | {
+        "worst": worst
+    }
+
+
+def of_a_run(status: FleetStatus) -> FleetStatus:
+    """Without advice that is for a fleet that stays: nobody starts a daemon for a run."""
+    alerts = zip(status["warning_codes"], status["warnings"], strict=True)
+    kept = [alert for alert in alerts if alert[0] != AlertCode.NO_SPARE]
+    return status | {
+        "warning_codes": [code for code, _ in kept],
+        "warnings": [text for _, text in kept],
+        "gone": [daemon | {"cure": None} for daemon in status["gone"]],
+    }
+
+
+def report(
+    status: FleetStatus,
+    lines: Sequence[Summary],
+    scores: Mapping[str, Any] | None = None,
+    failure: str | None = None,
+) -> bytes:
+    """Of a run. `failure` says why it ended early."""
+    return document(
+        {
+            "source": "report",
+            "time": time.time(),
+            "failure": failure,
+            "status": of_a_run(status),
+            "gauges": gauges(status, lines),
+            "start": 0,
+            "rounds": rows(lines),
+            "scoring": scores and scoring(scores),
+        }
+    )
 
 
 def document(data: object = None) -> bytes:

@@ -1,4 +1,4 @@
-"""The page's three paths."""
+"""The page's paths."""
 
 from contextlib import AbstractContextManager
 
@@ -22,12 +22,21 @@ def serving_board(board: Board, host: str, port: int) -> AbstractContextManager[
             held = int(request.query.get("held", 0))
         except ValueError:
             raise web.HTTPBadRequest(text="held must be a number.\n") from None
-        return _answer(to_json(board.live(request.query.get("key"), held)))
+        query = request.query
+        return _answer(to_json(board.live(query.get("job"), query.get("key"), held)))
 
     def devices(request: web.Request) -> web.Response:
         return _answer(to_json(board.devices(request.query.get("match", "")[:100])))
 
-    return serving({"/": page, "/live": live, "/devices": devices}, host, port)
+    paths = {
+        "/": page,
+        "/live": live,
+        "/devices": devices,
+        "/jobs": lambda _: _answer(to_json(board.jobs())),
+        "/releases": lambda _: _answer(to_json(board.releases())),
+        "/statistics": lambda _: _answer(to_json(board.statistics())),
+    }
+    return serving(paths, host, port)
 
 
 def _answer(body: bytes, kind: str = "application/json") -> web.Response:

@@ -2,11 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedbus.client.evaluation import Scores
 from fedbus.client.status import FleetStatus
 from fedbus.dashboard.document import report
 from fedbus.job.model_files import replacing, write_model
@@ -33,6 +34,15 @@ class RunResult:
     test_confusion: dict[str, Any] | None = field(repr=False)
 
 
+@dataclass
+class Account:
+    """How a run went, as far as it came. Its report is drawn from this."""
+
+    status: FleetStatus  # at its end, with the final model's metrics
+    lines: list[Summary] = field(default_factory=list)
+    scores: Scores | None = None
+
+
 def output_paths(out: Path, job: Job, inputs: Iterable[Path | None]) -> dict[str, Path]:
     """The paths of the results, checked before the run so that none is lost. Creates nothing."""
     paths = {"history": out / "history.jsonl"}
@@ -57,15 +67,25 @@ def output_paths(out: Path, job: Job, inputs: Iterable[Path | None]) -> dict[str
     return paths
 
 
+def report_failure(account: Account, error: FedbusError, paths: dict[str, Path]) -> Path:
+    """Writes a failed run's report, and returns its path. An earlier run's results stay whole."""
+    path = paths["report"]
+    if paths["history"].exists():
+        path = path.with_stem("report-failed")
+    with replacing(path) as file:
+        file.write(report(account.status, account.lines, failure=str(error)))
+    return path
+
+
 def conclude(
     brief: Brief,
     buffer: Buffer,
-    lines: Sequence[Summary],
-    status: FleetStatus,
+    account: Account,
     paths: dict[str, Path],
     model_metadata: dict[str, str],
 ) -> RunResult:
     """Writes a finished run's files to `paths`, and returns its result."""
+    status, lines = account.status, account.lines
     metrics = status["metrics"]
     for name, path in paths.items():
         if name == "history":
@@ -73,7 +93,7 @@ def conclude(
                 file.writelines(line.encode() + b"\n" for line in lines)
         elif name == "report":
             with replacing(path) as file:
-                file.write(report(status, lines))
+                file.write(report(status, lines, account.scores))
         else:
             write_model(path, brief, buffer, metrics, model_metadata if name == "model" else None)
     frozen = brief.frozen_weights()

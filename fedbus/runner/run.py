@@ -1,6 +1,7 @@
 """The whole system on one machine, over a real broker."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from fedbus.runner.partition.devices import (
     passed_over,
 )
 from fedbus.runner.partition.record import SplitRecord, digest_of
-from fedbus.runner.results import RunResult, conclude, output_paths
+from fedbus.runner.results import RunResult, conclude, output_paths, report_failure
 from fedbus.runner.session import Session
 from fedbus.runner.trainers import Evaluate, Train, Trainers
 from fedbus.runner.watchdog import check_devices
@@ -118,7 +119,14 @@ def run(
         about = "\n".join([submission.describe(), *notes])
         watcher.start(len(shares), servers, len(fleet.daemons.coordinators), fleet.place, about)
         session = Session(fleet, agents, submission, watcher, local_evaluator)
-        return conclude(submission.brief, *run_on_own_loop(session.run()), paths, metadata)
+        try:
+            model, account = run_on_own_loop(session.run())
+        except FedbusError as error:
+            if session.account and paths:
+                with suppress(FedbusError):  # as on a full disk. The run's own error says more.
+                    watcher.note(f"Wrote {report_failure(session.account, error, paths)}.")
+            raise
+        return conclude(submission.brief, model, account, paths, metadata)
 
 
 def _check_options(

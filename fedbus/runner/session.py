@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING
 
 from fedbus.client.callbacks import Watcher
 from fedbus.client.client import Client
+from fedbus.client.evaluation import read_scores
 from fedbus.client.history import Follower, newest_metrics
-from fedbus.client.status import FleetStatus, confusions, status_of
+from fedbus.client.status import confusions, status_of
 from fedbus.job.submission import Submission
 from fedbus.runner.devices import Devices
 from fedbus.runner.local_fleet import LocalFleet
+from fedbus.runner.results import Account
 from fedbus.runner.watchdog import Watchdog, explain
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.errors import FedbusError
+from fedbus_core.job_state import JobState
 from fedbus_core.metrics.names import TEST
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.protocol.control import Summary
@@ -31,9 +34,10 @@ class Session:
     submission: Submission
     watcher: Watcher
     evaluate: "Evaluate | None"  # one that cannot be sent to the servers
+    account: Account | None = None  # from the submit on
 
-    async def run(self) -> tuple[Buffer, list[Summary], FleetStatus]:
-        """The final weights, the history, and the fleet's status with those weights' metrics."""
+    async def run(self) -> tuple[Buffer, Account]:
+        """The final weights, and how they came about."""
         brief, weights = self.submission.brief, self.submission.weights
         watchdog = Watchdog(brief.job.round, self.fleet.daemons, self.devices.trainers)
         tags = brief.job.round.tags
@@ -41,22 +45,11 @@ class Session:
             id = await client.submit(brief, weights, len(self.devices.trainers))
             watchdog.started = True
             self.watcher.begin(client, brief.job.rounds)
-            follower, lines = Follower(client, id), []
-            explained: set[str] = set()
-            async for line in follower:
-                if self.evaluate:
-                    model = await self._fetch(client, Blob(digest=line.digest, size=len(weights)))
-                    tested = (await self._test(model)).metrics(brief.job, TEST)
-                    line = line.model_copy(update={"metrics": line.metrics | tested})
-                lines.append(line)
-                self.watcher.line(line)
-                watchdog.on_line(line)
-                if line.outcome == "committed":
-                    self._explain_faults(line, explained)
-            job = follower.job
-            self.watcher.end()
-            if job.phase != "finished":
-                raise FedbusError("The job was ended with `fedbus stop`.")
+            account = self.account = Account(status_of(client))
+            try:
+                job = await self._follow(client, id, watchdog, account.lines)
+            finally:
+                account.status = status_of(client)
             for notice in (*job.notices, *job.shares.describe()):
                 self.watcher.note(notice)
             if job.held_back:
@@ -66,7 +59,30 @@ class Session:
             if scored.tally:
                 job = job.model_copy(update={"test_confusion": scored.tally.confusion(brief.job)})
             metrics = newest_metrics(job) | scored.metrics(brief.job, TEST)
-            return model, lines, status_of(client) | {"metrics": metrics} | confusions(job)
+            account.status = status_of(client) | {"metrics": metrics} | confusions(job)
+            account.scores = await read_scores(client, job)
+            return model, account
+
+    async def _follow(
+        self, client: Client, id: str, watchdog: Watchdog, lines: list[Summary]
+    ) -> JobState:
+        """Adds each round to `lines`, and returns the job once it has finished."""
+        settings, size = self.submission.brief.job, len(self.submission.weights)
+        follower, explained = Follower(client, id), set[str]()
+        async for line in follower:
+            if self.evaluate:
+                model = await self._fetch(client, Blob(digest=line.digest, size=size))
+                tested = (await self._test(model)).metrics(settings, TEST)
+                line = line.model_copy(update={"metrics": line.metrics | tested})
+            lines.append(line)
+            self.watcher.line(line)
+            watchdog.on_line(line)
+            if line.outcome == "committed":
+                self._explain_faults(line, explained)
+        self.watcher.end()
+        if follower.job.phase != "finished":
+            raise FedbusError("The job was ended with `fedbus stop`.")
+        return follower.job
 
     async def _test(self, model: Buffer) -> Scored:
         if self.evaluate is None:

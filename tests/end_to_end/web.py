@@ -1,8 +1,9 @@
 """Headless Chromium, and plain requests, for what is served on loopback."""
 
 import os
+import re
 import shutil
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -14,6 +15,33 @@ from tests.end_to_end.harness import wait_for
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
     --disable-component-update --disable-sync --disable-dev-shm-usage --hide-scrollbars
     --window-size=1300,1000"""
+
+# The contrast of each text with what lies behind it, as WCAG defines it. A canvas mixes the layers.
+CONTRASTS = """
+const pen = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+function light(layers) {
+  for (const layer of layers) { pen.fillStyle = layer; pen.fillRect(0, 0, 1, 1); }
+  const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((value) => value / 255)
+    .map((value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4));
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+}
+return [...document.querySelectorAll("body *")].flatMap((node) => {
+  const text = [...node.childNodes].find((child) => child.nodeType === 3 && child.data.trim());
+  if (!text || !node.checkVisibility()) return [];
+  const styles = [];
+  for (let at = node; at; at = at.parentElement) styles.unshift(getComputedStyle(at));
+  const behind = styles.map((style) => style.backgroundColor);
+  const opacity = styles.reduce((all, style) => all * style.opacity, 1);
+  const ink = styles.at(-1)[node.tagName === "text" ? "fill" : "color"];
+  const faded = `color-mix(in srgb, ${ink} ${100 * opacity}%, transparent)`;
+  const ratio = light(behind) / light([...behind, faded]);
+  return [[text.data, Math.max(ratio, 1 / ratio)]];
+});
+"""
+
+
+def url_of(process):
+    return wait_for(lambda: re.search(r"dashboard \w+ at (http://[\d.]+:\d+)", process.output))[1]
 
 
 def get(url, **headers):
@@ -42,7 +70,39 @@ class Browser(webdriver.Chrome):
         return [" ".join(text.split()) for text in self.execute_script(script, selector)]
 
     def shows(self, selector, text):
-        wait_for(lambda: text in " ".join(self.texts(selector)))
+        try:
+            wait_for(lambda: text in " ".join(self.texts(selector)))
+        except AssertionError:
+            pytest.fail(f"{text!r} is not in {self.texts(selector)}; {self.errors()}")
+
+    def press(self, link):
+        wait_for(lambda: self.find_elements("link text", link))[0].click()
+
+    def faint_texts(self):
+        """Those with a contrast below 4.5, in the light or the dark scheme."""
+        faint = []
+        for scheme in ("dark", "light"):
+            feature = {"name": "prefers-color-scheme", "value": scheme}
+            self.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [feature]})
+            contrasts = self.execute_script(CONTRASTS)
+            assert contrasts
+            faint += [(scheme, *found) for found in contrasts if found[1] < 4.5]
+        return faint
+
+    @contextmanager
+    def as_phone(self):
+        screen = {"width": 360, "height": 740, "deviceScaleFactor": 1, "mobile": False}
+        self.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        try:
+            yield
+        finally:
+            self.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+    def fits(self, selector="html"):
+        """Whether it can be seen with no scrolling to the side."""
+        script = """const node = document.querySelector(arguments[0]);
+            return node.getBoundingClientRect().left + node.scrollWidth <= innerWidth"""
+        return self.execute_script(script, selector)
 
     def errors(self):
         """Since the last call, but for requests to a dashboard that has stopped."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from fedbus.cli.options import Job, Json, option
 from fedbus.cli.render.output import Output
+from fedbus_core.errors import FedbusError
 
 if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
@@ -68,17 +69,26 @@ def page_of_run(output: Output, wanted: bool, port: int) -> Iterator["Board | No
     if not wanted:
         yield None
         return
-    from threading import Event
-
     from fedbus.dashboard.board import Board
     from fedbus.dashboard.site import serving_board
 
     with serving_board(board := Board(of_run=True), LOOPBACK, port) as url:
         output.say(f"The dashboard is at {url}.", "")
-        yield board
-        with _until_stopped():
-            output.say("", f"The dashboard stays at {url}. Stop it with Ctrl-C.")
-            Event().wait()
+        try:
+            yield board
+        except FedbusError:
+            if board.failure:  # the job had begun, so the page has something to show
+                _stay(output, url, "The run failed:", *board.failure.split("\n"))
+            raise
+        _stay(output, url)
+
+
+def _stay(output: Output, url: str, *news: str) -> None:
+    from threading import Event
+
+    with _until_stopped():
+        output.say("", *news, f"The dashboard stays at {url}. Stop it with Ctrl-C.")
+        Event().wait()
 
 
 def _until_stopped() -> suppress:

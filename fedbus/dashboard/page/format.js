@@ -15,25 +15,51 @@ function styled(node, style) {
   return node;
 }
 
-// What has not changed is left alone, so that a selection survives the next update.
+// Only what has changed is touched, so that a selection and the keyboard's focus survive an update.
 function fill(parent, ...children) {
   const draft = parent.cloneNode();
   draft.append(...children.filter(Boolean));
-  if (!draft.isEqualNode(parent)) parent.replaceChildren(...draft.childNodes);
+  patch(parent, draft);
+}
+
+function patch(node, draft) {
+  const [old, fresh] = [[...node.childNodes], [...draft.childNodes]];
+  old.slice(fresh.length).forEach((child) => child.remove());
+  fresh.forEach((child, at) => {
+    if (!old[at]) node.append(child);
+    else if (old[at].cloneNode().isEqualNode(child.cloneNode())) patch(old[at], child);
+    else old[at].replaceWith(child);
+  });
+}
+
+// Gives a <select> these [value, text] options. Returns the chosen value, which stays if it can.
+function offer(select, options, wanted = select.value) {
+  fill(select, ...options.map(([value, text]) => new Option(text, value)));
+  const value = options.some(([value]) => value === wanted) ? wanted : options[0]?.[0];
+  if (select.value !== value) select.value = value;
+  return value;
 }
 
 function table(heads, rows, otherwise) {
-  if (!rows.length) return element("p", "quiet", otherwise);
+  if (!rows.length) return quiet(otherwise);
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   return element("table", "", row("th", heads), ...rows.map((cells) => row("td", cells)));
 }
 
 const pill = (text, tone = "") => element("span", `pill ${tone}`, text);
 const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? element("code", "", part) : part));
+const quiet = (text) => element("p", "quiet", ...withCode(text));
+const scroll = (content) => Object.assign(element("div", "scroll", content), { tabIndex: 0 });
+const card = (kind, name, note, ...content) => element("section", `card ${kind}`, element("div", "heading", element("h2", "", name), element("span", "quiet", note)), ...content);
 
+const address = (choices) => `#${new URLSearchParams(Object.entries(choices).filter(([, value]) => value))}`;
+const link = (text, choices) => Object.assign(element("a", "", text), { href: address(choices) });
+
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const date = (time) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 const whole = new Intl.NumberFormat("en").format;
 const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-const title = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
+const title = (name) => name[0].toUpperCase() + name.replace(/^train_/, "training_").slice(1).replaceAll("_", " ");
 const percent = (value) => `${+(100 * value).toFixed(1)}%`;
 
 function short(value, digits = 4) {
@@ -41,7 +67,8 @@ function short(value, digits = 4) {
   return size >= 1e6 || (size && size < 1e-4) ? rounded.toExponential() : String(rounded);
 }
 
-const figure = (name) => (value) => (name.endsWith("accuracy") && value >= 0 && value <= 1 ? percent(value) : short(value));
+const isShare = (name) => /accuracy$|^(test_|personal_)?recall_/.test(name);
+const figure = (name) => (value) => (isShare(name) && value >= 0 && value <= 1 ? percent(value) : short(value));
 
 function inUnits(value, units) {
   const [size, unit] = units.find(([size]) => value >= size) ?? units.at(-1);

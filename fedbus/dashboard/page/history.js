@@ -4,7 +4,17 @@ const ROUNDS_SHOWN = 10;
 const CURVES_SHOWN = 3;
 const HEADLINE = ["accuracy", "mae", "loss"];
 const DETAIL = /^(recall_|precision_|f1_|imbalance_ratio$)/; // too many, or too dull, for a chart
-const SCORERS = { "": "held out", test_: "test", train_: "training" };
+const SCORERS = { "": "held out", test_: "test", train_: "training", personal_: "personal" };
+
+// The metrics of these names, the most telling first, each with the names that it has for its scorers.
+function families(names, { details = false } = {}) {
+  const known = new Set(names), bases = new Set([...known].map((name) => name.replace(/^(test|train|personal)_(?=.)/, "")));
+  const others = [...bases].filter((base) => !HEADLINE.includes(base) && (details || !DETAIL.test(base)));
+  return [...HEADLINE.filter((base) => bases.has(base)), ...others.sort()].map((base) => {
+    const prefixes = Object.keys(SCORERS).filter((prefix) => known.has(prefix + base));
+    return { base, members: prefixes.map((prefix) => ({ name: prefix + base, label: SCORERS[prefix] })) };
+  });
+}
 
 class Rounds {
   constructor() {
@@ -12,11 +22,14 @@ class Rounds {
     this.metrics = new Map(); // a name's [round, value] points
     this.costs = { updates: [], refused: [], up: [], down: [], epsilon: [] };
     this.refusals = new Map();
-    this.up = this.down = 0;
+    this.gaps = []; // the first round of each stretch that the history lacks
+    this.last = this.up = this.down = 0;
   }
 
   add(row) {
+    if (row.round > this.last + 1) this.gaps.push(this.last + 1);
     this.rows.push(row);
+    this.last = row.round;
     this.up += row.bytes_up;
     this.down += row.bytes_down;
     for (const [name, value] of Object.entries(row.metrics)) {
@@ -31,44 +44,44 @@ class Rounds {
       this.refusals.set(reason, { total: number + (this.refusals.get(reason)?.total ?? 0), row });
     }
   }
-
-  // The metrics most worth a chart, each with the names that it has for its scorers.
-  families() {
-    const bases = new Set([...this.metrics.keys()].map((name) => name.replace(/^(test|train)_(?=.)/, "")));
-    const others = [...bases].filter((base) => !HEADLINE.includes(base) && !DETAIL.test(base));
-    return [...HEADLINE.filter((base) => bases.has(base)), ...others.sort()].slice(0, CURVES_SHOWN).map((base) => {
-      const prefixes = Object.keys(SCORERS).filter((prefix) => this.metrics.has(prefix + base));
-      return { base, members: prefixes.map((prefix) => ({ name: prefix + base, label: SCORERS[prefix] })) };
-    });
-  }
 }
 
-const refusedIn = (row) => Object.values(row.refused).reduce((sum, number) => sum + number, 0);
+const refusedIn = (row) => sum(Object.values(row.refused));
+const otherMetric = find("#other-metric");
 
-function showHistory(rounds) {
-  const curves = rounds.families().map(({ base, members }) => ({
+function showHistory(feed) {
+  const { rounds, final } = feed, all = families(rounds.metrics.keys());
+  // With more metrics than charts, the last chart offers a choice.
+  const rest = all.length > CURVES_SHOWN ? all.slice(CURVES_SHOWN - 1) : [];
+  const other = offer(otherMetric, rest.map(({ base }) => [base, title(base)]));
+  const curves = all.filter((family) => !rest.includes(family) || family.base === other).map(({ base, members }) => ({
     name: title(base),
+    chooser: base === other && otherMetric,
     format: figure(base),
-    series: members.map(({ name, label }) => ({ label, points: rounds.metrics.get(name) })),
+    kept: final?.round,
+    series: members.map(({ name, label }) => ({ label, ...feed.series(name) })),
   }));
   const { updates, refused, up, down, epsilon } = rounds.costs;
-  const cost = (name, format, smallest, ...series) => ({ name, format, smallest, series, fromZero: true });
+  const cost = (name, format, smallest, ...series) => (
+    { name, format, smallest, series: series.map((one) => ({ ...one, gaps: rounds.gaps })), fromZero: true }
+  );
   const costs = [
     cost("Updates", whole, 1, { label: "counted", points: updates }, { label: "refused", points: refused, colour: "var(--red)" }),
     cost("Bytes", bytes, 1, { label: "from devices", points: up }, { label: "to devices", points: down }),
     cost("Privacy spent", short, 0, { label: "ε", points: epsilon, colour: "var(--violet)" }),
   ];
-  const lastRound = rounds.rows.at(-1)?.round;
-  showCharts(find("#curves"), curves, lastRound);
-  showCharts(find("#costs"), costs.filter(({ series }) => series[0].points.length), lastRound);
+  showCharts(find("#curves"), curves, rounds.last);
+  showCharts(find("#costs"), costs.filter(({ series }) => series[0].points.length), rounds.last);
   showTimeline(rounds.rows);
+  showFigures(rounds.rows, +find("#figures").dataset.round);
   showRefusals(rounds);
 }
 
 function showCharts(parent, plots, lastRound) {
-  const names = JSON.stringify(plots.map(({ name }) => name));
+  const names = JSON.stringify(plots.map(({ name, chooser }) => (chooser ? null : name)));
   if (parent.names !== names) {
     Object.assign(parent, { names, charts: plots.map(({ name }) => new Chart(name)) });
+    plots.forEach(({ chooser }, at) => chooser && parent.charts[at].heading.replaceChildren(chooser));
     parent.replaceChildren(...parent.charts.map(({ node }) => node));
   }
   plots.forEach((plot, at) => parent.charts[at].draw(plot, lastRound));
@@ -83,7 +96,10 @@ function showTimeline(rows) {
   find("#rounds").hidden = !rows.length;
   const shown = rows.slice(+slider.value, +slider.value + ROUNDS_SHOWN).reverse();
   const longest = Math.max(...shown.map((row) => row.seconds)) || 1;
-  fill(find("#timeline"), ...shown.map((row) => timelineRow(row, longest)));
+  // The keyboard's focus stays with its round, as newer ones push that down.
+  const timeline = find("#timeline"), focused = timeline.contains(document.activeElement) && document.activeElement.value;
+  fill(timeline, ...shown.map((row) => timelineRow(row, longest)));
+  if (focused) ([...timeline.children].find(({ value }) => value === focused) ?? timeline.lastChild)?.focus({ preventScroll: true });
 }
 
 function timelineRow(row, longest) {
@@ -94,15 +110,24 @@ function timelineRow(row, longest) {
   const notes = [skipped ? "skipped" : count(row.updates, "update"), refused && `${whole(refused)} refused`, timed && "by timer"];
   const unbroken = notes.filter(Boolean).map((note) => note.replace(" ", "\u00a0"));
   const cells = [whole(row.round), span, duration(row.seconds), unbroken.join(", ")];
-  const node = element("div", `round ${skipped ? "bad" : timed || refused ? "warn" : ""}`, ...cells.map((cell) => element("div", "", cell)));
-  node.title = [
-    `Round ${whole(row.round)}, ${row.outcome} at ${new Date(1000 * row.time).toLocaleString()}`,
-    `Counter: ${whole(row.requests)} of ${count(row.thresholds.devices, "request")}`,
-    `First trigger after ${duration(first)}, second after ${duration(row.seconds)}`,
-    `Timer: ${duration(row.thresholds.seconds)} allowed`,
+  const node = element("button", `round ${skipped ? "bad" : timed || refused ? "warn" : ""}`, ...cells.map((cell) => element("div", "", cell)));
+  return Object.assign(node, { value: row.round });
+}
+
+// Of the round whose row was last pressed.
+function showFigures(rows, round) {
+  const node = find("#figures"), row = rows.find((row) => row.round === round);
+  node.dataset.round = row ? round : "";
+  if (!row) return fill(node);
+  const names = families(Object.keys(row.metrics)).flatMap(({ members }) => members.map(({ name }) => name));
+  const lines = [
+    `Round ${whole(round)}, ${row.outcome} at ${new Date(1000 * row.time).toLocaleString()}`,
+    `Counter: ${whole(row.requests)} of ${count(row.thresholds.devices, "request")}. Timer: ${duration(row.thresholds.seconds)} allowed`,
+    `First trigger after ${duration(Math.min(row.first_trigger ?? 0, row.seconds))}, second after ${duration(row.seconds)}`,
     `${count(row.updates, "update")}, ${whole(row.scaled)} scaled down, merged by ${row.primary}`,
-  ].join("\n");
-  return node;
+    names.map((name) => `${title(name)} ${figure(name)(row.metrics[name])}`).join(" · "),
+  ];
+  fill(node, ...lines.filter(Boolean).map((line) => element("p", "", line)));
 }
 
 function showRefusals({ rows, refusals }) {

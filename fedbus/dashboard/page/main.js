@@ -1,52 +1,97 @@
-// Shows the data inside a report, or else keeps asking the dashboard for what is new.
+// Shows the data inside a report, or else keeps asking the dashboard for the view that is open.
 
-const LIVE_MS = 500, DEVICES_MS = 1000, PATIENCE_MS = 5000;
+const LIVE_MS = 500, VIEW_MS = 1000;
 
-let rounds = new Rounds(), last = { key: null };
+const chosen = () => new URLSearchParams(location.hash.slice(1));
+const comparison = new Comparison();
+let feed = new Feed(null), census = { known: null }, countedAt = Date.now(), drawn = null;
 
-function show(news) {
-  const anew = news.key !== last.key || news.start !== rounds.rows.length;
-  if (anew) rounds = new Rounds();
-  news.rounds.forEach((row) => rounds.add(row));
-  last = news;
-  showFleet(news, rounds);
-  if (anew || news.rounds.length) showHistory(rounds);
+const VIEWS = {
+  async overview() {
+    const match = find("#match").value, answer = await ask("devices", { match });
+    if (match !== find("#match").value) return;
+    if (answer) [census, countedAt] = [answer, Date.now()];
+    const age = answer ? answer.age : (census.age ?? 0) + (Date.now() - countedAt) / 1000;
+    showDevices({ ...census, age }, feed.known?.job?.id);
+  },
+  scores() {}, // they come with the job
+  async jobs() {
+    const answer = await ask("jobs");
+    if (!answer) return;
+    showJobs(answer);
+    await comparison.show(answer.jobs, ["a", "b"].map((key) => chosen().get(key)));
+  },
+  async releases() {
+    const answer = await ask("releases");
+    if (answer) showReleases(answer);
+  },
+  async statistics() {
+    const answer = await ask("statistics");
+    if (answer !== undefined) showStatistics(answer);
+  },
+};
+const openView = () => Object.keys(VIEWS).find((name) => name === chosen().get("view")) ?? "overview";
+
+// A view has a tab only once the fleet has something for it.
+function showTabs() {
+  const has = { overview: true, scores: feed.final?.metrics.size, ...feed.news.has }, open = openView();
+  const tabs = Object.keys(VIEWS).filter((name) => has[name] || name === open).map((view) => {
+    const tab = link(title(view), { view, job: feed.job });
+    return Object.assign(tab, { ariaCurrent: view === open ? "page" : null });
+  });
+  fill(find("nav"), ...(tabs.length > 1 ? tabs : []));
+  for (const node of document.querySelectorAll("[data-view]")) node.hidden = node.dataset.view !== open;
 }
 
-// Null if the dashboard does not answer.
-async function ask(path, query) {
-  try {
-    const answer = await fetch(`${path}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
-    return await answer.json();
-  } catch {
-    return null;
-  }
+function show() {
+  if (!report) showTabs();
+  showFleet(feed);
+  showScores(feed);
+  const { key, status } = feed.news, now = JSON.stringify([key, feed.rounds.rows.length, feed.final && status.metrics, openView(), innerWidth]);
+  if (now !== drawn) showHistory(feed);
+  drawn = now;
 }
 
 async function follow() {
-  const news = await ask("live", { key: last.key, held: rounds.rows.length });
-  setTimeout(follow, news?.more ? 0 : LIVE_MS);
-  if (news) show(news);
-  else showFleet({ ...last, source: "no dashboard" }, rounds);
+  await feed.update();
+  setTimeout(follow, feed.news.more ? 0 : LIVE_MS);
+  show();
 }
 
-async function lookAtDevices() {
-  const match = find("#match").value;
-  const census = !document.hidden && (await ask("devices", { match }));
-  if (census && match === find("#match").value) showDevices(census, (last.status?.job ?? last.status?.last_known?.job)?.id);
+async function lookAtView() {
+  try {
+    if (!document.hidden) await VIEWS[openView()]();
+  } finally {
+    setTimeout(lookAtView, VIEW_MS);
+  }
 }
 
-find("#earlier").oninput = () => showTimeline(rounds.rows);
-addEventListener("resize", () => showHistory(rounds));
-showHistory(rounds);
+function go() {
+  const job = chosen().get("job");
+  if (job !== feed.job) feed = new Feed(job);
+  feed.update().then(show);
+  showTabs();
+  VIEWS[openView()]();
+}
+
+find("#earlier").oninput = () => showTimeline(feed.rounds.rows);
+find("#timeline").onclick = ({ target }) => showFigures(feed.rounds.rows, +target.closest(".round")?.value);
+otherMetric.onchange = () => showHistory(feed);
+addEventListener("resize", show);
 
 const report = JSON.parse(find("#data").textContent);
 if (report) {
+  feed.take(report);
   find("#devices").hidden = true;
-  show(report);
+  find("#scores").hidden = !feed.final?.metrics.size;
+  find("#curves").after(find("#scores"));
+  show();
 } else {
-  find("#match").oninput = lookAtDevices;
-  setInterval(lookAtDevices, DEVICES_MS);
+  find("#match").oninput = VIEWS.overview;
+  addEventListener("hashchange", go);
+  showHistory(feed);
+  feed = new Feed(chosen().get("job"));
+  showTabs();
   follow();
-  lookAtDevices();
+  lookAtView();
 }
