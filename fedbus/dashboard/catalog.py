@@ -12,7 +12,7 @@ from fedbus.client.status import describe_job
 from fedbus_core.consensus.record import Record
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import STATS, JobState
-from fedbus_core.protocol.control import HEARTBEAT
+from fedbus_core.protocol.control import HEARTBEAT, Summary
 from fedbus_core.release import main_scores
 
 
@@ -46,7 +46,12 @@ class Catalog:
     def listing(self) -> dict[str, Any]:
         def listed(job: JobState) -> dict[str, Any]:
             row = describe_job(job)
-            return row | {"is_query": job.is_query, "metrics": main_scores(row["metrics"])}
+            last = Summary.model_validate_json(job.line) if job.line else None
+            return row | {
+                "is_query": job.is_query,
+                "metrics": main_scores(row["metrics"]),
+                "of_training": last and last.of_training,
+            }
 
         return {
             "jobs": [*map(listed, self.jobs())],

@@ -14,16 +14,7 @@ from fedbus.client.status import FleetStatus, gauges
 from fedbus_core.protocol.control import Summary
 from fedbus_core.protocol.reasons import AlertCode
 
-SCRIPTS: tuple[str, ...] = (
-    "format.js",
-    "chart.js",
-    "history.js",
-    "feed.js",
-    "job.js",
-    "fleet.js",
-    "scores.js",
-)
-SCRIPTS += ("jobs.js", "releases.js", "statistics.js", "main.js")
+SCRIPTS = "format chart history feed job fleet scores jobs releases statistics main"
 UNSHOWN = {"job", "digest", "examples", "late"}
 
 
@@ -77,7 +68,7 @@ def document(data: object = None) -> bytes:
     def read(name: str) -> str:
         return files(__package__).joinpath("page", name).read_text("utf-8")
 
-    script = "\n".join(map(read, SCRIPTS))
+    script = "\n".join(read(f"{name}.js") for name in SCRIPTS.split())
     page = Template(read("index.html")).substitute(
         style=read("style.css"),
         script=script,

@@ -205,6 +205,18 @@ def test_a_training_metric_does_not_pass_for_a_held_out_one():
     assert line["metrics"] == {"loss": 7, "train_loss": 1.5}
 
 
+@pytest.mark.parametrize("job", [{}, {"secure": {}}], ids=["plain", "secure"])
+@pytest.mark.parametrize("held_out", [None, {}, {"loss": 7}])
+def test_history_says_which_metrics_come_from_training(held_out, job):
+    def train(weights, task):
+        return Result(add_one(weights, task).weights, 10, {"accuracy": 0.5, "train_steps": 3})
+
+    evaluate = None if held_out is None else lambda *_: held_out
+    [line] = Fleet(devices=5, servers=2, train=train, evaluate=evaluate).run(1, job=job)
+    assert line["metrics"] == pytest.approx({"accuracy": 0.5, "train_steps": 3} | (held_out or {}))
+    assert list(line["of_training"]) == ["accuracy"]
+
+
 def own_names(weights, task):
     return {"loss": number(task.device)} | {f"{task.device}_{n}": n for n in range(50)}
 

@@ -15,6 +15,10 @@ RECALLS = 120  # the first classes, which have a recall
 DETAILED = 16  # the classes of lowest recall, which have a recall, a precision and an F1
 
 
+def may_be_held_out(name: str) -> bool:
+    return name != SKIPPED_ROWS and not name.startswith(TRAIN)
+
+
 def is_tallied(name: str) -> bool:
     """Whether a metric of this name can follow from a tally."""
     return name in ("f1", "auc", "rmse", IMBALANCE) or name.startswith(PER_CLASS)

@@ -95,6 +95,7 @@ class Summary(RoundMessage):
     size: Count | None = None  # of the model, in a job whose model grows
     trees: Count | None = None
     metrics: MetricValues
+    of_training: tuple[str, ...] | None = None  # those from training whose names do not say so
     epsilon: Amount | None = None  # the most privacy that any device has spent
 
 

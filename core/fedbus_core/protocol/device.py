@@ -154,6 +154,8 @@ class Announcement(RoundMessage):
     scores: Annotated[dict[MetricName, Score], Field(max_length=limits.METRICS)] = Field(
         default_factory=dict
     )
+    # Those of `scores` that come from its training, though their names do not say so.
+    of_training: Annotated[tuple[MetricName, ...], Field(max_length=limits.METRICS)] | None = None
     held_out: Count | None = None  # the examples that it scored, if it knows
     unweighed: bool | None = None  # it knows of no examples to weigh its scores by
     tally: bytes | None = None  # read apart, so that a malformed one does not cost the update

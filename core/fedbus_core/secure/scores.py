@@ -90,7 +90,7 @@ def score_terms(plain: Announcement, job: Job, *, final: bool) -> Terms:
     for name, (value, weight) in scores.items():
         if name.startswith(names.TRAIN) and not plain.unweighed:
             prefix = OF_TRAINING
-        elif plain.held_out == 0:
+        elif plain.held_out == 0 or name in (plain.of_training or ()):
             prefix = NOT_HELD_OUT
         else:
             prefix, weight = (UNWEIGHED, 1.0) if plain.unweighed else (WEIGHED, weight)

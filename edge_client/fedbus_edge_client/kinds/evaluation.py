@@ -12,7 +12,7 @@ from fedbus_core.blob import digest
 from fedbus_core.errors import DeviceError
 from fedbus_core.limits import LARGEST_METRIC
 from fedbus_core.metrics.comparison import Side, compare
-from fedbus_core.metrics.names import SKIPPED_ROWS, TRAIN, is_tallied
+from fedbus_core.metrics.names import SKIPPED_ROWS, TRAIN, is_tallied, may_be_held_out
 from fedbus_core.metrics.scored import BY_EXAMPLES, Scored, Scores
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.secure.scores import score_terms
@@ -105,15 +105,16 @@ class Evaluation:
         for name, value in of_training.items():
             taken = name in scores or (scored.tally and is_tallied(str(name)))
             scores[f"{TRAIN}{name}" if taken else name] = value, BY_EXAMPLES
+        sound = checked(scores)
+        plainly_named = tuple(n for n in sound if n not in scored.scores and may_be_held_out(n))
         # Where the held-out examples are unknown, they are most likely a share of the others.
         trained = 1.0 if self._examples is None else float(self._examples)
         unweighed = scores and scored.examples is None and self._examples is None
         return Announcement(
             job=input.invite.job,
             round=input.invite.round,
-            scores={
-                n: (v, trained if w == BY_EXAMPLES else w) for n, (v, w) in checked(scores).items()
-            },
+            scores={n: (v, trained if w == BY_EXAMPLES else w) for n, (v, w) in sound.items()},
+            of_training=plainly_named or None,
             held_out=scored.examples,
             unweighed=True if unweighed else None,
             tally=scored.tally.encode() if scored.tally else None,

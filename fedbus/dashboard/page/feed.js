@@ -33,7 +33,7 @@ class Feed {
     this.news = news;
     const known = (this.known = news.status?.leader ? news.status : news.status?.last_known);
     // A job may end on an earlier round's model, so its last line need not have the final scores.
-    this.final = known?.phase === "finished" ? { round: known.final_round, metrics: new Map(Object.entries(known.metrics)) } : null;
+    this.final = known?.phase === "finished" ? { round: known.final_round, metrics: new Map(Object.entries(labelled(known.metrics, this.rounds.ofTraining))) } : null;
     this.behindSince = this.rounds.last < news.last_round && !news.rounds.length ? (this.behindSince ?? Date.now()) : null;
   }
 

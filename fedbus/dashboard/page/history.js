@@ -16,18 +16,26 @@ function families(names, { details = false } = {}) {
   });
 }
 
+// The page tells a metric of training by its prefix, so each of those that are named gets one.
+const labelled = (metrics, ofTraining) => Object.fromEntries(
+  Object.entries(metrics).map(([name, value]) => [ofTraining.has(name) ? `train_${name}` : name, value]),
+);
+
 class Rounds {
   constructor() {
     this.rows = [];
     this.metrics = new Map(); // a name's [round, value] points
     this.costs = { updates: [], refused: [], up: [], down: [], epsilon: [] };
     this.refusals = new Map();
+    this.ofTraining = new Set(); // as the newest round with metrics has it
     this.gaps = []; // the first round of each stretch that the history lacks
     this.last = this.up = this.down = 0;
   }
 
   add(row) {
     if (row.round > this.last + 1) this.gaps.push(this.last + 1);
+    if (Object.keys(row.metrics).length) this.ofTraining = new Set(row.of_training);
+    row.metrics = labelled(row.metrics, this.ofTraining);
     this.rows.push(row);
     this.last = row.round;
     this.up += row.bytes_up;

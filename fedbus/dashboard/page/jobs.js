@@ -14,7 +14,7 @@ function showJobs({ jobs, whole: isWhole, error }) {
     jobLink(job),
     element("span", "pills", pill(job.phase, PHASES[job.phase]), job.held_back && pill("held back", "warn")),
     element("code", "", job.id),
-    mainScore(job.metrics),
+    mainScore(labelled(job.metrics, new Set(job.of_training))),
     job.is_query ? "–" : `${whole(job.committed)} of ${whole(job.rounds)}`,
     job.is_query ? "–" : job.model,
     job.secure ? pill("secure", "good") : "not secure",

@@ -11,7 +11,7 @@ from fedbus_core.metrics.breakdown import Row
 from fedbus_core.protocol.device import Announcement
 from fedbus_core.settings.job import Job
 from fedbus_fl_server.aggregation.aggregate import Encoded
-from fedbus_fl_server.aggregation.scores import ScoreSums, may_be_held_out, sound_tally
+from fedbus_fl_server.aggregation.scores import ScoreSums, sound_tally
 
 WORST = 5
 
@@ -92,7 +92,7 @@ class BreakdownSums:
         if tally := sound_tally(announcement.tally, examples):
             values |= tally.metrics(self._job, detailed=0)
         details = (*names.PER_CLASS, names.IMBALANCE)
-        own = [name for name in values if may_be_held_out(name) and not name.startswith(details)]
+        own = [n for n in values if names.may_be_held_out(n) and not n.startswith(details)]
         main = comparison.spread_metric(own, self._job)
         own.sort(key=lambda name: (name != main, name not in comparison.DECIDING, name))
         row = {sys.intern(name): values[name] for name in own[: limits.DEVICE_METRICS]}

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from fedbus_core import limits
-from fedbus_core.metrics.names import SKIPPED_ROWS, TRAIN
+from fedbus_core.metrics.names import SKIPPED_ROWS, TRAIN, may_be_held_out
 from fedbus_core.metrics.scored import Scores
 
 # A name's row has the weighted total, the weight and the devices of each of three sources. These
 # are where each begins.
 WEIGHED = 0
 UNWEIGHED = 3  # devices that do not know their examples. Each weighs as the others do on average.
-TRAINED = 6  # devices with nothing held out, whose figures must not pass for held-out ones
+TRAINED = 6  # figures of training, which must not pass for held-out ones
 ROW = 9
 
 
@@ -45,8 +45,7 @@ class Means:
         """The fleet's mean and weight for each name."""
         sums = {name: _reported(row) for name, row in self.rows.items()}
         for name, row in self.rows.items():
-            held_out = row[WEIGHED + 1] or row[UNWEIGHED + 1]
-            if held_out and name != SKIPPED_ROWS and not name.startswith(TRAIN):
+            if _reported(row)[1] and may_be_held_out(name):
                 name = (TRAIN + name)[: limits.METRIC_NAME_LENGTH]
             total, weight = sums.get(name, (0.0, 0.0))
             sums[name] = total + row[TRAINED], weight + row[TRAINED + 1]
@@ -55,6 +54,11 @@ class Means:
             for name, (total, weight) in sums.items()
             if weight > 0
         }
+
+    def of_training(self) -> tuple[str, ...]:
+        """The names without a prefix for which no device has a held-out figure."""
+        names = (n for n, row in self.rows.items() if row[TRAINED + 1] and not _reported(row)[1])
+        return tuple(sorted(filter(may_be_held_out, names)))
 
     def usual_weight(self, name: str) -> float:
         return _usual_weight(self.rows[name])

@@ -59,7 +59,7 @@ class ScoreSums:
             if tally.squares is not None and "rmse" in self._records:
                 mean = float(tally.squares.mean()) / tally.examples
                 self.squared_errors[device] = mean, float(tally.examples)
-        weights = [weight for name, (_, weight) in scores.items() if may_be_held_out(name)]
+        weights = [weight for name, (_, weight) in scores.items() if names.may_be_held_out(name)]
         if weights or held_out:
             self.scorers += 1
             self._without_recalls += not (tally or any(n.startswith(names.RECALL) for n in scores))
@@ -67,7 +67,10 @@ class ScoreSums:
         if unweighed := announcement.unweighed:
             self._means.add(_only(scores, names.SKIPPED_ROWS), means.WEIGHED)
             scores = {n: (v, 1.0) for n, (v, _) in scores.items() if n != names.SKIPPED_ROWS}
-        self._means.add(scores, means.UNWEIGHED if unweighed else means.WEIGHED)
+        trained = {name: scores[name] for name in announcement.of_training or () if name in scores}
+        others = {name: score for name, score in scores.items() if name not in trained}
+        self._means.add(trained, means.TRAINED)
+        self._means.add(others, means.UNWEIGHED if unweighed else means.WEIGHED)
         for name, records in self._records.items():
             value, weight = scores.get(name, (0, 0))
             if weight > 0:
@@ -126,6 +129,10 @@ class ScoreSums:
             metrics |= imbalance(recalls.values())
         return dict(sorted(metrics.items()))
 
+    def of_training(self) -> tuple[str, ...]:
+        """The metrics that come from training, though their names do not say so."""
+        return self._means.of_training()
+
     def confusion(self) -> Confusion | None:
         tally = self.tally()
         return tally.confusion(self._job) if tally else None
@@ -164,10 +171,6 @@ def sound_tally(data: bytes | None, examples: int | None) -> Tally | None:
         return tally if tally and tally.examples == examples and tally.adds_up() else None
     except ValueError:
         return None
-
-
-def may_be_held_out(name: str) -> bool:
-    return name != names.SKIPPED_ROWS and not name.startswith(names.TRAIN)
 
 
 def _only(scores: Scores, name: str) -> Scores:

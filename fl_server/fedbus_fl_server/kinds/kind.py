@@ -95,6 +95,7 @@ class JobChanges:
     examples: int = 0
     by_examples: bool = False  # devices weigh as much as they have examples
     metrics: dict[str, float] = field(default_factory=dict)
+    of_training: tuple[str, ...] = ()  # metrics from training whose names do not say so
     epsilon: float | None = None
 
     def set(self, **fields: object) -> None:

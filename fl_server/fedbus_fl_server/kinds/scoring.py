@@ -75,7 +75,7 @@ class Scoring:
             self.test(Model(self._result.opening.number, new), changes.blobs[new.digest])
         else:
             self.test(Model(job.round, job.weights), self._input.weights)
-        changes.metrics = self.metrics
+        changes.metrics, changes.of_training = self.metrics, self._total.of_training()
         if job.weights == job.initial and changes.committed:
             changes.set(initial_scores=main_scores(self.metrics_of(job.initial)))
         if changes.committed and stop and (reason := self.keep_best(stop, changes)):

@@ -118,6 +118,7 @@ def _summary(result: RoundResult, changes: JobChanges) -> Summary:
         size=None if changes.job.trees is None else changes.job.weights.size,
         trees=changes.job.trees,
         metrics=changes.metrics,
+        of_training=changes.of_training or None,
         epsilon=changes.epsilon,
     )
 

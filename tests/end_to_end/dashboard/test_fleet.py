@@ -33,10 +33,15 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
             "#releases", f"{good}, round 2 accuracy 91.7% · for all devices · held by 3 of 3"
         )
 
-        second = overfit.write_job(tmp_path, 3, "train.epochs = 7", name="worse", start=50)
+        second = overfit.write_job(
+            tmp_path, 3, "train.epochs = 7", "[secure]", name="worse", start=50
+        )
         bad = operator.submit(second, wait=True)
         browser.shows("#releases", f"Held back: worse {bad['job']}, since {bad['held_back']}.")
         assert browser.faint_texts() == []
+        browser.press("Jobs")
+        browser.shows("#jobs", f"worse finished held back {bad['job']}")
+        browser.press("Releases")
         fleet["d3"].kill()
         operator.release(bad["job"], tags="tag-d3")
         browser.shows("#releases", "for all devices with the tag tag-d3 · held by 0 of 1 device")
@@ -49,10 +54,12 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
 
         browser.press("Jobs")
         browser.shows("#jobs", f"{MARKUP} finished {good} accuracy 91.7% 2 of 2 model not secure")
-        browser.shows("#jobs", f"worse finished held back {bad['job']}")
+        browser.shows("#jobs", f"worse finished {bad['job']} accuracy 75% 3 of 3 model secure")
         browser.shows("#differences", "train.epochs 7 1")
         differing = {*browser.texts("#differences td:first-child")}
-        assert differing == {"name", "rounds", "train.epochs", "release.when", "initial weights"}
+        assert {key for key in differing if not key.startswith("secure")} == {
+            *("name", "rounds", "train.epochs", "release.when", "initial weights")
+        }
         Select(browser.find_element("id", "compared-metric")).select_by_value("drift")
         browser.shows("#comparison .legend", f"worse53 {MARKUP}2")
         assert len(browser.find_elements("css selector", "#comparison path")) == 2
@@ -60,6 +67,12 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         with browser.as_phone():
             assert browser.fits()
 
+        browser.press("worse")
+        browser.shows("#about", f"{bad['job']} · secure aggregation")
+        browser.press("Scores")
+        browser.shows(".spread", "Secure aggregation hides each device's own score.")
+
+        browser.press("Jobs")
         browser.press(MARKUP)  # it is in the archive
         browser.shows("#job", f"finished {good} · no secure aggregation")
         wait_for(lambda: browser.texts(".round > :first-child") == ["2", "1"])
@@ -70,5 +83,5 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         browser.press("Overview")
         operator.submit(overfit.write_job(tmp_path, 1, "train.extra.fail_from = 1"))
         with browser.as_phone():
-            browser.shows("#devices", "d1 failing: RuntimeError")
+            browser.shows("#devices", "d1 failing: trainer_error:RuntimeError")
             assert browser.fits() and browser.fits("#devices .pill.bad")
