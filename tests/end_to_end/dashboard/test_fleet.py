@@ -17,13 +17,16 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
     with SecureFleet(tmp_path) as fleet:
         hub, viewer = fleet.hub, fleet.hub.add("viewer", "tool")
         kits = {id: hub.add("device", id) for id in ("d1", "d2", "d3")}
+        holders = {id: hub.add("server", id) for id in ("s2", "s3")}  # a secure job needs three
         fleet.serve()
+        for id, kit in holders.items():
+            fleet.member("server", id, kit)
         fleet.member("server", "s1", hub.kit("s1"), "--coordinator")
         for id, kit in kits.items():
             options = "--trainer", overfit.TRAINER, "--data", data, "--tag", f"tag-{id}"
             fleet.start(id, "agent", "--kit", kit, "--state", tmp_path / id, *options)
         page = fleet.start("page", "dashboard", "--port", 0, "--kit", viewer)
-        fleet.gathered(servers=1, devices=3)
+        fleet.gathered(servers=3, devices=3)
         operator = fedbus.connect(kit=hub.kit("me"), timeout=SECONDS)
         first = overfit.write_job(tmp_path, 2, "release.when = 'always'", name=MARKUP)
         good = operator.submit(first, wait=True)["job"]
