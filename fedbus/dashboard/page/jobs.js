@@ -55,11 +55,11 @@ class Comparison {
     if (labels[0] === labels[1]) this.jobs.forEach(({ id }, at) => (labels[at] += ` (${id})`));
     const names = families(feeds.flatMap(({ rounds }) => [...rounds.metrics.keys()])).flatMap(({ members }) => members.map(({ name }) => name));
     const name = offer(this.metric, names.map((name) => [name, title(name)]));
-    const series = feeds.map((feed, at) => ({ ...feed.series(name), label: labels[at], colour: Chart.COLOURS[2 * at] }));
+    const series = feeds.map((feed, at) => ({ ...feed.series(name), label: labels[at], colour: ["var(--blue)", "var(--amber)"][at] }));
     this.chart.node.hidden = !names.length;
     if (names.length) this.chart.draw({ name: title(name), format: figure(name), series }, Math.max(...feeds.map(({ rounds }) => rounds.last)));
     const [a, b] = feeds.map(({ news }, at) => news.settings && new Map([...Object.entries(news.settings), ["rounds", String(this.jobs[at].rounds)]]));
-    const keys = a && b ? [...new Set([...a.keys(), ...b.keys()])].filter((key) => a.get(key) !== b.get(key)) : [];
+    const keys = a && b ? [...new Set([...a.keys(), ...b.keys()])].filter((key) => key !== "name" && a.get(key) !== b.get(key)) : [];
     const rows = keys.map((key) => [element("code", "", key), a.get(key) ?? "–", b.get(key) ?? "–"]);
     fill(find("#differences .scroll"), table(["Setting", ...labels], rows, a && b ? "None differs." : "No server has sent them yet."));
   }

@@ -19,6 +19,8 @@ def train(weights, task):
 
 def evaluate(weights, task):
     """Devices whose id ends in 1 take every example for the first class. Past 50, all do."""
+    if task.config.get("unscored"):
+        return {}
     rounds = float(weights["w"][0])
     wrong = task.device.endswith("1") or rounds > 50
     guesses = [[0.9, 0.1] if wrong or not label else [0.1, 0.9] for label in LABELS]

@@ -59,10 +59,9 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         browser.shows("#jobs", f"{MARKUP} finished {good} accuracy 91.7% 2 of 2 model not secure")
         browser.shows("#jobs", f"worse finished {bad['job']} accuracy 75% 3 of 3 model secure")
         browser.shows("#differences", "train.epochs 7 1")
-        differing = {*browser.texts("#differences td:first-child")}
-        assert {key for key in differing if not key.startswith("secure")} == {
-            *("name", "rounds", "train.epochs", "release.when", "initial weights")
-        }
+        assert browser.texts("#differences td:first-child") == [
+            *("rounds", "train.epochs", "release.when", "secure.min_devices", "initial weights")
+        ]
         Select(browser.find_element("id", "compared-metric")).select_by_value("drift")
         browser.shows("#comparison .legend", f"worse53 {MARKUP}2")
         assert len(browser.find_elements("css selector", "#comparison path")) == 2

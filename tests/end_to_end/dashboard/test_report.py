@@ -63,7 +63,7 @@ def test_a_failed_run_says_why_and_spares_an_earlier_report(fleet, browser, tmp_
     (out := tmp_path / "out").mkdir()
     for name in ("report.html", "history.jsonl"):
         (out / name).write_text("earlier")
-    job = overfit.write_job(tmp_path, 5, "train.extra.fail_from = 3")
+    job = overfit.write_job(tmp_path, 5, "train.extra = { fail_from = 3, unscored = true }")
     run = fleet.start("run", "run", job, *RUN)
     wait_for(lambda: "The dashboard stays" in run.output)
     assert "motor" in run.output and "Wrote out/report-failed.html" in run.output
@@ -75,18 +75,19 @@ def test_a_failed_run_says_why_and_spares_an_earlier_report(fleet, browser, tmp_
         browser.shows("#meters", "2 of 5 committed")
         assert browser.texts("#source, #phase") == ["Run failed", "failed"]
         # What `train` has returned is no score on held-out data.
-        assert browser.texts("#curves .legend")[0] == "held out91.7% training99%"
+        assert browser.texts("#curves .legend") == ["training99%"]
+        browser.shows("#tiles", "Training accuracy 99%")
     assert run.stop() == 2
     assert (out / "report.html").read_text() == "earlier"
 
 
-def write_report(folder, rounds, **more):
+def write_report(folder, rounds, of_training=None, **more):
     """Of a history that has these rounds, and one bad one."""
     same = {"job": "j", "outcome": "committed", "closed_by": "count", "requests": 9, "updates": 8}
     same |= {"examples": 1, "servers": {"s1": 8}, "primary": "s1", "seconds": 2, "time": 1.8e9}
     same |= {"thresholds": {"devices": 9, "seconds": 30}, "first_trigger": 0.5, "scaled": 0}
     same |= {"bytes_up": 1000, "bytes_down": 500, "faults": {"d1": MARKUP}, "digest": "0"}
-    lines = []
+    same["of_training"], lines = of_training, []
     for n in rounds:
         metrics = {"accuracy": 0.0 if n == 4321 else 0.9, MARKUP: n, "__proto__": 1}
         lines.append(
@@ -122,6 +123,16 @@ def test_rounds_that_the_history_lacks_leave_a_gap(browser, tmp_path):
     assert {path.get_attribute("d").count("M") for path in paths} == {3}
     browser.shows("#notices", "The history lacks 4 rounds.")
     browser.shows("#tiles", "Traffic over 9 kB")
+
+
+def test_a_finished_job_labels_its_figures_of_training(browser, tmp_path):
+    browser.get(write_report(tmp_path, [1, 2], of_training=("accuracy",)))
+
+    assert browser.texts("#curves .legend")[0] == "training90%"
+    assert browser.texts(".metrics tr")[:2] == [
+        "Metric Held out Training",
+        "accuracy \N{EN DASH} 90%",
+    ]
 
 
 def test_a_rounds_figures_need_no_mouse(browser, tmp_path):
