@@ -169,7 +169,7 @@ def test_a_run_whose_devices_all_fail_ends_with_the_cause(tmp_path):
 
     assert len(done.stderr.splitlines()) == 2
     assert "KeyError: 'typo' (own.py, line 2)" in done.stderr
-    assert not (tmp_path / "fedbus-out").exists()
+    assert [path.name for path in (tmp_path / "fedbus-out").iterdir()] == ["report.html"]
 
 
 def test_a_run_whose_timer_is_too_short_says_so(tmp_path):
