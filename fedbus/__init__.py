@@ -44,4 +44,5 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'fedbus' has no attribute {name!r}")
     if name in ("connect", "run"):
         import_module("fedbus.system").require_posix()
-    return getattr(import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value

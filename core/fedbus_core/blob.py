@@ -25,6 +25,13 @@ class Blob(Value):
     # The largest is an aggregate of one-byte tensors, which holds a float64 for each.
     size: Annotated[int, Field(ge=0, le=8 * limits.MODEL_BYTES)]
 
+    # Each message compares several, and pydantic's general way takes five times as long.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Blob and other.digest == self.digest and other.size == self.size
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
     @classmethod
     def of(cls, data: Buffer) -> "Blob":
         return cls(digest=digest(data), size=len(data))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from fedbus_core.blob import Blob, Buffer
+from fedbus_core.blob import Blob, Buffer, digest
 from fedbus_core.errors import FedbusError
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.topics import Peer
@@ -28,6 +28,7 @@ class ModelCache:
         self.briefs_kept = 1  # one for each active job
         self._briefs: dict[Blob, Brief] = {}  # the one that was used last is last
         self._model: tuple[Blob, Buffer] | None = None
+        self.is_early = False  # that model came before its round's invitation
 
     def brief(self, blob: Blob) -> Brief | None:
         if blob in self._briefs:
@@ -42,7 +43,16 @@ class ModelCache:
         self._briefs = dict([*self._briefs.items(), brief][-self.briefs_kept :])
 
     def keep_model(self, model: tuple[Blob, Buffer] | None) -> None:
-        self._model = model
+        self._model, self.is_early = model, False
+
+    def keep_early(self, chunk: Chunk) -> bool:
+        """Keeps the chunk if it is a whole model, and a new one."""
+        is_held = self._model is not None and self._model[0].digest == chunk.name
+        if is_held or digest(chunk.data) != chunk.name:
+            return False
+        self._model = Blob(digest=chunk.name, size=len(chunk.data)), chunk.data
+        self.is_early = True
+        return True
 
     def decode_brief(self, data: Buffer) -> Brief:
         return decode_brief(data)
@@ -85,6 +95,7 @@ class ModelDownload:
         self._changed, self._missing = changed, missing
         self._brief_blob, self.form = blobs
         self.brief, self.model = cache.brief(self._brief_blob), cache.model(self.form)
+        self.came_early = self.model is not None and cache.is_early
         self.unreadable = False  # the brief is of a job that this agent cannot do
         self._fetcher = Fetcher(role, self._send, cache.window)
         self._reading = False

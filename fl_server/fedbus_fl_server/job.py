@@ -12,7 +12,7 @@ from fedbus_core.consensus.vote import Ballot
 from fedbus_core.job_state import JobState
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import FirstTrigger, Offer, Step
+from fedbus_core.protocol.control import EVERYONE, FirstTrigger, Offer, OpenRound, Step
 from fedbus_core.protocol.device import Announcement, Decline, Receipt, Request, RoundMessage
 from fedbus_core.protocol.secure import Noted, StreamSum
 from fedbus_core.protocol.topics import Peer
@@ -65,7 +65,7 @@ class ActiveJob:
         self._activity = Activity()
         self._sketches = Sketches(role, prepared)
         self._exchange: Exchange | None = None
-        self._broadcast: ModelBroadcast | None = None
+        self._broadcast: ModelBroadcast | None = None  # of the open round, or else of the last
         self._unmasking: Unmasking | None = None
         self._holders = [holder.peer for holder in job.secure.holders] if job.secure else []
         self._noted: dict[Peer, Noted] = {}  # a holder may be quicker than this server
@@ -98,7 +98,7 @@ class ActiveJob:
                 self.drop_round()
         if self.round and self.round.used_up and self._exchange is None:
             self.drop_round()
-        if round := self.round or self._open_round(base, job, opening.duty):
+        if round := self.round or self._open_round(base, job, opening):
             round.follow(ballot, servers, opening)
             if self._exchange is None:
                 self._exchange = Exchange(role, round, base, step, self._replica, self._host)
@@ -129,7 +129,7 @@ class ActiveJob:
         for part in (self.round, self._broadcast):
             if part:
                 part.close()
-        self.round = self._broadcast = None
+        self.round = None
         self._close_unmasking()
         self._close_exchange()
 
@@ -150,7 +150,8 @@ class ActiveJob:
         self._note_answer(device, request)
         if (round := self._round_of(request)) is None:
             self._turn_away(device, request, "closed")
-        elif round.on_request(device.id, whole=bool(request.pulls)) and self._broadcast:
+        elif round.on_request(device.id, request) and self._broadcast:
+            self._broadcast.note_request(request)
             for pull in request.pulls:
                 if request.shared and self._broadcast.join(device.id, pull):
                     round.on_pull(device.id, pull)
@@ -229,9 +230,9 @@ class ActiveJob:
         self.unreadable = error.cause
         self._prepared()
 
-    def _open_round(self, base: Record, job: JobState, duty: str) -> Round | None:
+    def _open_round(self, base: Record, job: JobState, opening: OpenRound) -> Round | None:
         """None until the brief is read and the model is ready for devices to fetch."""
-        role, roster, activity = self._role, self._roster, self._activity
+        role, roster, activity, duty = self._role, self._roster, self._activity, opening.duty
         if self._brief is None or duty != job.duty:
             return None
         input = self._input(base, job, self._brief)
@@ -242,7 +243,10 @@ class ActiveJob:
         activity.note_duty(duty)
         topic = role.topics.round(job.round + 1, "model", role.me.id)
         forms = self._sketches.blobs or {job.weights.digest: input.weights}
-        self._broadcast = ModelBroadcast(role, self._sender, topic, forms)
+        last = self._broadcast
+        self._broadcast = ModelBroadcast(role, self._sender, topic, forms, kind.update_size)
+        if last and opening.cutoff == EVERYONE:
+            self._broadcast.send_early(last, job.weights.digest)
         others = (other.id for other in base.others if not other.over)
         invitations = Invitations(
             role, job, kind, roster, activity, self._sender, self._sketches, others

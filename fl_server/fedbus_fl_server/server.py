@@ -79,7 +79,7 @@ class Server(Role):
         )
         self._state: State | None = None
         self._state_at = 0.0
-        self._leaderless = False
+        self._leaderless = self._will_advance = False
         self._stop_by: float | None = None
         self.handle(State, self._on_state)
         self.handle(FirstTrigger, self._on_first_trigger)
@@ -141,7 +141,10 @@ class Server(Role):
                 round.count_upload(len(payload))
         if not retained:
             self.dispatch(sender, message)
-            self._advance()
+            if sender.role == "device":
+                self._advance_soon()
+            else:
+                self._advance()
 
     def on_stop(self) -> None:
         self._stop_by = self.now + HAND_OVER_SECONDS
@@ -197,7 +200,7 @@ class Server(Role):
         for job in record.jobs if record and self.replica.has(record) else ():
             if job.id not in self.jobs:
                 parts = self._folder, self.roster, self.replica, self._sender, self._blob_server
-                calls = self._follow, self._advance
+                calls = self._follow, self._advance_soon
                 self.jobs[job.id] = ActiveJob(self, job, self._host, *parts, *calls)
         self.job = self.jobs.get(record.job.id) if record and record.job else None
 
@@ -217,7 +220,14 @@ class Server(Role):
         releases = state.committed.releases if state.committed else ()
         self._releases.follow(releases if sure else None, working)
 
+    def _advance_soon(self) -> None:
+        """Once for all devices whose messages have arrived together."""
+        if not self._will_advance:
+            self._will_advance = True
+            self.soon(self._advance)
+
     def _advance(self) -> None:
+        self._will_advance = False
         if self.job:
             self.job.advance()
         self._heartbeat.report(self._state, self.job, self.jobs.values())

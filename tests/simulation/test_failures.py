@@ -129,9 +129,7 @@ def test_when_everything_is_killed_the_round_resumes_under_its_own_number():
 def test_an_agent_that_reboots_keeps_the_brief():
     fleet, sent = running(), []
     name = fleet.job.brief.digest.encode()
-    fleet.world.observers.append(
-        lambda _, topic, data: "/to/device/" in topic and b"chunk" in data and sent.append(data)
-    )
+    fleet.world.observers.append(lambda _, __, data: b"\xa6offset" in data and sent.append(data))
     fleet["d5"].kill(), fleet["d5"].start()
     assert [line["updates"] for line in fleet.finish()] == [6] * 4
     assert sent and not any(name in chunk for chunk in sent)

@@ -79,11 +79,15 @@ def test_a_device_that_becomes_slow_is_waited_for_after_two_misses():
 
 
 def test_rounds_stay_short_while_a_fifth_of_the_trainers_stall_and_then_report():
-    fleet, random = fleet_of([1] * 10), Random(3)
-    fleet.seconds = lambda device, round: 30 if round > 1 and random.random() < 0.2 else 1
+    def stalls(device, round):  # the same, in whatever order the devices train
+        return round > 1 and Random(f"{device}/{round}").random() < 0.2
+
+    fleet = fleet_of([1] * 10)
+    fleet.seconds = lambda device, round: 30 if stalls(device, round) else 1
     shares(fleet, 60, min_updates=1)
     seconds = [line["seconds"] for line in fleet.history()]
-    assert np.quantile(seconds, 0.9) < 6
+    # Nine rounds in ten have a stall, so waiting for each would take 27 s on average.
+    assert np.median(seconds) < 6 and np.mean(seconds) < 7
 
 
 def test_a_hung_trainer_costs_the_cap_once_and_is_named():

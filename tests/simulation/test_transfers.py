@@ -4,10 +4,12 @@ import gc
 import tracemalloc
 from random import Random
 
+import msgpack
 import numpy as np
 import pytest
 
 from fedbus import Result
+from fedbus_edge_client.limits import DeviceLimits
 from tests.simulation.fleet import Fleet, number
 
 MB = 1_000_000
@@ -163,3 +165,45 @@ def test_a_rounds_buffers_are_freed_without_the_collector(servers):
         tracemalloc.stop()
         gc.enable()
     assert used[1] - used[0] < 5 * MB  # one buffer kept in each round would be 16
+
+
+def quick_rounds(fleet, rounds=6):
+    """Returns the history, and the devices that had to pull the model of round 4."""
+    pulling = set()
+
+    def watch(_, topic, data):
+        if "/round/4/request/" in topic and msgpack.unpackb(data).get("pulls"):
+            pulling.add(topic.rpartition("/")[2])
+
+    fleet.world.observers.append(watch)
+    history = fleet.run(rounds, model(20_000), fraction=1.0)
+    assert (fleet.weights()["w"] == model(20_000)["w"] + rounds).all()
+    return history, pulling
+
+
+def test_in_quick_rounds_the_model_comes_before_the_invitation():
+    fleet = Fleet(devices=5)
+    shared, alone = count_chunks(fleet, "/4/model/"), count_chunks(fleet, "/to/device/")
+    history, pulling = quick_rounds(fleet)
+    assert not pulling and sum(shared) == pytest.approx(20_000, rel=0.01)
+    assert (history[3]["requests"], history[3]["bytes_down"]) == (5, 5 * 20_000)
+    assert sum(size > 5000 for size in alone) <= 5  # the release
+
+
+def test_in_slow_rounds_the_model_waits_for_the_requests():
+    fleet = Fleet(devices=5)
+    fleet.seconds = lambda device, round: 3
+    assert len(quick_rounds(fleet)[1]) == 5
+
+
+def test_a_device_that_counts_its_bytes_gets_no_model_unasked():
+    fleet = Fleet(devices=5)
+    fleet.device_limits = lambda id, disk: DeviceLimits(daily_bytes=MB) if id == "d0" else None
+    assert len(quick_rounds(fleet)[1]) == 5
+
+
+def test_an_early_model_that_is_lost_is_pulled():
+    fleet = Fleet(devices=5)
+    fleet.world.filters.append(lambda _, topic, data: "/4/model/" not in topic)
+    history, pulling = quick_rounds(fleet)
+    assert len(pulling) == history[3]["updates"] == 5 and history[3]["seconds"] < 1

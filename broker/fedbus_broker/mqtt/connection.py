@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 BACKLOG_BYTES = 64 * limits.MIB  # with this much unsent, publishes are dropped
-TURN_BYTES = 128 * limits.KIB  # read in one turn of the loop, beyond the packet in progress
+TURN_BYTES = 512 * limits.KIB  # read in one turn of the loop, beyond the packet in progress
 JOIN_BYTES = 16 * limits.KIB  # smaller packets of one turn share a system call
 CONNECT_SECONDS = 10.0
 GOODBYE_SECONDS = 2.0

@@ -5,9 +5,7 @@ from typing import Any
 
 import structlog
 from paho.mqtt import client as mqtt
-from paho.mqtt._packet import decode_publish
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
-from paho.mqtt.exception import MalformedPacket
 from paho.mqtt.properties import VariableByteIntegers
 
 from fedbus_broker.mqtt.address import Version
@@ -17,7 +15,7 @@ from fedbus_core.blob import Buffer
 log = structlog.get_logger()
 
 PACKET_BYTES = 2 * limits.MESSAGE_BYTES  # a larger inbound packet is never held in memory
-HEAD_BYTES = 512  # of a publish; enough for any topic of ours
+RETAIN = 1  # a flag of PUBLISH
 
 OK = MQTTErrorCode.MQTT_ERR_SUCCESS
 PUBLISH, SUBACK, UNSUBACK = int(mqtt.PUBLISH), int(mqtt.SUBACK), int(mqtt.UNSUBACK)
@@ -110,23 +108,19 @@ class PahoAdapter(mqtt.Client):
 
     def _packet_handle(self) -> MQTTErrorCode:
         # paho copies a payload four times, and builds its table of MQTT 5 properties for each
-        # packet. So it gets only the head of a PUBLISH, as 3.1.1, and no successful SUBACK or
-        # UNSUBACK. Properties are skipped: paho would hang up over some that any device can send.
+        # packet. So it gets no PUBLISH, and no successful SUBACK or UNSUBACK. Properties are
+        # skipped: paho would hang up over some that any device can send.
         incoming = self._in_packet
         command, packet = incoming["command"], incoming["packet"]
         if incoming["remaining_length"] > PACKET_BYTES:
             log.warning("dropped an oversized message", bytes=incoming["remaining_length"])
             return OK
         if command & 0xF0 == PUBLISH:
-            head = packet[:HEAD_BYTES]
-            try:
-                publish = decode_publish(command, head, mqtt.MQTTv311)
-            except MalformedPacket:  # a longer topic
-                head, publish = packet, decode_publish(command, packet, mqtt.MQTTv311)
-            rest = memoryview(packet)[len(head) - len(publish.payload) :]
+            start = topic_end = 2 + (packet[0] << 8 | packet[1])  # at QoS 0 there is no packet id
             if self._five:
-                rest = rest[sum(VariableByteIntegers.decode(rest)) :]  # type: ignore[no-untyped-call]
-            self._deliver(publish.topic.decode(), bytes(rest), publish.retain)
+                start += sum(VariableByteIntegers.decode(packet[start : start + 4]))  # type: ignore[no-untyped-call]
+            payload = bytes(memoryview(packet)[start:])
+            self._deliver(packet[2:topic_end].decode(), payload, bool(command & RETAIN))
             return OK
         if command == SUBACK and packet[-1] == 0:
             self.subscribing.pop(int.from_bytes(packet[:2]), None)

@@ -11,6 +11,8 @@ from fedbus_core.protocol.topics import Topics
 
 CONFIGURATION, RULES, REVOKED = "mosquitto.conf", "access.acl", "revoked.pem"
 CA, CERT, KEY = "ca.pem", "cert.pem", "key.pem"
+# TLS 1.3's usual three. AES-128 comes first, since every byte of a model is encrypted twice.
+CIPHERS = "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
 
 
 def listener(folder: Path, port: int, interface: str | None) -> Iterator[str]:
@@ -25,6 +27,7 @@ def listener(folder: Path, port: int, interface: str | None) -> Iterator[str]:
     yield f"listener {port} {interface or ''}".rstrip()
     yield from (f"cafile {folder / CA}", f"certfile {folder / CERT}", f"keyfile {folder / KEY}")
     yield from (f"crlfile {folder / REVOKED}", "require_certificate true")
+    yield f"ciphers_tls1.3 {CIPHERS}"
     yield from ("use_identity_as_username true", "use_username_as_clientid true")
     yield f"include_dir {folder / 'conf.d'}"
 

@@ -94,6 +94,10 @@ class Machine(ABC):
         """For work that never blocks, give `size`, the bytes it touches: small work runs inline."""
         self.effects.append(Work(run, done, failed, size <= LIGHT_BYTES, lane))
 
+    def soon(self, event: Callable[[], None]) -> None:
+        """Have `event` called after those that the driver has at hand."""
+        self.work(lambda: None, lambda _: event(), size=0, lane="self")
+
     def wake(self, when: float) -> None:
         """Have `on_timer` called at this time or earlier. Each such call must ask again."""
         self.deadline = min(self.deadline, when)

@@ -82,7 +82,7 @@ class Role(Machine):
     def tell_daemon(self, peer: Peer, message: Message) -> None:
         """It may be this very one, as when the primary is a key holder. That needs no broker."""
         if peer == self.me:
-            self.work(lambda: None, lambda _: self.dispatch(peer, message), size=0, lane="self")
+            self.soon(lambda: self.dispatch(peer, message))
         else:
             self.tell(peer, message)
 

@@ -129,6 +129,9 @@ class Request(RoundMessage):
 
     pulls: Annotated[tuple[Pull, ...], Field(max_length=4)] = ()
     shared: bool = False  # the device listens to the server's model topic
+    # It asks now for the next round's model, to come on that topic before the invitation. The
+    # number is the bytes of this round's that came so.
+    early: Count | None = None
 
 
 class Decline(RoundMessage):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -162,8 +162,7 @@ class Manifest(Value):
                 new, old = np.asarray(weights[name]), np.ndarray(shape, dtype, base, offset)
                 if new.shape != shape:
                     raise DeviceError("wrong_shape", f"{name} has shape {new.shape}, not {shape}.")
-                # Wide enough that neither a boolean, a wrap-around nor float16 spoils it.
-                exact = np.result_type(new, old, np.float32 if dtype.kind == "f" else np.int64)
+                exact = _exact_dtype(new.dtype, dtype)
                 np.subtract(new, old, delta[part].reshape(shape), dtype=exact)
         return delta
 
@@ -186,6 +185,12 @@ class Manifest(Value):
                     block = read(part)
                     squares[run.kind] += float(np.dot(block, block))
         return math.sqrt(squares[0]), math.sqrt(squares[1]), math.sqrt(squares[2])
+
+
+@cache
+def _exact_dtype(new: np.dtype[Any], old: np.dtype[Any]) -> np.dtype[Any]:
+    """Wide enough that neither a boolean, a wrap-around nor float16 spoils a difference."""
+    return np.result_type(new, old, np.float32 if old.kind == "f" else np.int64)
 
 
 def write_npz(file: BinaryIO, weights: Weights, metadata: Mapping[str, str] | None = None) -> None:

@@ -108,7 +108,12 @@ class Invitations:
         self._cache.briefs_kept = len(jobs)
 
     def on_chunk(self, server: Peer, chunk: Chunk) -> None:
-        if not (self._round and self._round.download.on_chunk(server, chunk)):
+        round = self._round
+        if round and round.download.on_chunk(server, chunk):
+            return
+        if round and round.update and round.wants_next and self._cache.keep_early(chunk):
+            round.wants_next = False
+        else:
             self._listen(None)  # the broadcast is of no use to this device
 
     def on_missing(self, server: Peer, missing: Missing) -> None:
@@ -135,6 +140,7 @@ class Invitations:
             log.warning("update refused", round=receipt.round, reason=receipt.refused)
         elif round.invite.duty not in (SCORE, PERSONAL, STATS):
             self.counted = RoundOf(receipt.job, receipt.round)
+            self._pending.note_taken()
             if round.update and round.update.announcement.spent is not None:
                 self._budget.spend(round.invite, round.update)
             log.info("update taken", round=receipt.round)
@@ -181,7 +187,7 @@ class Invitations:
         elif round.stage != DeviceStage.ASKING:
             shared = round.can_share(self._cache.window.size)
             self._listen(round.server if shared else None)
-            round.request(shared)
+            round.request(shared, metered=self._limits is not None)
             self._compute()
 
     def _ask_limits(self, round: DeviceRound, device_limits: DeviceLimits) -> None:

@@ -12,6 +12,7 @@ from fedbus_edge_client.state import AgentState
 # What a write costs on a memory card, which also wears.
 WRITE_SECONDS = 0.25
 WRITE_RATE = 25 * limits.MIB
+TAKEN_SECONDS = 2.0  # more, for a quick update that a server has: two machines would have to fail
 
 
 class PendingUpdate:
@@ -32,6 +33,9 @@ class PendingUpdate:
             self._unsaved = invite, update
             self._save_at = self._role.now + (0 if training_seconds > cost else cost)
             self._role.wake(self._save_at)
+
+    def note_taken(self) -> None:
+        self._save_at += TAKEN_SECONDS
 
     def save(self) -> bool:
         """Whether there was anything to write."""

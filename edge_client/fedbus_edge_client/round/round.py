@@ -35,6 +35,7 @@ class DeviceRound:
         self.invite, self.server, self.download = invite, server, download
         self.stage = DeviceStage.INVITED
         self.update: Update | None = None
+        self.wants_next = False  # it has asked for the next round's model, which has yet to come
         self._role = role
         self._repeat_at, self._repeats = 0.0, 0
 
@@ -74,13 +75,18 @@ class DeviceRound:
         """Whether to take the model from the server's broadcast."""
         size = self.download.form.size
         if self.update or self.download.model_begun:
-            return False
+            return self.invite.everyone and self.download.came_early
         return (self.invite.everyone or size > SMALL_MODEL) and window >= min(size, FAST_WINDOW)
 
-    def request(self, shared: bool) -> None:
+    def request(self, shared: bool, *, metered: bool) -> None:
+        """A `metered` device decides for each round whether it can afford the model."""
         pulls = [] if self.update else self.download.begin(self.server)
         invite, self.stage = self.invite, DeviceStage.REQUESTED
-        request = Request(job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared)
+        self.wants_next = shared and invite.everyone and not (metered or invite.sketch)
+        early = invite.weights.size * self.download.came_early if self.wants_next else None
+        request = Request(
+            job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared, early=early
+        )
         self._role.publish(self._topic("request"), request)
         self._announce(with_data=True)
 

@@ -12,7 +12,7 @@ from fedbus_core.consensus.vote import NO_BALLOT, Ballot
 from fedbus_core.job_state import PERSONAL, JobState, RoundOf
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import MOST_UPDATE_STATS, FirstTrigger, OpenRound, RoundCounts
-from fedbus_core.protocol.device import Announcement
+from fedbus_core.protocol.device import Announcement, Request
 from fedbus_core.protocol.transfer import Chunk, Pull
 from fedbus_core.screening import UNSCALED, pack_stats
 from fedbus_core.transfer.download import LARGEST_WINDOW
@@ -158,9 +158,12 @@ class Round:
             # After a goodbye, unlike a last will, it will not be back in a moment.
             self.participants.drop_off(participant, -math.inf if clean else self._role.now)
 
-    def on_request(self, id: str, *, whole: bool) -> bool:
-        """Whether the device is admitted. It begins its duty `whole` if it has yet to download."""
-        if participant := self._admit(id, whole=whole):
+    def on_request(self, id: str, request: Request) -> bool:
+        """Whether the device is admitted."""
+        early, admitted = min(request.early or 0, self.job.weights.size), self.participants.requests
+        # With neither pulls nor an early model it began elsewhere, so its time cannot be measured.
+        if participant := self._admit(id, whole=bool(request.pulls or early)):
+            self._stats.bytes_down += early * (self.participants.requests - admitted)
             self.participants.note_at_work(participant, self._role.now)
         elif self.opening:
             self._invitations.receipt(id, "closed")
