@@ -5,10 +5,13 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, NoReturn
+from itertools import chain
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from fedbus.cli.commands import (
     daemons,
@@ -27,25 +30,51 @@ from fedbus.cli.render.text import printable
 from fedbus.system import require_posix
 from fedbus_core.errors import FedbusError
 
-COMMANDS = (
-    *(local.demo, local.init, local.run, local.predict),
-    *(daemons.broker, daemons.coordinator, daemons.server, daemons.agent),
-    *(jobs.submit, reports.status, views.watch, views.dashboard, reports.devices),
-    *(stats.stats, evaluate.evaluate),
-    *(reports.history, reports.jobs, models.export, models.release, models.releases, reports.audit),
-    *(jobs.pause, jobs.resume, jobs.stop, jobs.extend, jobs.recover),
-    doctor.doctor,
-)
+# By task, in the order of `fedbus --help`.
+COMMANDS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
+    "Try it on this machine": (local.demo, local.init, local.run, local.predict),
+    "Set up a fleet": (
+        *(fleet.app, daemons.agent, daemons.server, daemons.coordinator, daemons.broker),
+        doctor.doctor,
+    ),
+    "Train in a fleet": (stats.stats, jobs.submit, jobs.pause, jobs.resume, jobs.stop, jobs.extend),
+    "Judge and release models": (evaluate.evaluate, models.export, models.release, models.releases),
+    "Watch a fleet": (
+        *(reports.status, views.watch, views.dashboard, reports.devices),
+        *(reports.jobs, reports.history, reports.audit),
+    ),
+    "After a loss of servers": (jobs.recover,),
+}
+
+
+class GroupedByTask(TyperGroup):
+    """Lists the commands under headings. typer's own panels would load rich, which is slow."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for task, commands in COMMANDS.items():
+            names = [_name(command) for command in commands]
+            summaries = [self.commands[name].get_short_help_str(limit=100) for name in names]
+            with formatter.section(task):
+                formatter.write_dl(zip((n.ljust(width) for n in names), summaries, strict=True))
+
+
+def _name(command: Callable[..., None] | typer.Typer) -> str:
+    return str(command.info.name) if isinstance(command, typer.Typer) else command.__name__
+
 
 app = typer.Typer(
+    cls=GroupedByTask,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for function in COMMANDS:
-    add_command(app, function)
-app.add_typer(fleet.app, name="fleet")
+for command in chain(*COMMANDS.values()):
+    if isinstance(command, typer.Typer):
+        app.add_typer(command)
+    else:
+        add_command(app, command)
 
 
 @app.callback(invoke_without_command=True)

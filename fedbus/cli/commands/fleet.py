@@ -204,6 +204,7 @@ def acl(
 
 
 app = typer.Typer(
+    name="fleet",
     help="Make a secure fleet, run its broker, and manage its kits.",
     no_args_is_help=True,
     rich_markup_mode=None,
