@@ -118,7 +118,7 @@ def test_a_secure_fleet_records_learns_survives_holds_back_releases_and_predicts
     worse = network | {"name": "worse", "rounds": 1, "train": {"learning_rate": 1e-6}}
     end = operator.submit(worse, wait=True)
     assert end["held_back"] and not end["released"]
-    assert holders(operator) == dict.fromkeys(ids.values(), set(GATEWAYS))
+    assert holders(operator) == {id: set(GATEWAYS) for id in ids.values()}
 
     # On the operator's word it goes to a share of the fleet, which is one gateway.
     places = sorted((xxh3_64_intdigest(f"model/{id}".encode()) / 2**64, id) for id in GATEWAYS)

@@ -10,7 +10,7 @@ from fedbus_core.protocol.secure import StreamSum
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.secure.crypto import sha256
 from fedbus_core.secure.key_holder import KeyHolder, sum_streams
-from fedbus_edge_client.personal import personaliser
+from fedbus_edge_client.personal import choice
 from fedbus_edge_client.round.masking import Masker
 from fedbus_fl_server.aggregation.round_stats import RoundStats
 from fedbus_fl_server.kinds.gate import Gate
@@ -88,7 +88,7 @@ def audiences(patch):
 
 def personal_choice(patch):
     """Every device keeps its fine-tuned copy."""
-    patch(personaliser, "is_better", lambda *scores: True)
+    patch(choice, "is_better", lambda *scores: True)
 
 
 def patience(patch):

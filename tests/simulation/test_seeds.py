@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from functools import partial
 
 import pytest
 
@@ -66,5 +65,5 @@ FORK = "two records|not committed"
     ],
 )
 def test_the_simulator_catches_a_broken_rule(monkeypatch, rule, schedule, finding):
-    rule(partial(monkeypatch.setattr, raising=False))
+    rule(monkeypatch.setattr)
     assert any(re.search(finding, found) for found in findings(schedule, monkeypatch))
