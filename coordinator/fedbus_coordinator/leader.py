@@ -12,7 +12,7 @@ from fedbus_coordinator.consensus.witness import Witness
 from fedbus_coordinator.holders import present_holders
 from fedbus_coordinator.membership import Membership
 from fedbus_coordinator.pending_command import PendingCommand
-from fedbus_coordinator.repeating import is_run_due, with_next_run
+from fedbus_coordinator.repeating import due_job, with_next_run
 from fedbus_coordinator.round.round import Round
 from fedbus_coordinator.round.triggers import broadcast_second_trigger
 from fedbus_coordinator.schedule import Schedule, able_servers
@@ -204,8 +204,8 @@ class Leader:
         if archived := archiving(committed, id, voters) or filing(committed, id, voters):
             self._open(servers, archived[0], archived=archived[1])
             return None
-        if is_run_due(committed, now := self._clock()):
-            self._open(servers, with_next_run(committed, id, voters, now))
+        if due := due_job(committed, now := self._clock()):
+            self._open(servers, with_next_run(committed, due, id, voters, now))
             return None
         reason = self._begin_turn(committed, servers)
         if self.settled and not self.step and voters != committed.voters:

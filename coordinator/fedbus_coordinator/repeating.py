@@ -10,14 +10,13 @@ from fedbus_core.secure.terms import SecureJob
 CLOCK_LEEWAY = 60.0  # seconds by which two leaders' clocks may differ
 
 
-def is_run_due(record: Record, now: float) -> bool:
-    """`now` is Unix time."""
-    return any(_is_due(job, now) for job in record.jobs)
+def due_job(record: Record, now: float) -> JobState | None:
+    """A job whose next run is due. `now` is Unix time."""
+    return next((job for job in record.jobs if _is_due(job, now)), None)
 
 
-def with_next_run(record: Record, id: str, voters: Voters, now: float) -> Record:
-    """The next record. Its id is also the run's."""
-    last = next(job for job in record.jobs if _is_due(job, now))
+def with_next_run(record: Record, last: JobState, id: str, voters: Voters, now: float) -> Record:
+    """The next record, with the run that follows `last`. Its id is also the run's."""
     child = record.child(id, voters).with_job(last.model_copy(update={"repeat": None}))
     return child.with_active(_next_run(last, child, id, now))
 
