@@ -25,6 +25,7 @@ from fedbus_core.task import Task
 from fedbus_core.trees.forest import BINNING_ROUNDS, Forest
 from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
+from fedbus_edge_client.trees.booster import Booster
 from fedbus_fl_server.trees.binning import Binning
 from fedbus_fl_server.trees.growth import Growth
 
@@ -56,6 +57,7 @@ def measure(path, rows, classes):
         LocalUpdate("d", OnnxTrainer(), path),
         [],
     )
+    unmasked = Booster()
     for round in range(BINNING_ROUNDS + LEVELS):
         invite = Invite.model_construct(
             job="j",
@@ -72,7 +74,7 @@ def measure(path, rows, classes):
         # The fleet's part, from the same sums without their masks.
         forest = Forest.decode(model)
         task = Task(round, "d", path, {})
-        *_, sums = device.of("j").booster.sums(brief, forest, task)
+        *_, sums = unmasked.sums(brief, forest, task)
         step = Binning if forest.bins.rounds_left else Growth
         model = step(brief.job, forest).grown(sums, said.examples)
     first, *levels = seconds[BINNING_ROUNDS:]
