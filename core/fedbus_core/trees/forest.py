@@ -144,6 +144,11 @@ class Forest:
     def levels(self, first: int = 0) -> Iterator[Level]:
         return map(Level.unpacked, self._levels[first:])
 
+    def splits(self, first: int = 0) -> tuple[NDArray[np.int32], Floats]:
+        """Each node's column and gain, from that level on. The gain is 0 if it is not split."""
+        columns, gains = (b"".join(level[at] for level in self._levels[first:]) for at in (0, 3))
+        return np.frombuffer(columns, "<i4"), np.frombuffer(gains, "<f4")
+
     def trees(self) -> list[list[Level]]:
         """The last may be unfinished. It counts as far as it has come."""
         return [list(map(Level.unpacked, self._levels[a:b])) for a, b in pairwise(self._bounds())]
@@ -156,8 +161,8 @@ class Forest:
         """Each feature's share of the gain of all splits, from the largest down."""
         features = columns.features
         gains, source_of = np.zeros(len(features)), np.array(columns.sources)
-        for level in self.levels():
-            np.add.at(gains, source_of[level.columns], level.gains)  # 0 where there is no split
+        split_columns, split_gains = self.splits()
+        np.add.at(gains, source_of[split_columns], split_gains)
         shares = (gains / (gains.sum() or 1)).round(4)
         return {features[at]: float(shares[at]) for at in np.argsort(-shares, kind="stable")}
 

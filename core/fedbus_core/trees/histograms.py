@@ -143,6 +143,5 @@ class Histograms:
 def _favour(forest: Forest) -> NDArray[np.float64]:
     """How much likelier each column is to be looked at, by the gain that it has lately brought."""
     gains = np.zeros(len(forest.bins.edges))
-    for level in forest.levels(max(len(forest) - RECENT_LEVELS, 0)):
-        np.add.at(gains, level.columns, level.gains)
+    np.add.at(gains, *forest.splits(max(len(forest) - RECENT_LEVELS, 0)))
     return LEAST_FAVOUR + gains * len(gains) / (math.fsum(gains) or 1)
