@@ -19,7 +19,7 @@ from fedbus_edge_client.data.cells.numbers import (
     as_text,
     as_texts,
     is_number,
-    readings,
+    needs_decimal_comma,
     split_unit,
 )
 from fedbus_edge_client.data.cells.times import is_time
@@ -133,7 +133,7 @@ def have_suffixes(rows: Mapping[str, int]) -> bool:
 
 def as_numbers(cells: list[str]) -> counters.Values:
     """The cells that are numbers, as far as a sample tells the decimal mark."""
-    has_commas = any([*readings(split_unit(cell)[0])] == [","] for cell in _some(cells))
+    has_commas = any(map(needs_decimal_comma, _some(cells)))
     try:
         values, _ = Numbers(lambda: "," if has_commas else ".").read(cells)
     except MixedUnits:  # the reader says so, if the column is used

@@ -239,8 +239,8 @@ def _find_columns(file: ColumnFile, columns: dict[str, WholeColumn]) -> dict[int
             id, WholeColumn(name if ids[place] in repeated else shared_name(name))
         )
         column.in_log |= isinstance(file, NamedReadings)
-        column.kinds[holds(name, cells)] += len(cells)
-        column.text_cells += len(cells) if cells and is_text(cells) else 0
+        column.kinds[kind := holds(name, cells)] += len(cells)
+        column.text_cells += len(cells) if kind != Holds.NUMBERS and is_text(cells) else 0
     return places
 
 

@@ -32,6 +32,7 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+_USUAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")  # most numbers, which need no closer look
 _PLAIN = {mark: str.maketrans(mark, ".", other + GROUPERS) for mark, other in (".,", ",.")}
 _WITH_UNIT = re.compile(r"(.{0,30}\d)\s?((?:[%‰°;\ufffd]|[^\W\d_])[^\s\d.,:]{0,7}(?:/\w{1,3})?)")
 _JOINER = "\x1f"
@@ -99,7 +100,11 @@ def split_unit(cell: str) -> tuple[str, str]:
 
 
 def is_number(cell: str) -> bool:
-    return bool(readings(split_unit(cell)[0]))
+    return bool(_USUAL.fullmatch(cell) or readings(split_unit(cell)[0]))
+
+
+def needs_decimal_comma(cell: str) -> bool:
+    return not _USUAL.fullmatch(cell) and [*readings(split_unit(cell)[0])] == [","]
 
 
 class MixedUnits(Exception):

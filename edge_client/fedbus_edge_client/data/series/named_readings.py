@@ -68,6 +68,8 @@ def _log_settings(
 ) -> DataSettings | None:
     """Those that read these files as logs, if they are. A job's also have `time` and `series`."""
     largest = max(files, key=lambda file: file.path.stat().st_size)
+    if not _may_be_log(largest.names, query):
+        return None
     sample = dict(zip(largest.names, sample_columns(largest), strict=True))
     kinds = {name: holds(name, cells) for name, cells in sample.items()}
     if not (columns := _names_and_values(files, sample, kinds, query)):
@@ -82,6 +84,14 @@ def _log_settings(
             series = machine_column(sampled(files), time, sample, free, names_from=columns[0])
         keys |= {"time": tuple(time), "series": series[0] if series else None}
     return settings.model_copy(update=keys)
+
+
+def _may_be_log(header: list[str], query: StatsQuery) -> bool:
+    """Most tables are ruled out by their header, which spares a look at their cells."""
+    keys = set(map(column_key, header))
+    asks_for_reading = not keys.issuperset(map(column_key, query.count))
+    patterns = log_columns.NAMES, log_columns.VALUES
+    return asks_for_reading or all(any(map(own.fullmatch, keys)) for own in patterns)
 
 
 def _names_and_values(
