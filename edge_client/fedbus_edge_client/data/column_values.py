@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,10 @@ class ColumnValues:
         self.unknown_targets = 0
         self._settings, self._dtype, self._path = settings, dtype, path
         self._names, self._features = [*features, *settings.targets], len(features)
-        self._places = {column_key(name): at for at, name in reversed([*enumerate(self._names)])}
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {column_key(name): at for at, name in reversed([*enumerate(self._names)])}
 
     def place_of(self, name: Any) -> float:
         """Of a reading's name among the job's columns, or NaN."""

@@ -121,7 +121,8 @@ def far_cells(
     """
     low, high = ((mean + sign * SUSPECT * scale).astype(np.float32) for sign in (-1, 1))
     stuck = _stuck_values(x) if finds_stuck else np.full(len(mean), np.nan, np.float32)
-    is_flag = np.isin(stuck, (0, 1)) & (mean >= 0) & (mean <= 1)  # which may well never change
+    # A flag may well never change.
+    is_flag = ((stuck == 0) | (stuck == 1)) & (mean >= 0) & (mean <= 1)
     stuck[is_flag | ~(np.abs(stuck - mean) > STUCK_FAR * scale)] = np.nan
     is_stuck = not np.isnan(stuck).all()
     for part, rows in blocks(x):

@@ -143,7 +143,7 @@ class TableReader:
 
     def _check_damage(self, states: NDArray[np.uint8]) -> None:
         damaged = states[states >= State.BAD_ROW]
-        rows = len(damaged) + int(np.isin(states, (State.SOUND, State.EARLIER)).sum())
+        rows = len(damaged) + int(((states == State.SOUND) | (states == State.EARLIER)).sum())
         if 2 * len(damaged) > rows:
             state = State(int(np.bincount(damaged).argmax()))
         elif lacks_classes(self._settings, self._values.unknown_targets, rows):
@@ -177,7 +177,7 @@ def _has_mark(cells: Cells) -> bool:
 def decimal_mark(file: ColumnFile, columns: Sequence[int]) -> str:
     """Decides between "." and "," by the first numbers that are valid with only one of them."""
     usual, doubt, votes = "," if file.separator == ";" else ".", None, Counter[str]()
-    for chunk in file.chunks(columns):
+    for chunk in file.glance(columns):
         pairs = zip(columns, chunk.columns, strict=True)
         marked = {at: cells for at, cells in pairs if _has_mark(cells)}
         for line, *cells in zip(chunk.lines, *marked.values(), strict=True) if marked else ():

@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 import sqlite3
 import sys
@@ -41,6 +42,31 @@ def test_each_format_gives_the_same_rows_and_counts_the_same_gaps(tmp_path, endi
     write(tmp_path / f"log.{ending}", NAMES, [*ROWS[:9], (None, 1.5, "ok"), *ROWS[9:]])
     assert_rows(dataset := load(tmp_path, **KEYS))
     assert (dataset.skipped, dataset.passed_over) == ({"gap": 1}, [])
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl"])
+def test_a_glance_begins_with_few_rows_and_goes_on_to_the_last(tmp_path, ending):
+    rows = [(str(n), "a,\n" * (n % 3) + "b") for n in range(3000)]
+    with (path := tmp_path / f"log.{ending}").open("w") as file:
+        if ending == "csv":
+            file.writelines(["n,note\n", *(f'{n},"{note}"\n' for n, note in rows)])
+        else:
+            file.writelines(json.dumps({"n": n, "note": note}) + "\n" for n, note in rows)
+    chunks = list(open_columns(path, DataSettings(features=["n", "note"])).glance([0, 1]))
+    assert len(chunks[0].lines) < 300
+    assert [row for chunk in chunks for row in zip(*chunk.columns, strict=True)] == rows
+
+
+def test_cells_of_several_lines_stay_whole_all_through_a_long_file(tmp_path):
+    rows = [(n + 0.25, 1.5, "ok") for n in range(30_000)]
+    notes = ["shut down,\n" * (n % 7 % 4) + "all well" for n in range(len(rows))]
+    lines = [
+        f'{t},{rh},"{note}",{state}\n' for (t, rh, state), note in zip(rows, notes, strict=True)
+    ]
+    lines[:200] = [f"{t},{rh},,{state}\n" for t, rh, state in rows[:200]]
+    (tmp_path / "log.csv").write_text("".join(["temp,rh,note,state\n", *lines]))
+    assert_rows(dataset := load(tmp_path, **KEYS), rows)
+    assert dataset.skipped == {}
 
 
 INFLUX = "#group,false,false,true,true,true\n#datatype,string,long,double,double,string\n"

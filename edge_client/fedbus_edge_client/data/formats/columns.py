@@ -49,8 +49,12 @@ class ColumnFile(ABC):
     def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
         """All rows, in order. No chunk is empty, and the cells of a damaged row are."""
 
+    def glance(self, columns: Sequence[int]) -> Iterator[Chunk]:
+        """As `chunks`, for a reader that mostly stops after a few rows. They may begin smaller."""
+        return self.chunks(columns)
+
     def has_rows(self) -> bool:
-        return bool(self.names) and next(self.chunks([0]), None) is not None
+        return bool(self.names) and next(self.glance([0]), None) is not None
 
     def names_may_be_data(self) -> bool:
         """Whether what is taken for the header could be a first row, in a file that has none."""

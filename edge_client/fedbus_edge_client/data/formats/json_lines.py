@@ -12,7 +12,7 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import column_key
 from fedbus_edge_client.data.formats.columns import MOST_NAMES, Chunk, ColumnFile
-from fedbus_edge_client.data.formats.text import TextFile
+from fedbus_edge_client.data.formats.text import BLOCK, GLANCE, TextFile
 from fedbus_edge_client.data.table import State
 
 _NESTED = {dict, list}
@@ -41,17 +41,22 @@ class JsonLinesFile(ColumnFile):
             )
         self.names = list(names)
 
-    def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
+    def glance(self, columns: Sequence[int]) -> Iterator[Chunk]:
+        return self.chunks(columns, GLANCE)
+
+    def chunks(self, columns: Sequence[int], first_block: int = BLOCK) -> Iterator[Chunk]:
         keys = [self.names[at] for at in columns]
-        for lines, objects in self._objects():
+        for lines, objects in self._objects(first_block):
             states = {at: State.BAD_ROW for at, found in enumerate(objects) if found is None}
             rows = [found or {} for found in objects]
             yield Chunk([[row.get(key) for row in rows] for key in keys], np.array(lines), states)
 
-    def _objects(self) -> Iterator[tuple[list[int], list[dict[str, Any] | None]]]:
+    def _objects(
+        self, first_block: int = BLOCK
+    ) -> Iterator[tuple[list[int], list[dict[str, Any] | None]]]:
         """A block of lines that hold something: their numbers, and their objects or None."""
         first = 1
-        for lines, ended in self._text.blocks():
+        for lines, ended in self._text.blocks(first_block):
             numbers = [first + at for at, line in enumerate(lines) if line.strip(" \t[],")]
             objects = [_object(lines[number - first]) for number in numbers]
             if objects and (ended or objects[0] is not None):

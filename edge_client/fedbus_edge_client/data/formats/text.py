@@ -15,6 +15,7 @@ from fedbus_edge_client.data.formats.columns import CHUNK_ROWS
 GZIP = b"\x1f\x8b"
 BLOCK = 2**17  # characters that are read at a time
 LARGEST_BLOCK = 2**21  # where that would be under `CHUNK_ROWS` lines
+GLANCE = 2**10  # characters to begin with, where a few lines may do
 LINE_LENGTH = 2**22
 ERASED = "\0"  # stands for a run of what a power cut leaves: zeros, or erased flash
 _ERASED_RUN = re.compile(f"\0+|{UNREADABLE}{{16,}}")
@@ -54,12 +55,12 @@ class TextFile:
         self._encoding = encoding if encoding and marked == "utf-8" else marked
         self.start = start.decode(self._encoding, "replace")
 
-    def blocks(self) -> Iterator[tuple[list[str], bool]]:
+    def blocks(self, size: int = BLOCK) -> Iterator[tuple[list[str], bool]]:
         """Some lines, and whether they are ended. A last line that is not comes by itself."""
         raw = _GzipSoFar(self.path) if self._is_packed else self.path.open("rb")
         # Bytes of another encoding do no harm in a column that the job does not read.
         with io.TextIOWrapper(raw, self._encoding, errors="replace") as file:
-            rest, size = "", BLOCK
+            rest = ""
             while block := file.read(size):
                 if ERASED in block or UNREADABLE in block:
                     block = _ERASED_RUN.sub(ERASED, block)
@@ -67,7 +68,7 @@ class TextFile:
                 if max(len(rest), len(lines[0]) if lines else 0) >= LINE_LENGTH:
                     text = f"{self.path} has a line of over {LINE_LENGTH:,} characters."
                     raise DeviceError("bad_file", text)
-                if len(lines) < CHUNK_ROWS:
+                if size < BLOCK or len(lines) < CHUNK_ROWS:
                     size = min(2 * size, LARGEST_BLOCK)
                 if lines:
                     yield lines, True

@@ -54,6 +54,15 @@ class Block:
         return self._cells[at : rows and rows * self.width : self.width]
 
 
+def whole_lines(lines: list[str], separator: str, width: int) -> int:
+    """How many of the lines come before a quoted cell that may run on past the last."""
+    last = range(len(lines))[-QUOTED_LINES:]
+    if not any(lines[at].count('"') % 2 for at in last):
+        return len(lines)
+    rows = _quoted_rows(lines, separator, width)
+    return next((at for at in last if rows[at] == [ERASED]), len(lines))
+
+
 def _quoted_rows(lines: list[str], separator: str, width: int) -> list[list[str]]:
     """A row for each line. It is empty where a cell runs on, and erased for a stray quote."""
     rows: list[list[str]] = []

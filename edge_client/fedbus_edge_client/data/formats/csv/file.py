@@ -12,10 +12,10 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import listed
 from fedbus_edge_client.data.formats.columns import Chunk, ColumnFile
-from fedbus_edge_client.data.formats.csv.block import QUOTED_LINES, Block
+from fedbus_edge_client.data.formats.csv.block import Block, whole_lines
 from fedbus_edge_client.data.formats.csv.cut_numbers import cut_numbers, may_grow
 from fedbus_edge_client.data.formats.csv.layout import HEADER_LINES, find_layout, is_word, stripped
-from fedbus_edge_client.data.formats.text import ERASED, TextFile
+from fedbus_edge_client.data.formats.text import BLOCK, ERASED, GLANCE, TextFile
 from fedbus_edge_client.data.table import State
 
 _SUMS = "total", "totals", "subtotal", "grand total", "sum", "summe", "gesamt", "average", "mean"
@@ -40,6 +40,7 @@ class CsvFile(ColumnFile):
                 f"{listed(layout.data[0])}. "
                 "Name each with `fedbus init --columns A,B,C`, or with columns under [data].",
             )
+        self._width = max(layout.width, len(self.names))
         self._mixed = settings.values_from
         self._words = set(filter(is_word, self.names))
         self._preamble = {tuple(stripped(row)) for row in layout.preamble}
@@ -53,11 +54,14 @@ class CsvFile(ColumnFile):
     def names_may_be_data(self) -> bool:
         return self._layout.header_may_be_data()
 
-    def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
-        names, width = self.names, max(self._layout.width, len(self.names))
+    def glance(self, columns: Sequence[int]) -> Iterator[Chunk]:
+        return self.chunks(columns, GLANCE)
+
+    def chunks(self, columns: Sequence[int], first_block: int = BLOCK) -> Iterator[Chunk]:
+        names, width = self.names, self._width
         wanted, above = [names[at] for at in columns], list[str]()
         places: Sequence[int | None] = columns
-        for line, lines, ended in self._blocks():
+        for line, lines, ended in self._blocks(first_block):
             while lines:
                 block = Block(lines, self.separator, width)
                 verdicts, count, header = self._judge(block, names, wanted)
@@ -81,10 +85,10 @@ class CsvFile(ColumnFile):
                     places = [names.index(name) if name in names else None for name in wanted]
                 line, lines = line + count, lines[count:]
 
-    def _blocks(self) -> Iterator[tuple[int, list[str], bool]]:
+    def _blocks(self, first_block: int) -> Iterator[tuple[int, list[str], bool]]:
         """The lines of data in blocks, each with its first number and whether it is ended."""
         line, held = 1, list[str]()
-        for lines, ended in self._text.blocks():
+        for lines, ended in self._text.blocks(first_block):
             skipped = min(len(lines), max(0, len(self._layout.preamble) + 1 - line))
             line, lines = line + skipped, lines[skipped:]
             if self.separator == " ":
@@ -93,9 +97,8 @@ class CsvFile(ColumnFile):
                 yield line, held, True
                 yield line + len(held), lines, False
                 return
-            lines, held = held + lines, []
-            if "".join(lines[-QUOTED_LINES:]).count('"') % 2:  # a cell may run into the next block
-                lines, held = lines[:-QUOTED_LINES], lines[-QUOTED_LINES:]
+            whole = whole_lines(lines := held + lines, self.separator, self._width)
+            lines, held = lines[:whole], lines[whole:]
             yield line, lines, True
             line += len(lines)
         yield line, held, True
