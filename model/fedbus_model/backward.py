@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fedbus_core.errors import FedbusError
-from fedbus_model.graph import DETACH, Edge, Node, Unsupported, op, stored_behind
+from fedbus_model.graph import DETACH, Edge, Node, Unsupported, stored_behind
+from fedbus_model.rules.layout import total
 from fedbus_model.rules.table import RULES, GradientRule
 
 
@@ -44,7 +45,7 @@ def differentiate(
         wanted = [(index, edge) for index, edge in gradient_inputs(node) if edge in affected]
         if not wanted or not any(edge in terms for edge in node.outputs):
             continue
-        arriving = [_total(terms[edge]) if edge in terms else None for edge in node.outputs]
+        arriving = [total(terms[edge], edge) if edge in terms else None for edge in node.outputs]
         try:
             rule = own.get(node) or RULES.get(node.op)
             if rule is None:
@@ -58,11 +59,7 @@ def differentiate(
                 terms[edge].append(found)
         except Unsupported as reason:
             raise _refusal(node, str(reason), trained) from None
-    return [_total(terms[edge]) for edge in trained]
-
-
-def _total(terms: list[Edge]) -> Edge:
-    return terms[0] if len(terms) == 1 else op("Sum", *terms)
+    return [total(terms[edge], edge) for edge in trained]
 
 
 def _refusal(node: Node, reason: str, trained: Sequence[Edge]) -> FedbusError:

@@ -29,6 +29,8 @@ class Edge:
     shape: Shape = ()
     dtype: str = ""
     probed_shape: tuple[int, ...] = ()  # as it was in the probe's first run
+    # The same numbers in another layout of rules/maps/transposes.py, if it was made from those.
+    layouts: dict[int, "Edge"] = field(default_factory=dict)
 
     @property
     def rank(self) -> int:
@@ -41,6 +43,7 @@ class Edge:
     def redefine(self, source: "Edge") -> None:
         """Makes this edge a copy of `source`, so that every node that reads it gets that value."""
         self.node, self.value = Node("Identity", [source], [self]), None
+        self.layouts = source.layouts
 
     def store(self, value: NDArray[Any]) -> None:
         """Makes this edge a stored tensor."""
@@ -199,7 +202,7 @@ class Network:
     # Where the file says so: the names of the tensors that its author trains.
     parameters: set[str] | None = None
     fixed_batch: int | None = None  # the size that the file declares
-    padding_rows: dict[str, int] = field(default_factory=dict)  # embedding rows that never train
+    padding_rows: dict[str, int] = field(default_factory=dict)  # rows that no lookup trains
 
     @property
     def inputs(self) -> list[Edge]:

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import (
     ARRAY,
@@ -28,6 +26,7 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import TensorKind, Weights
 from fedbus_model.backward import differentiate
+from fedbus_model.fusing import fuse
 from fedbus_model.graph import Edge, Network, nodes_behind, op, stored_behind
 from fedbus_model.loss.classes import with_own_classes
 from fedbus_model.loss.objective import Objective, objective
@@ -38,7 +37,8 @@ from fedbus_model.repairs.fixed_batch import probe_with_free_batch
 from fedbus_model.repairs.free_axes import fix_free_axes
 from fedbus_model.repairs.ml_ops import expand_ml_ops
 from fedbus_model.repairs.tensors import repair, set_inference_mode
-from fedbus_model.rules.shapes import indices, reshape_like
+from fedbus_model.rules.maps.transposes import cancel_transposes
+from fedbus_model.rules.shapes import reshape_like
 from fedbus_model.scaling import ANOMALY_SCORE, RECONSTRUCTION, SCALED, Scaling, scaling_of, unwrap
 from fedbus_model.selection import Selection, check_trainable, select
 from fedbus_model.simplifying import name_cast_types, simplify
@@ -233,18 +233,17 @@ def _training_graph(
     fixed: list[Edge],
     job: Job,
 ) -> tuple[Template, int]:
+    fuse(goal.sources, chosen.trained)
     nodes = nodes_behind(goal.sources)
-    mode = set_training_mode(nodes, chosen.statistics, job.train.batch_size)
+    mode = set_training_mode(nodes, chosen.statistics, network.padding_rows, job.train.batch_size)
     losses = [(term.source, term.gradient) for term in goal.terms]
     gradients = differentiate(nodes, losses, chosen.trained, mode.rules)
     updates = dict(zip(chosen.trained, gradients, strict=True)) | mode.statistics
-    for edge in chosen.trained:
-        if (row := network.padding_rows.get(edge.name)) is not None and edge.value is not None:
-            rows = indices(np.array(len(edge.value)))
-            updates[edge] *= op("Not", op("Equal", rows, [row])).cast().reshape(-1, 1)
-    outputs = [_named(update, UPDATE + edge.name) for edge, update in updates.items()]
+    outputs = [_named(goal.loss(), LOSS)]
+    outputs += [_named(update, UPDATE + edge.name) for edge, update in updates.items()]
+    cancel_transposes(outputs)
     inputs = [*inputs, goal.gain, *([mode.noise] if mode.dropouts else [])]
-    return write(inputs, [_named(goal.loss(), LOSS), *outputs], holes=fixed), mode.dropouts
+    return write(inputs, outputs, holes=fixed), mode.dropouts
 
 
 def _check_loads(plan: Plan, to_train: bool) -> None:

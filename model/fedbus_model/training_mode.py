@@ -1,22 +1,25 @@
 """Nodes that run differently in training get new forward edges here, and rules to match."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from fedbus_core.errors import FedbusError
 from fedbus_core.onnx.plan import NOISE, NOISE_LENGTH
+from fedbus_model.fusing import GROUP_NORM
 from fedbus_model.graph import EVAL_MODE, Edge, Node, op
 from fedbus_model.repairs.noise import IS_TRAINING, NORMAL, UNIFORM
-from fedbus_model.rules.convolution import small_conv
-from fedbus_model.rules.normalisation import Channels
-from fedbus_model.rules.pooling import tiled_max_pool
-from fedbus_model.rules.shapes import reshape_like, size_of
+from fedbus_model.rules.embedding import padded_embedding
+from fedbus_model.rules.maps.convolution import small_conv
+from fedbus_model.rules.maps.pooling import tiled_max_pool
+from fedbus_model.rules.maps.winograd import winograd_conv
+from fedbus_model.rules.normalisation import Channels, Standardised, group_norm
+from fedbus_model.rules.recurrent import recurrent, worth_keeping_gates
+from fedbus_model.rules.shapes import Backward, reshape_like, size_of
 from fedbus_model.rules.table import GradientRule
-
-_FASTER = {"Conv": small_conv, "MaxPool": tiled_max_pool}
 
 
 @dataclass
@@ -38,7 +41,9 @@ class TrainingMode:
         return op("Slice", row, [0], op("Size", like).reshape(1))
 
 
-def set_training_mode(nodes: Sequence[Node], statistics: list[Edge], batch: int) -> TrainingMode:
+def set_training_mode(
+    nodes: Sequence[Node], statistics: list[Edge], padding_rows: Mapping[str, int], batch: int
+) -> TrainingMode:
     mode = TrainingMode(Edge(NOISE, shape=(None, NOISE_LENGTH), dtype="float32"))
     mode.statistics = {edge: edge for edge in statistics}
     # In the file's order, since a BatchNorm that is used twice updates its statistics in turn.
@@ -55,9 +60,25 @@ def set_training_mode(nodes: Sequence[Node], statistics: list[Edge], batch: int)
             if batch == 1 and set(node.inputs[0].shape[2:]) <= {1}:
                 raise FedbusError(f"{node} needs several examples. Raise [train] batch_size.")
             _batch_norm(node, mode)
-        elif node.op in _FASTER and (gradient := _FASTER[node.op](node)):
+        elif node.op == "Gather" and not node.get("axis") and node.inputs[0].name in padding_rows:
+            row = padding_rows[node.inputs[0].name]
+            mode.rules[node] = GradientRule(padded_embedding(node, row), 1)
+        elif gradient := _faster(node, batch):
             mode.rules[node] = GradientRule(gradient)
+    for node in worth_keeping_gates(nodes, batch):
+        mode.rules[node] = GradientRule(partial(recurrent, keep_gates=True), every_output=True)
     return mode
+
+
+def _faster(node: Node, batch: int) -> Backward | None:
+    """A gradient that suits this node's sizes, if any. Its forward edge may change to match."""
+    if node.op == GROUP_NORM:
+        output, gradient = group_norm(node, node.get("size"))
+        node.outputs[0].redefine(output)
+        return gradient
+    if node.op == "Conv":
+        return small_conv(node) or winograd_conv(node, batch)
+    return tiled_max_pool(node) if node.op == "MaxPool" else None
 
 
 def _dropout(node: Node, mode: TrainingMode) -> None:
@@ -92,25 +113,19 @@ def _repeated(numbers: Edge, like: Edge) -> Edge:
 
 def _batch_norm(node: Node, mode: TrainingMode) -> None:
     x, scale, bias, running_mean, running_variance = node.inputs
-    channels = Channels(x)
-    count = size_of(x, [0, *range(2, x.rank)])
-    share = op("Reciprocal", count)
-    mean = channels.sum(x) * share
-    centred = x - channels.spread(mean)
-    variance = channels.sum(centred * centred) * share
-    inverse = op("Reciprocal", op("Sqrt", variance + node.get("epsilon", 1e-5)))
-    factor = channels.spread(scale * inverse)
-    node.outputs[0].redefine(centred * factor + channels.spread(bias))
+    channels, count = Channels(x), size_of(x, [0, *range(2, x.rank)])
+    epsilon = node.get("epsilon", 1e-5)
+    norm = Standardised(x, channels.rows(x), lambda sums: sums / count, scale, epsilon)
+    node.outputs[0].redefine(channels.maps(norm.output(bias)))
 
     # PyTorch and Keras keep the unbiased variance, where onnxruntime would keep the biased one.
-    unbiased = variance * (count / op("Max", count - 1, 1))
+    unbiased = norm.variance * (count / op("Max", count - 1, 1))
     momentum = node.get("momentum", 0.9)
-    for running, now in ((running_mean, mean), (running_variance, unbiased)):
+    for running, now in ((running_mean, norm.mean), (running_variance, unbiased)):
         mode.statistics[running] = mode.statistics[running] * momentum + now * (1 - momentum)
 
     def gradient(_: Node, dy: Edge) -> list[Edge]:
-        dbias, dscale = channels.sum(dy), channels.sum(dy * centred) * inverse
-        along = centred * channels.spread(dscale * inverse * share)
-        return [(dy - along - channels.spread(dbias * share)) * factor, dscale, dbias]
+        drows, dscale, dbias = norm.gradients(channels.rows(dy))
+        return [channels.maps(drows), dscale, dbias]
 
     mode.rules[node] = GradientRule(gradient, 3)

@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from fedbus_model.reading import NOTES
+from fedbus_model.rules import recurrent
 from fedbus_model.rules.elementwise import SLOPES
 from fedbus_model.rules.reference import reference_page
 from fedbus_model.rules.table import RULES
@@ -434,8 +436,9 @@ def by_the_standard(kind, x, weight, recurrence, bias, h):
     st.sampled_from(["forward", "reverse", "bidirectional"]),
     st.integers(1, 4),
     st.booleans(),
+    st.booleans(),
 )
-def test_recurrent_layer_with_a_trained_first_state(kind, direction, steps, last_only):
+def test_recurrent_layer_with_a_trained_first_state(kind, direction, steps, last_only, keep_gates):
     flips = {"forward": [[]], "reverse": [[0]], "bidirectional": [[], [0]]}[direction]
     count, width = len(flips), 2 * (4 if kind == "LSTM" else 3)
 
@@ -470,7 +473,8 @@ def test_recurrent_layer_with_a_trained_first_state(kind, direction, steps, last
         else node("Transpose", ["states"], ["y"], perm=[2, 1, 0, 3]),
     ]
     weights = [(count, width, 3), (count, width, 2), (count, 2 * width), (count, 1, 2)]
-    check(nodes, (steps, 3), reference, weights, one=[1])
+    with patch.object(recurrent, "KEEPING_NUMBERS", 0 if keep_gates else math.inf):
+        check(nodes, (steps, 3), reference, weights, one=[1])
 
 
 def test_product_with_zeros_among_its_factors():

@@ -31,6 +31,7 @@ def open_session(model: bytes, threads: int = 1, *, optimise: bool = True) -> Se
     options.log_severity_level = 4  # failures are raised, so logging them would say it twice
     options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_mem_pattern = False  # its one block would come on top of the first run's memory
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedbus_model.graph import ABSENT, Edge, Node, Unsupported, op, ops
+from fedbus_model.rules.embedding import embedding
 from fedbus_model.rules.shapes import (
     Gradients,
     fixed,
@@ -90,6 +91,23 @@ def slice_(node: Node, dy: Edge) -> Gradients:
     return [op("Pad", dy, [*before, *after], None, axes)]
 
 
+def total(terms: list[Edge], x: Edge) -> Edge:
+    """The sum of the gradients of `x`. Those of slices that tile it are joined instead."""
+    if len(terms) == 1:
+        return terms[0]
+    parts: dict[tuple[int, int, int], Edge] = {}  # by axis, start and end
+    for pad in (term.node for term in terms):
+        if pad and pad.op == "Pad" and pad.inputs[1].is_stored and pad.input(3).shape == (1,):
+            (before, after), [axis] = pad.setting(1), pad.setting(3)
+            if (size := x.shape[axis]) and min(before, after) >= 0:
+                parts[axis, before, size - after] = pad.inputs[0]
+    if len(parts) == len(terms):
+        axes, starts, ends = zip(*sorted(parts), strict=True)
+        if len(set(axes)) == 1 and (*starts, x.shape[axes[0]]) == (0, *ends):
+            return op("Concat", *(parts[key] for key in sorted(parts)), axis=axes[0])
+    return op("Sum", *terms)
+
+
 def gather(node: Node, dy: Edge) -> Gradients:
     x, at = node.inputs
     axis = node.get("axis", 0) % x.rank
@@ -99,9 +117,7 @@ def gather(node: Node, dy: Edge) -> Gradients:
         return [op("Pad", op("Unsqueeze", dy, [axis]), [before, size - before - 1], None, [axis])]
     if axis or None in x.shape:
         return pick(node, dy)
-    rows = dy.reshape(-1, *fixed(x, range(1, x.rank)))  # an embedding
-    places = op("Expand", at.reshape(-1, *[1] * (x.rank - 1)), op("Shape", rows))
-    return [op("ScatterElements", zeros_like(x), places, rows, reduction="add")]
+    return embedding(node, dy)
 
 
 def pad(node: Node, dy: Edge) -> Gradients:

@@ -1,7 +1,7 @@
 """Gradients of matrix products and reductions."""
 
 from fedbus_model.graph import ABSENT, Edge, Node, op
-from fedbus_model.rules.shapes import Gradients, reshape_like, shape_of, size_of, unbroadcast
+from fedbus_model.rules.shapes import Gradients, flip, reshape_like, shape_of, size_of, unbroadcast
 
 
 def gemm(node: Node, dy: Edge) -> Gradients:
@@ -17,10 +17,6 @@ def gemm(node: Node, dy: Edge) -> Gradients:
         return [da, db]
     dc, beta = unbroadcast(dy, c, node.outputs[0].shape), node.get("beta", 1.0)
     return [da, db, dc if beta == 1 else dc * beta]
-
-
-def _flip(x: Edge, rank: int) -> Edge:
-    return x.transpose(*range(rank - 2), rank - 1, rank - 2)
 
 
 def matmul(node: Node, dy: Edge) -> Gradients:
@@ -41,8 +37,8 @@ def matmul(node: Node, dy: Edge) -> Gradients:
     if a.rank == 1:
         left, dy = op("Unsqueeze", a, [0]), op("Unsqueeze", dy, [-2])
         left.shape = (1, *a.shape)
-    da = unbroadcast(dy @ _flip(right, right.rank), left, batch + left.shape[-2:])
-    db = unbroadcast(_flip(left, left.rank) @ dy, right, batch + right.shape[-2:])
+    da = unbroadcast(dy @ flip(right, right.rank), left, batch + left.shape[-2:])
+    db = unbroadcast(flip(left, left.rank) @ dy, right, batch + right.shape[-2:])
     return [da if left is a else reshape_like(da, a), db if right is b else reshape_like(db, b)]
 
 

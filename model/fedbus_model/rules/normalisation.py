@@ -1,36 +1,75 @@
 """Gradients of Softmax and of the normalising layers."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
 
 from fedbus_model.graph import ABSENT, Edge, Node, op, ops
+from fedbus_model.rules.maps.channels import channel_products, channel_sums, scale_and_shift
+from fedbus_model.rules.maps.transposes import BATCH_LAST, batch_last, maps_from
 from fedbus_model.rules.shapes import (
+    Backward,
     Gradients,
-    column_sums,
     fixed,
     reshape_like,
     shape_of,
+    size_of,
     unbroadcast,
 )
 
+SHORT_ROW = 32  # numbers, below which onnxruntime takes longer to start on a row than to finish it
 
-@dataclass(frozen=True)
+
 class Channels:
-    """Converts between tensors like `x`, [batch, channels, ...], and per-channel vectors.
+    """Converts tensors like `x` to [parts, channels, numbers], with long rows, and back."""
 
-    Both directions work on whole examples, since onnxruntime is slow to broadcast along short rows.
+    def __init__(self, x: Edge) -> None:
+        self._x = x
+        self._is_batch_last = None not in x.shape[1:] and (
+            BATCH_LAST in x.layouts or _places(x) < SHORT_ROW
+        )
+
+    def rows(self, edge: Edge) -> Edge:
+        if self._is_batch_last:
+            return batch_last(edge).reshape(1, *fixed(self._x, [1]), -1)
+        return edge.reshape(0, 0, -1)
+
+    def maps(self, rows: Edge) -> Edge:
+        if self._is_batch_last:
+            return maps_from(BATCH_LAST, rows, self._x)
+        return reshape_like(rows, self._x)
+
+
+class Standardised:
+    """Rows [parts, channels, numbers] that were made from `x`, standardised and scaled.
+
+    `average` turns a sum for each channel into the mean of all that shares its statistics.
     """
 
-    x: Edge
+    def __init__(
+        self, x: Edge, rows: Edge, average: Callable[[Edge], Edge], scale: Edge, epsilon: float
+    ) -> None:
+        self._average, self._length = average, _places(x)
+        self.mean = average(channel_sums(rows))
+        self._centred = rows - self.mean.reshape(-1, 1)
+        self.variance = average(channel_products(self._centred, self._centred, self._length))
+        self._deviation = op("Sqrt", self.variance + epsilon)
+        self._factor = scale / self._deviation
 
-    def sum(self, edge: Edge) -> Edge:
-        [channels] = fixed(self.x, [1])
-        return column_sums(op("Flatten", edge)).reshape(channels, -1).sum([1])
+    def output(self, bias: Edge) -> Edge:
+        return scale_and_shift(self._centred, self._factor, bias)
 
-    def spread(self, vector: Edge) -> Edge:
-        column = vector.reshape(-1, *[1] * (self.x.rank - 2))
-        if None in self.x.shape[1:]:
-            return column
-        return op("Expand", column, fixed(self.x, range(1, self.x.rank)))
+    def gradients(self, dy: Edge) -> tuple[Edge, Edge, Edge]:
+        """Of the rows, the scale and the bias."""
+        dscale = channel_products(dy, self._centred, self._length) / self._deviation
+        dbias = channel_sums(dy)
+        slope = self._average(dscale * self._factor) / self._deviation
+        along = scale_and_shift(self._centred, slope, self._average(dbias * self._factor))
+        return dy * self._factor.reshape(-1, 1) - along, dscale, dbias
+
+
+def _places(x: Edge) -> int:
+    """How many numbers a channel of an example has at least."""
+    return math.prod(filter(None, x.shape[2:]))
 
 
 def softmax(node: Node, dy: Edge) -> Gradients:
@@ -45,32 +84,51 @@ def log_softmax(node: Node, dy: Edge) -> Gradients:
 def frozen_batch_norm(node: Node, dy: Edge) -> Gradients:
     x, scale, _, mean, variance = node.inputs
     channels = Channels(x)
-    inverse = op("Reciprocal", op("Sqrt", variance + node.get("epsilon", 1e-5)))
-    dscale = channels.sum(dy * (x - channels.spread(mean))) * inverse
-    return [dy * channels.spread(scale * inverse), dscale, channels.sum(dy)]
-
-
-def _standardise(node: Node, axis: int, dz: Edge) -> tuple[Edge, Edge]:
-    """The input standardised over the axes from `axis` on, and the gradient through that."""
-    x = node.inputs[0]
-    ones = op("Expand", 1, shape_of(x).part(0, axis))
-    epsilon, axes = node.get("epsilon", 1e-5), range(axis, x.rank)
-    z, _, inverse = ops("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
-    return z, (dz - dz.mean(axes, keep=True) - z * (dz * z).mean(axes, keep=True)) * inverse
+    drows, deviation = channels.rows(dy), op("Sqrt", variance + node.get("epsilon", 1e-5))
+    centred = channels.rows(x) - mean.reshape(-1, 1)
+    dscale = channel_products(drows, centred, _places(x)) / deviation
+    return [channels.maps(drows * (scale / deviation).reshape(-1, 1)), dscale, channel_sums(drows)]
 
 
 def layer_norm(node: Node, dy: Edge) -> Gradients:
     x, scale, bias = node.inputs[0], node.inputs[1], node.input(2)
-    z, dx = _standardise(node, node.get("axis", -1) % x.rank, dy * scale)
+    axis = node.get("axis", -1) % x.rank
+    ones = op("Expand", 1, shape_of(x).part(0, axis))
+    epsilon, axes = node.get("epsilon", 1e-5), range(axis, x.rank)
+    z, _, inverse = ops("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
+    dz = dy * scale
+    dx = (dz - dz.mean(axes, keep=True) - z * (dz * z).mean(axes, keep=True)) * inverse
     dbias = None if bias is ABSENT else unbroadcast(dy, bias, x.shape)
     return [dx, unbroadcast(dy * z, scale, x.shape), dbias]
 
 
 def instance_norm(node: Node, dy: Edge) -> Gradients:
-    x, scale, _ = node.inputs
-    channels = Channels(x)
-    z, dx = _standardise(node, 2, dy * scale.reshape(-1, *[1] * (x.rank - 2)))
-    return [reshape_like(dx, x), channels.sum(dy * z), channels.sum(dy)]
+    return group_norm(node, 1)[1](node, dy)
+
+
+def group_norm(node: Node, size: int) -> tuple[Edge, Backward]:
+    """The output and the gradient, where `size` channels of an example share their statistics."""
+    x, scale, bias = node.inputs
+    count = size_of(x, range(2, x.rank)) * size
+
+    def rows(maps: Edge) -> Edge:  # as one example, which has the channels of all
+        return op("Unsqueeze", op("Flatten", maps, axis=2), [0])
+
+    def repeated(vector: Edge) -> Edge:
+        return op("Tile", vector.reshape(-1), op("Shape", x, end=1))
+
+    def average(sums: Edge) -> Edge:
+        means = sums.reshape(-1, size).sum([1], keep=True) / count
+        return op("Expand", means, [1, size]).reshape(-1)
+
+    norm = Standardised(x, rows(x), average, repeated(scale), node.get("epsilon", 1e-5))
+
+    def gradient(_: Node, dy: Edge) -> Gradients:
+        dx, *vectors = norm.gradients(rows(dy))
+        dscale, dbias = (op("Reshape", v, op("Shape", x, end=2)).sum([0]) for v in vectors)
+        return [reshape_like(dx, x), reshape_like(dscale, scale), reshape_like(dbias, bias)]
+
+    return reshape_like(norm.output(repeated(bias)), x), gradient
 
 
 def lp_norm(node: Node, dy: Edge) -> Gradients:

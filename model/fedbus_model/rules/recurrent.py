@@ -2,18 +2,25 @@
 
 onnxruntime's own op runs forward. It keeps no gates, but with every hidden state known they are
 one large product, so only the few operations that truly go step by step are in a Scan.
+
+An LSTM can instead run forward in a Scan that keeps its gates. That saves the product, and holds
+six more sequences until its gradient is done.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from fedbus_model.graph import ABSENT, Edge, Node, Unsupported, op, ops
-from fedbus_model.rules.shapes import Gradients, fixed
+from fedbus_model.rules.shapes import Gradients, fixed, transposed
 
 _ACTIVATIONS = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"]}
+# Of one direction: what replaces the op's outputs, if anything, and the gradients of its inputs.
+_Result = tuple[list[Edge], list[Edge]]
+KEEPING_LAYERS = 2  # the last LSTMs of a model keep their gates. All would take too much memory
+KEEPING_NUMBERS = 512  # in a batch's state, below which a Scan's steps cost more than they save
 
 
 @dataclass(frozen=True)
@@ -21,11 +28,13 @@ class _Pass:
     """The tensors of one direction of a layer. Sequences are [time, batch, numbers]."""
 
     backwards: bool
+    sizes: Edge  # of the sequence of states
     x: Edge
-    previous: Edge  # the hidden state before each step
+    states: Edge  # from the op itself
     weight: Edge  # [gates * size, inputs]
     recurrence: Edge  # [gates * size, size]
     biases: list[Edge]  # of the input's sums and of the state's
+    first: Edge
     first_cell: Edge
     dstates: Edge
     dlast: Edge
@@ -45,7 +54,8 @@ class _Affine:
 
     def gradients(self, dsums: Edge) -> list[Edge]:
         """The gradient of each weight, and then of the bias."""
-        joined = op("Gemm", op("Flatten", dsums, axis=2), self._rows, transA=1)
+        columns = op("Squeeze", transposed(op("Unsqueeze", self._rows, [0])), [0])
+        joined = (columns @ op("Flatten", dsums, axis=2)).transpose(1, 0)
         widths = op("Concat", *(op("Shape", weight, start=1) for weight in self._weights), axis=0)
         *dweights, dbias = ops("Split", len(self._weights), joined, widths, axis=1)
         return [*dweights, dbias.reshape(-1)]
@@ -65,7 +75,7 @@ def _scan(
     backwards: bool,
     captured: Sequence[Edge] = (),
 ) -> list[Edge]:
-    """`step` takes the states and a slice of each sequence, and gives new states and one output."""
+    """`step` takes the states and a slice of each sequence, and gives new states, then outputs."""
     inputs = [Edge(shape=(None, None), dtype="float32") for _ in [*states, *sequences]]
     outputs = step(*inputs)
     results = ops(
@@ -75,7 +85,7 @@ def _scan(
         *sequences,
         num_scan_inputs=len(sequences),
         scan_input_directions=[int(backwards)] * len(sequences),
-        scan_output_directions=[int(backwards)],
+        scan_output_directions=[int(backwards)] * (len(outputs) - len(states)),
     )
     assert results[0].node
     results[0].node.body, results[0].node.captured = (inputs, outputs), list(captured)
@@ -86,22 +96,61 @@ def _join(*parts: Edge) -> Edge:
     return op("Concat", *parts, axis=-1)
 
 
-def _lstm(p: _Pass) -> list[Edge]:
-    """The gradients of x, weight, recurrence, biases, first state and first cell."""
-    gates = _Affine([p.x, p.previous], [p.weight, p.recurrence], p.biases[0] + p.biases[1])
-    sums = ops("Split", 4, gates.sums, axis=2, num_outputs=4)
-    i, o, f = (op("Sigmoid", part) for part in sums[:3])
-    g = op("Tanh", sums[3])
+def _lstm_steps(p: _Pass) -> tuple[list[Edge], list[Edge]]:
+    """Runs the layer. Gives its last state and cell, and for each step what `_lstm_again` does."""
+    weights = (p.weight, p.recurrence, p.biases[0] + p.biases[1])
+    by_gate = zip(*(ops("Split", 4, w, num_outputs=4) for w in weights), strict=True)
+    from_input, recurrences = [], []
+    for weight, recurrence, bias in by_gate:
+        sums = op("Gemm", op("Flatten", p.x, axis=2), weight, bias, transB=1)
+        from_input.append(op("Reshape", sums, p.sizes))
+        recurrences.append(recurrence.transpose(1, 0))
+
+    def step(state: Edge, cell: Edge, *from_input: Edge) -> list[Edge]:
+        sums = [op("Gemm", state, *pair) for pair in zip(recurrences, from_input, strict=True)]
+        i, o, f, g = _activated(sums)
+        kept = cell * f
+        cell = kept + i * g
+        tanh = op("Tanh", cell)
+        return [o * tanh, cell, i, o, f, g, kept, tanh]
+
+    results = _scan(step, [p.first, p.first_cell], from_input, p.backwards, recurrences)
+    return results[:2], results[2:]
+
+
+def _lstm_again(p: _Pass, sums: Edge) -> list[Edge]:
+    """For each step: the four gates, what is kept of the cell, and the tanh of the new cell."""
+    i, o, f, g = _activated(ops("Split", 4, sums, axis=2, num_outputs=4))
     new = i * g
 
-    def forward(cell: Edge, f: Edge, new: Edge) -> list[Edge]:
+    def step(cell: Edge, f: Edge, new: Edge) -> list[Edge]:
         kept = cell * f
         return [kept + new, kept]
 
-    _, kept = _scan(forward, [p.first_cell], [f, new], p.backwards)
-    tanh = op("Tanh", kept + new)
-    state = o * tanh
-    slopes = _join(new * (1 - i), state * (1 - o), kept * (1 - f), i - new * g)
+    _, kept = _scan(step, [p.first_cell], [f, new], p.backwards)
+    return [i, o, f, g, kept, op("Tanh", kept + new)]
+
+
+def _activated(sums: list[Edge]) -> list[Edge]:
+    return [*(op("Sigmoid", part) for part in sums[:3]), op("Tanh", sums[3])]
+
+
+def _lstm(p: _Pass, keep_gates: bool) -> _Result:
+    """The gradients of x, weight, recurrence, biases, first state and first cell."""
+
+    def affine(states: Edge) -> _Affine:
+        previous = _shifted(p.first, states, p.backwards)
+        return _Affine([p.x, previous], [p.weight, p.recurrence], p.biases[0] + p.biases[1])
+
+    if keep_gates:
+        lasts, (i, o, f, g, kept, tanh) = _lstm_steps(p)
+        states = o * tanh
+        gates, outputs = affine(states), [states, *lasts]
+    else:
+        states, gates, outputs = p.states, affine(p.states), []
+        i, o, f, g, kept, tanh = _lstm_again(p, gates.sums)
+    new = i * g
+    slopes = _join(new * (1 - i), states * (1 - o), kept * (1 - f), i - new * g)
 
     def step(dh: Edge, dc: Edge, dy: Edge, to_cell: Edge, f: Edge, slopes: Edge) -> list[Edge]:
         dh = dh + dy
@@ -109,22 +158,23 @@ def _lstm(p: _Pass) -> list[Edge]:
         dsums = _join(dc, dh, dc, dc) * slopes
         return [dsums @ p.recurrence, dc * f, dsums]
 
-    sequences = [p.dstates, o - state * tanh, f, slopes]
+    sequences = [p.dstates, o - states * tanh, f, slopes]
     dh, dc, dsums = _scan(step, [p.dlast, p.dlast_cell], sequences, not p.backwards, [p.recurrence])
     dweight, drecurrence, dbias = gates.gradients(dsums)
-    return [dsums @ p.weight, dweight, drecurrence, _join(dbias, dbias), dh, dc]
+    return outputs, [dsums @ p.weight, dweight, drecurrence, _join(dbias, dbias), dh, dc]
 
 
-def _gru(p: _Pass) -> list[Edge]:
+def _gru(p: _Pass) -> _Result:
     """As for an LSTM, but without a cell."""
+    previous = _shifted(p.first, p.states, p.backwards)
     from_input = _Affine([p.x], [p.weight], p.biases[0])
-    from_state = _Affine([p.previous], [p.recurrence], p.biases[1])
+    from_state = _Affine([previous], [p.recurrence], p.biases[1])
     xz, xr, xn = ops("Split", 3, from_input.sums, axis=2, num_outputs=3)
     hz, hr, hn = ops("Split", 3, from_state.sums, axis=2, num_outputs=3)
     z, r = op("Sigmoid", xz + hz), op("Sigmoid", xr + hr)
     n = op("Tanh", xn + r * hn)
     to_n = (1 - z) * (1 - n * n)
-    to_z, to_r = (p.previous - n) * z * (1 - z), to_n * hn * r * (1 - r)
+    to_z, to_r = (previous - n) * z * (1 - z), to_n * hn * r * (1 - r)
     slopes = _join(to_z, to_r, to_n * r)
 
     def step(dh: Edge, dy: Edge, z: Edge, slopes: Edge) -> list[Edge]:
@@ -136,7 +186,13 @@ def _gru(p: _Pass) -> list[Edge]:
     dinput = thrice * _join(to_z, to_r, to_n)
     dweight, dinput_bias = from_input.gradients(dinput)
     drecurrence, dstate_bias = from_state.gradients(thrice * slopes)
-    return [dinput @ p.weight, dweight, drecurrence, _join(dinput_bias, dstate_bias), dh]
+    return [], [dinput @ p.weight, dweight, drecurrence, _join(dinput_bias, dstate_bias), dh]
+
+
+def worth_keeping_gates(nodes: Sequence[Node], batch: int) -> list[Node]:
+    """The LSTMs that should run forward in a Scan."""
+    last = [node for node in nodes if node.op == "LSTM"][-KEEPING_LAYERS:]
+    return [node for node in last if batch * node.get("hidden_size", 0) >= KEEPING_NUMBERS]
 
 
 def _check(node: Node, directions: int) -> None:
@@ -149,12 +205,14 @@ def _check(node: Node, directions: int) -> None:
         raise Unsupported("it resets before the product; in Keras, use reset_after=True")
 
 
-def recurrent(node: Node, *dys: Edge | None) -> Gradients:
-    directions, width = fixed(node.inputs[2], range(2))
+def recurrent(node: Node, *dys: Edge | None, keep_gates: bool = False) -> Gradients:
+    directions, width, size = fixed(node.inputs[2], range(3))
     _check(node, directions)
     if node.outputs[0] is ABSENT:
         node.outputs[0] = Edge(node=node)
     dy, dlast, dlast_cell = (*(dy or ABSENT for dy in dys), ABSENT, ABSENT)[:3]
+    sizes = op("Concat", op("Shape", node.inputs[0], end=2), [size], axis=0)
+    nothing = op("ConstantOfShape", sizes.part(0, 1))
 
     def direction(index: int) -> _Pass:
         def own(edge: Edge, otherwise: Edge = ABSENT, axis: int = 0) -> Edge:
@@ -166,22 +224,31 @@ def recurrent(node: Node, *dys: Edge | None) -> Gradients:
 
         backwards = index == 1 or node.get("direction") == "reverse"
         biases = own(node.input(3), op("ConstantOfShape", [2 * width]))
-        states = own(node.outputs[0], axis=1)
-        nothing = op("ConstantOfShape", op("Shape", states, start=1))
         return _Pass(
             backwards,
+            sizes=sizes,
             x=node.inputs[0],
-            previous=_shifted(own(node.input(5), nothing), states, backwards),
+            states=own(node.outputs[0], axis=1),
+            first=own(node.input(5), nothing),
             weight=own(node.inputs[1]),
             recurrence=own(node.inputs[2]),
             biases=[biases.part(0, 0, width), biases.part(0, width)],
             first_cell=own(node.input(6), nothing),
-            dstates=own(dy, op("ConstantOfShape", op("Shape", states)), axis=1),
+            dstates=own(dy, op("ConstantOfShape", sizes), axis=1),
             dlast=own(dlast, nothing),
             dlast_cell=own(dlast_cell, nothing),
         )
 
-    through = _lstm if node.op == "LSTM" else _gru
-    dxs, *others = zip(*(through(direction(index)) for index in range(directions)), strict=True)
-    stacked = [op("Concat", *(op("Unsqueeze", g, [0]) for g in each), axis=0) for each in others]
+    through = partial(_lstm, keep_gates=keep_gates) if node.op == "LSTM" else _gru
+    outputs, gradients = zip(*(through(direction(at)) for at in range(directions)), strict=True)
+    for edge, parts, axis in zip(node.outputs, zip(*outputs, strict=True), (1, 0, 0), strict=False):
+        if edge is not ABSENT:
+            edge.redefine(_stacked(parts, axis))
+    dxs, *others = zip(*gradients, strict=True)
+    stacked = [_stacked(each, 0) for each in others]
     return [reduce(Edge.__add__, dxs), *stacked[:3], None, *stacked[3:]]
+
+
+def _stacked(parts: Sequence[Edge], axis: int) -> Edge:
+    layers = [op("Unsqueeze", part, [axis]) for part in parts]
+    return op("Concat", *layers, axis=axis) if layers[1:] else layers[0]

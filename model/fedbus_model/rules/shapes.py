@@ -45,16 +45,6 @@ def zeros_like(x: Edge) -> Edge:
     return op("ConstantOfShape", shape_of(x))
 
 
-def batch_last(edge: Edge) -> Edge:
-    """[numbers of an example, batch]. In this layout, Gather copies whole rows at a time."""
-    return op("Flatten", edge).transpose(1, 0)
-
-
-def batch_first(edge: Edge, like: Edge) -> Edge:
-    sizes = fixed(like, range(1, like.rank))
-    return edge.reshape(math.prod(sizes), -1).transpose(1, 0).reshape(-1, *sizes)
-
-
 def column_sums(matrix: Edge) -> Edge:
     """[rows, n] to [1, n]. A product with ones is several times faster than ReduceSum."""
     rows = op("Concat", [1], op("Shape", matrix, end=1), axis=0)
@@ -70,3 +60,16 @@ def unbroadcast(gradient: Edge, x: Edge, shape: Sequence[int | None]) -> Edge:
     if set(padded[: axes[-1]]) <= {1}:
         return reshape_like(column_sums(op("Flatten", gradient, axis=axes[-1] + 1)), x)
     return reshape_like(gradient.sum(axes), x)
+
+
+def flip(matrices: Edge, rank: int = 3) -> Edge:
+    """Transposes each matrix of a stack."""
+    return matrices.transpose(*range(rank - 2), rank - 1, rank - 2)
+
+
+def transposed(matrices: Edge) -> Edge:
+    """As `flip`, for the left side of a product.
+
+    The extra axis keeps onnxruntime from merging it into the product, which transposes far slower.
+    """
+    return op("Unsqueeze", matrices, [3]).transpose(0, 2, 1, 3).reshape(0, 0, -1)

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 from fedbus_model.graph import Edge, Node, Unsupported
 from fedbus_model.rules import (
-    convolution,
     einsum,
     elementwise,
     layout,
     linear,
     normalisation,
-    pooling,
     recurrent,
     scattering,
 )
+from fedbus_model.rules.maps import convolution, pooling
 from fedbus_model.rules.shapes import Gradients
 
 

@@ -1,6 +1,6 @@
 """The geometry of a kernel that slides over a tensor, for convolutions and pools."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,22 @@ class Windows:
         starts = np.arange(self.steps[axis]) * self.strides[axis] - self.before[axis]
         return np.asarray(starts[:, None] + np.arange(self.kernel[axis]) * self.dilations[axis])
 
+    def without_idle_taps(self) -> tuple["Windows", NDArray[np.float32]]:
+        """Cuts off the kernel's edges that read only padding, as on a map smaller than itself.
+
+        Also returns the matrix [taps, taps left] that picks what is left of a kernel.
+        """
+        cuts = []
+        for axis, size in enumerate(self.sizes):
+            at = self.positions(axis)
+            used = np.flatnonzero(((at >= 0) & (at < size)).any(0)).tolist() or [0]
+            cuts.append(slice(used[0], used[-1] + 1))
+        taps = np.arange(self.kernel.prod())
+        left = taps.reshape(self.kernel)[*cuts]
+        before = self.before - self.dilations * np.array([cut.start for cut in cuts], np.int64)
+        picks = np.equal.outer(taps, left.ravel()).astype(np.float32)
+        return replace(self, kernel=np.array(left.shape), before=before), picks
+
     def table(self) -> Edge:
         """[taps * places]: the flat position that each tap reads at each place. Padding reads one
         past the end. It is summed from one part for each axis at load time, so plans stay small.
@@ -79,6 +95,22 @@ class Windows:
             shape[axis], shape[count + axis] = at.shape
             table += part.reshape(shape)
         return op("Min", table, np.array(end)).reshape(-1)
+
+    def patches(self, maps: Edge, channels: int) -> Edge:
+        """From [channels, *sizes, batch] to what each tap reads: [channels, taps, places, batch].
+
+        It goes axis by axis from the last, so that the larger copies are of longer rows.
+        """
+        count, taps = len(self.sizes), 1
+        maps = maps.reshape(channels, *self.sizes, -1)
+        maps = op("Pad", maps, [0] * count + [1] * count, None, range(1, count + 1))
+        for axis, size in reversed(list(enumerate(self.sizes))):
+            at = self.positions(axis).T[:, None]
+            at = np.where((at >= 0) & (at < size), at, size)  # padding reads the zeros at the end
+            rows = maps.reshape(channels * (self.sizes[:axis] + 1).prod(), (size + 1) * taps, -1)
+            maps = op("Gather", rows, constant(at * taps) + np.arange(taps)[:, None], axis=1)
+            taps *= self.kernel[axis]
+        return maps
 
     def spread(self, dy: Edge, weight: Edge, groups: int = 1) -> Edge:
         """Adds each number of `dy`, times `weight`, over its window."""

@@ -5,17 +5,11 @@ from functools import reduce
 
 import numpy as np
 
-from fedbus_model.graph import Edge, Node, Unsupported, op, ops
+from fedbus_model.graph import Edge, Node, Unsupported, op
 from fedbus_model.rules.layout import scatter
-from fedbus_model.rules.shapes import (
-    Backward,
-    Gradients,
-    batch_first,
-    batch_last,
-    indices,
-    reshape_like,
-)
-from fedbus_model.rules.windows import Windows
+from fedbus_model.rules.maps.transposes import PLACES_FIRST, maps_from, places_first
+from fedbus_model.rules.maps.windows import Windows
+from fedbus_model.rules.shapes import Backward, Gradients, indices, reshape_like
 
 
 def max_pool(node: Node, dy: Edge) -> Gradients:
@@ -38,23 +32,23 @@ def tiled_max_pool(node: Node) -> Backward | None:
     tiles = (windows.strides == kernel) & (windows.dilations == 1)
     if not tiles.all() or windows.before.any() or (windows.after > 0).any():
         return None
-    channels, size, taps = x.shape[1] or 0, windows.sizes.prod(), math.prod(kernel)
+    size, taps = windows.sizes.prod(), math.prod(kernel)
     table, count = windows.table(), taps * windows.steps.prod()
-    patches = op("Gather", batch_last(x).reshape(channels, size, -1), table, axis=1)
-    planes = ops("Split", taps, patches, axis=1, num_outputs=taps)
+    rows, by_tap = places_first(x), table.reshape(taps, -1)
+    planes = [op("Gather", rows, op("Gather", by_tap, np.array(tap))) for tap in range(taps)]
     largest = op("Max", *planes)
-    y.redefine(batch_first(largest, y))
+    y.redefine(maps_from(PLACES_FIRST, largest, y))
 
     def gradient(_: Node, dy: Edge) -> Gradients:
-        rest, parts = batch_last(dy).reshape(channels, count // taps, -1), []
+        rest, parts = places_first(dy), []
         for plane in planes[:-1]:  # as in PyTorch, the first of equals takes all
             parts.append(rest * op("Equal", plane, largest).cast())
             rest -= parts[-1]
-        dpatches = op("Concat", *parts, rest, axis=1)
+        dpatches = op("Concat", *parts, rest, axis=0)
         if count < size:  # what no window reads gets this row of zeros
-            dpatches = op("Pad", dpatches, [0, 1], None, [1])
+            dpatches = op("Pad", dpatches, [0, 1], None, [0])
         back = op("ScatterElements", op("Expand", [count], [size]), table, indices(np.array(count)))
-        return [batch_first(op("Gather", dpatches, back, axis=1), x)]
+        return [maps_from(PLACES_FIRST, op("Gather", dpatches, back), x)]
 
     return gradient
 

@@ -9,9 +9,16 @@ import math
 import numpy as np
 
 from fedbus_model.graph import ABSENT, Edge, Node, Unsupported, op
-from fedbus_model.rules.normalisation import Channels
-from fedbus_model.rules.shapes import Backward, Gradients, batch_first, batch_last, fixed
-from fedbus_model.rules.windows import Windows
+from fedbus_model.rules.maps.channels import channel_sums
+from fedbus_model.rules.maps.transposes import (
+    BATCH_LAST,
+    PLACES_FIRST,
+    batch_last,
+    maps_from,
+    places_first,
+)
+from fedbus_model.rules.maps.windows import Windows
+from fedbus_model.rules.shapes import Backward, Gradients, fixed, flip, transposed
 
 SMALL_MAP = 64  # places in an input, up to which a convolution runs as plain matrix products
 
@@ -21,7 +28,7 @@ def conv(node: Node, dy: Edge) -> Gradients:
     shape, groups = fixed(weight, range(weight.rank)), node.get("group", 1)
     windows = Windows.of(node, x, y, shape[2:])
     dweight = _weight_gradient(x, dy, windows, shape, groups)
-    return [windows.spread(dy, weight, groups), dweight, Channels(y).sum(dy)]
+    return [windows.spread(dy, weight, groups), dweight, channel_sums(dy)]
 
 
 def conv_transpose(node: Node, dy: Edge) -> Gradients:
@@ -31,22 +38,19 @@ def conv_transpose(node: Node, dy: Edge) -> Gradients:
     if (-windows.after >= windows.strides).any():
         raise Unsupported("its output padding is as large as its stride")
     dx = op("Conv", dy, weight, group=groups, **windows.attributes)
-    return [dx, _weight_gradient(dy, x, windows, shape, groups), Channels(y).sum(dy)]
-
-
-def _flip(matrices: Edge) -> Edge:
-    return matrices.transpose(0, 2, 1)
+    return [dx, _weight_gradient(dy, x, windows, shape, groups), channel_sums(dy)]
 
 
 def _weight_gradient(x: Edge, dy: Edge, windows: Windows, shape: list[int], groups: int) -> Edge:
     if groups == 1 and (windows.kernel == 1).all() and windows.keeps_places:
-        maps = dy.reshape(0, 0, -1) @ _flip(x.reshape(0, 0, -1))
+        maps = dy.reshape(0, 0, -1) @ flip(x.reshape(0, 0, -1))
         return maps.sum([0]).reshape(*shape)
-    rows = batch_last(x).reshape(shape[1] * groups, windows.sizes.prod(), -1)
-    patches = op("Gather", op("Pad", rows, [0, 1], None, [1]), windows.table(), axis=1)
+    patches = windows.patches(batch_last(x), shape[1] * groups)
     patches = patches.reshape(groups, math.prod(shape[1:]), -1)
+    if groups == 1 and PLACES_FIRST in dy.layouts:  # as a pool leaves it
+        return flip(patches @ places_first(dy).reshape(-1, shape[0])).reshape(*shape)
     drows = batch_last(dy).reshape(groups, shape[0] // groups, -1)
-    return (drows @ _flip(patches)).reshape(*shape)
+    return (drows @ flip(patches)).reshape(*shape)
 
 
 def small_conv(node: Node) -> Backward | None:
@@ -55,7 +59,10 @@ def small_conv(node: Node) -> Backward | None:
     if None in (*x.shape[1:], *weight.shape) or math.prod(fixed(x, range(2, x.rank))) > SMALL_MAP:
         return None
     shape, groups = fixed(weight, range(weight.rank)), node.get("group", 1)
-    windows = Windows.of(node, x, y, shape[2:])
+    windows, used = Windows.of(node, x, y, shape[2:]).without_idle_taps()
+    has_idle_taps = used.shape[0] > used.shape[1]
+    if has_idle_taps:
+        weight = op("Flatten", weight, axis=2) @ used
     size, places, taps = (int(n.prod()) for n in (windows.sizes, windows.steps, windows.kernel))
     is_depthwise = shape[:2] == [groups, 1] and groups > 1
     if not is_depthwise and 4 * size > shape[0] // groups and taps > 1:
@@ -70,17 +77,20 @@ def small_conv(node: Node) -> Backward | None:
     else:
         left = weight.reshape(groups, shape[0] // groups, -1)
         right = (rows if picks_nothing else picks @ rows).reshape(groups, shape[1] * taps, -1)
-    output = batch_first(left @ right, y)
-    y.redefine(output if bias is ABSENT else output + Channels(y).spread(bias))
+    output = (left @ right).reshape(shape[0], -1)
+    y.redefine(maps_from(BATCH_LAST, output if bias is ABSENT else output + bias.reshape(-1, 1), y))
 
     def gradient(_: Node, dy: Edge) -> Gradients:
         drows = batch_last(dy).reshape(groups, places if is_depthwise else shape[0] // groups, -1)
-        dweight = drows @ _flip(right)
-        dx = _flip(left) @ drows
+        dweight = drows @ flip(right)
+        dx = transposed(left) @ drows
         if is_depthwise:
             dweight = op("Gemm", dweight.reshape(groups, -1), picks, transB=1)
         elif not picks_nothing:
             dx = picks.transpose(1, 0) @ dx.reshape(shape[1] * groups, taps * places, -1)
-        return [batch_first(dx, x), dweight.reshape(*shape), Channels(y).sum(dy)]
+        if has_idle_taps:
+            dweight = dweight.reshape(-1, taps) @ used.T
+        dbias = drows.reshape(shape[0], -1).sum([1])
+        return [maps_from(BATCH_LAST, dx, x), dweight.reshape(*shape), dbias]
 
     return gradient
