@@ -58,14 +58,7 @@ def export_torch(
 
     model = _export(torch, module.train(), call, names)  # only in training does Dropout show
     _keep_training_behaviour(model)
-    notes = {
-        "parameters": parameters,
-        "padding_rows": {
-            f"{name}.weight": layer.padding_idx
-            for name, layer in module.named_modules(remove_duplicate=False)
-            if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None
-        },
-    }
+    notes = {"parameters": parameters, "padding_rows": _padding_rows(torch, module)}
     model.metadata_props.add(key=NOTES, value=json.dumps(notes))
     data = model.SerializeToString()
     batches = [batch.numpy() for batch in (*call.by_place, *call.by_name.values())]
@@ -136,6 +129,17 @@ def _own_names(returned: Any, count: int) -> list[str]:
         return []
     names = [str(name) for name, value in fields.items() if value is not None]
     return names if len(names) == count else []
+
+
+def _padding_rows(torch: Any, module: Any) -> dict[str, int]:
+    """By every name of each table, since the file has a tied one under any of them."""
+    rows = {
+        layer.weight: layer.padding_idx
+        for layer in module.modules()
+        if isinstance(layer, torch.nn.Embedding) and layer.padding_idx is not None
+    }
+    named = module.named_parameters(remove_duplicate=False)
+    return {name: rows[tensor] for name, tensor in named if tensor in rows}
 
 
 def _export(torch: Any, module: Any, call: _Arguments, output_names: list[str]) -> ModelProto:
