@@ -35,8 +35,7 @@ def read_network(path: Path) -> Network:
     except KeyError as error:
         raise FedbusError(f"{path.name} is damaged: it reads {error} before making it.") from None
     for edge in edges.values():
-        if re.fullmatch(rf"{UNNAMED}\d+", edge.name):  # we generated it, and will number it again
-            edge.name = ""
+        edge.name = _own(edge.name)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     types = {i.name: helper.make_value_info(i.name, i.type) for i in [*inputs, *graph.output]}
     first, *others = (edges[info.name] for info in inputs)
@@ -133,10 +132,15 @@ def _link(proto: NodeProto, place: int, edges: dict[str, Edge]) -> None:
     inputs = [edges[name] for name in proto.input]
     attributes = {attribute.name: attribute for attribute in proto.attribute}
     domain = "" if proto.domain == "ai.onnx" else proto.domain
-    node = Node(proto.op_type, inputs, [], attributes, proto.name, domain, place=place)
+    node = Node(proto.op_type, inputs, [], attributes, _own(proto.name), domain, place=place)
     node.captured = [edges[name] for name in _read_by_subgraphs(proto) if name and name in edges]
     node.outputs = [Edge(name, node) if name else ABSENT for name in proto.output]
     edges |= zip(proto.output, node.outputs, strict=True)
+
+
+def _own(name: str) -> str:
+    """Empty for a name that we generated, since we will number it again."""
+    return "" if re.fullmatch(rf"{UNNAMED}\d+", name) else name
 
 
 def _read_by_subgraphs(node: NodeProto) -> Iterator[str]:

@@ -10,7 +10,7 @@ from fedbus_core.onnx.protobuf import field_head
 from fedbus_model.graph import ABSENT, Edge, nodes_behind
 
 OPSET, ML_OPSET, IR_VERSION = 20, 3, 9  # what onnxruntime 1.20 runs
-UNNAMED = "fedbus/"  # before the number of an edge that has no name
+UNNAMED = "fedbus/"  # before the number of an edge or a node that has no name
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9  # field numbers
 
 
@@ -79,7 +79,9 @@ class _Writer:
             for edge in node.inputs + node.captured:
                 if edge.is_stored and edge not in self.names:
                     self.store(edge, graph)
-            written = graph.node.add(op_type=node.op, name=node.name, domain=node.domain)
+            # onnxruntime 1.20 names what it fuses after the nodes, and then refuses equal names.
+            name = node.name or f"{UNNAMED}{len(graph.node)}"
+            written = graph.node.add(op_type=node.op, name=name, domain=node.domain)
             written.input.extend(self.name(edge) for edge in node.inputs)
             # An output that was redefined belongs to another node now.
             written.output.extend(
