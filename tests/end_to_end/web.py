@@ -39,6 +39,23 @@ return [...document.querySelectorAll("body *")].flatMap((node) => {
 });
 """
 
+# Each pair of lines of text that lie on each other. What scrolls is compared only within its frame.
+OVERLAPS = """
+const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), lines = [];
+while (walker.nextNode()) {
+  const text = walker.currentNode, range = new Range();
+  if (!text.data.trim() || !text.parentElement.checkVisibility()) continue;
+  range.selectNode(text);
+  const frame = text.parentElement.closest(".scroll, #place");
+  for (const box of range.getClientRects()) lines.push({ text, frame, box });
+}
+const cross = (a, b, low, high) => Math.min(a[high], b[high]) - Math.max(a[low], b[low]) > 4;
+return lines.flatMap((a, at) => lines.slice(0, at)
+  .filter((b) => a.text !== b.text && a.frame === b.frame)
+  .filter((b) => cross(a.box, b.box, "left", "right") && cross(a.box, b.box, "top", "bottom"))
+  .map((b) => [a.text.data, b.text.data]));
+"""
+
 
 def url_of(process):
     return wait_for(lambda: re.search(r"dashboard \w+ at (http://[\d.]+:\d+)", process.output))[1]
@@ -88,6 +105,12 @@ class Browser(webdriver.Chrome):
             assert contrasts
             faint += [(scheme, *found) for found in contrasts if found[1] < 4.5]
         return faint
+
+    def assert_readable(self):
+        """In both colour schemes, and on a phone."""
+        assert self.faint_texts() == [] and self.execute_script(OVERLAPS) == []
+        with self.as_phone():
+            wait_for(lambda: self.fits() and self.execute_script(OVERLAPS) == [], 10)
 
     @contextmanager
     def as_phone(self):

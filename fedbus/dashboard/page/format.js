@@ -67,7 +67,7 @@ function short(value, digits = 4) {
   return size >= 1e6 || (size && size < 1e-4) ? rounded.toExponential() : String(rounded);
 }
 
-const isShare = (name) => /accuracy$|^(test_|personal_)?recall_/.test(name);
+const isShare = (name) => /accuracy$|^(test_|personal_)?(recall|precision)_/.test(name);
 const figure = (name) => (value) => (isShare(name) && value >= 0 && value <= 1 ? percent(value) : short(value));
 
 function inUnits(value, units) {

@@ -18,6 +18,7 @@ function showJob(status, fresh, { gauges: round, failure }) {
   fill(find("#about"), job && `${job.id} · ${secrecy(status.secure)}`);
   Object.assign(find("#phase"), { textContent: phase, className: `pill ${PHASES[phase] ?? ""}` });
   if (!job) return fill(find("#meters"), quiet(`Its rounds, curves and traffic appear here as soon as ${isEmpty ? "one is submitted" : "the fleet answers"}.`));
+  if (status.phase === "finished" && !job.committed && !round) return fill(find("#meters"), quiet("This job has scored a model, and had no rounds of training."));
   const which = round && `round ${whole(round.round)}`;
   const stage = now && now.stage === "scoring" ? " · scoring the final model" : "";
   fill(
@@ -44,7 +45,7 @@ function showTiles(status, fresh, feed) {
     return tile(title(name), figure(name)(newest.get(name)), first && `from ${figure(name)(first[1])} in round ${whole(first[0])}`);
   });
   const servers = Object.values(status?.servers ?? {}), sites = new Set(servers.map(({ site }) => site));
-  const unread = feed.unread(), unknown = !status?.job || (unread && !rounds.rows.length);
+  const unread = feed.unread(), isIdle = fresh && !feed.news.last_round;
   fill(
     find("#tiles"),
     ...scores,
@@ -52,8 +53,8 @@ function showTiles(status, fresh, feed) {
     servers.length
       ? tile("Devices online", whole(status.devices_online), `${fresh ? "" : "last known · "}${count(servers.length, "server")} at ${count(sites.size, "site")}`)
       : tile("Devices online", "–", "not known without a server"),
-    unknown
-      ? tile("Traffic", "–", fresh && !status.job ? "" : "not known")
+    !rounds.rows.length
+      ? tile("Traffic", "–", isIdle ? "no round has ended" : "not known")
       : tile("Traffic", `${unread ? "over " : ""}${bytes(rounds.up + rounds.down)}`, `${bytes(rounds.up)} up, ${bytes(rounds.down)} down`),
   );
 }

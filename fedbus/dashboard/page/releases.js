@@ -25,7 +25,9 @@ function showReleases({ releases, held_back, counted, age }) {
 function releaseRow(row, counted) {
   const { job, name, round, scores, current, devices } = row;
   const origin = element("span", "", name ? withId(jobLink({ id: job, name }), job) : element("code", "", job), `, round ${whole(round)}`);
-  const held = !counted ? "holders not known" : current ? `held by ${whole(devices)} of ${count(row.audience, "device")}` : `held by ${count(devices, "device")}`;
-  const facts = [Object.keys(scores).length && mainScore(scores), current ? `for ${audience(row)}` : "no longer on offer", held];
-  return meter(origin, devices, current ? row.audience : Infinity, "green", facts.filter(Boolean).join(" · "));
+  const held = !counted ? "holders not known" : `held by ${row.audience ? `${whole(devices)} of ${count(row.audience, "device")}` : count(devices, "device")}`;
+  // A newer release may serve every device that this one is for.
+  const offered = !current ? "no longer on offer" : counted && !row.audience ? "no known device is to get it" : `for ${audience(row)}`;
+  const facts = [Object.keys(scores).length && mainScore(scores), offered, held];
+  return meter(origin, devices, row.audience || Infinity, "green", facts.filter(Boolean).join(" · "));
 }

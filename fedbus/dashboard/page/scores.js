@@ -1,14 +1,13 @@
 // The final model's scores: every metric, how the devices differ, and the confusion matrices.
 
 const PER_CLASS = /^(test_|train_|personal_)?(recall|precision|f1)_(.+)$/s;
-const WIDEST_MATRIX = 40; // classes. Beyond that, the commonest mistakes are listed.
 
 function showScores({ final, known, news: { scoring } }) {
   if (!final) return fill(find("#scores"), quiet("The final model's scores appear here when the job has finished."));
   const { metrics, round } = final;
   fill(
     find("#scores"),
-    element("div", "row", metricsCard(metrics, round, scoring), scoring?.spread && spreadCard(scoring, known.secure)),
+    element("div", "row", metricsCard(known.job, metrics, round, scoring), scoring?.spread && spreadCard(scoring, known.secure)),
     element(
       "div", "row",
       classesCard(metrics),
@@ -24,11 +23,11 @@ function byScorer(head, groups) {
   return table([head, ...labels.map(title)], groups.map(([name, values]) => [name, ...labels.map((label) => values.get(label) ?? "–")]), "This job has none.");
 }
 
-function metricsCard(metrics, round, scoring) {
+function metricsCard(job, metrics, round, scoring) {
   const general = families([...metrics.keys()].filter((name) => !PER_CLASS.test(name)), { details: true });
   const rows = general.map(({ base, members }) => [base, new Map(members.map(({ name, label }) => [label, figure(name)(metrics.get(name))]))]);
   const by = scoring?.scored && `scored by ${whole(scoring.scored)} of ${count(scoring.invited, "device")}`;
-  return card("metrics", "Final model", [round && `of round ${whole(round)}`, by].filter(Boolean).join(" · "), scroll(byScorer("Metric", rows)));
+  return card("metrics", "Final model", [`of ${jobName(job)}${round ? `, round ${whole(round)}` : ""}`, by].filter(Boolean).join(" · "), scroll(byScorer("Metric", rows)));
 }
 
 function classesCard(metrics) {
@@ -53,19 +52,13 @@ function spreadCard({ spread: { metric, devices, min, max, quantiles }, worst },
   const rows = worst.map(({ id, scores }) => [id, ...names.map((name) => (Object.hasOwn(scores, name) ? figure(name)(scores[name]) : "–")), scores.examples ? whole(scores.examples) : "–"]);
   return card(
     "spread", `${title(metric)} over ${count(devices, "device")}`, "",
-    element("div", "spread", format(min), element("div", "range", box, styled(element("i", "median"), { left: at(median) })), format(max)),
+    element("div", "boxplot", format(min), element("div", "range", box, styled(element("i", "median"), { left: at(median) })), format(max)),
     quiet(`The median is ${secure ? "about " : ""}${format(median)}, and the middle half has ${format(low)} to ${format(high)}.`),
     secure ? quiet("Secure aggregation hides each device's own score.") : scroll(table(["Worst devices", ...names.map(title), "Examples"], rows, "")),
   );
 }
 
 function matrixCard(name, { classes, matrix }) {
-  if (classes.length > WIDEST_MATRIX) {
-    const cells = matrix.flatMap((row, truth) => row.map((number, taken) => [truth, taken, number]));
-    const mistakes = cells.filter(([truth, taken, number]) => number && truth !== taken).sort((a, b) => b[2] - a[2]).slice(0, WIDEST_MATRIX);
-    const rows = mistakes.map(([truth, taken, number]) => [classes[truth], classes[taken], whole(number)]);
-    return card("matrix", name, "the commonest mistakes", scroll(table(["True class", "Predicted", "Examples"], rows, "There is none.")));
-  }
   const rows = matrix.map((row, truth) => {
     const total = sum(row) || 1;
     // The root makes a rare mistake visible.

@@ -41,7 +41,7 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         )
         bad = operator.submit(second, wait=True)
         browser.shows("#releases", f"Held back: worse {bad['job']}, since {bad['held_back']}.")
-        assert browser.faint_texts() == []
+        browser.assert_readable()
         browser.press("Jobs")
         browser.shows("#jobs", f"worse finished held back {bad['job']}")
         browser.press("Releases")
@@ -54,6 +54,7 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         browser.shows("#statistics", "200 rows on 2 devices · no secure aggregation")
         browser.shows("#statistics", "heat a counter 200 0 49.5")
         browser.shows(".values", f"{MARKUP} 50 25%")
+        browser.assert_readable()
 
         browser.press("Jobs")
         browser.shows("#jobs", f"{MARKUP} finished {good} accuracy 91.7% 2 of 2 model not secure")
@@ -65,9 +66,7 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         Select(browser.find_element("id", "compared-metric")).select_by_value("drift")
         browser.shows("#comparison .legend", f"worse53 {MARKUP}2")
         assert len(browser.find_elements("css selector", "#comparison path")) == 2
-        assert browser.faint_texts() == []
-        with browser.as_phone():
-            assert browser.fits()
+        browser.assert_readable()
 
         browser.press("worse")
         browser.shows("#about", f"{bad['job']} · secure aggregation")

@@ -8,6 +8,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
 from fedbus.dashboard.document import report
+from fedbus_core.limits import MATRIX_CLASSES
 from fedbus_core.protocol.control import Summary
 from tests.end_to_end.dashboard import overfit
 from tests.end_to_end.dashboard.overfit import MARKUP
@@ -42,7 +43,7 @@ def test_a_run_shows_the_final_model_and_not_a_discarded_one(fleet, browser, tmp
     traffic = sum(line["bytes_up"] + line["bytes_down"] for line in history)
     browser.shows("#tiles", f"Traffic {traffic / 1000:.3g} kB")
 
-    browser.shows(".metrics", "Final model of round 2 · scored by 3 of 3 devices")
+    browser.shows(".metrics", f"Final model of {MARKUP}, round 2 · scored by 3 of 3 devices")
     rows = [" ".join(row.split()[:3]) for row in browser.texts(".metrics tr")]
     assert browser.texts(".metrics th")[:3] == ["Metric", "Held out", "Test"]
     assert {"drift 2 2", "error 0.5 0.5", "margin 0.25 0.25", "speed 102 102"} < {*rows}
@@ -54,9 +55,7 @@ def test_a_run_shows_the_final_model_and_not_a_discarded_one(fleet, browser, tmp
 
     Select(browser.find_element("id", "other-metric")).select_by_value("speed")
     assert browser.texts("#curves .legend")[-1] == "final model, of round 2 held out102 test102"
-    assert browser.faint_texts() == []
-    with browser.as_phone():
-        assert browser.fits()
+    browser.assert_readable()
 
 
 def test_a_failed_run_says_why_and_spares_an_earlier_report(fleet, browser, tmp_path):
@@ -147,10 +146,13 @@ def test_a_rounds_figures_need_no_mouse(browser, tmp_path):
     browser.shows("#figures", "First trigger after 500 ms, second after 2 s")
 
 
-def test_a_matrix_of_many_classes_is_its_commonest_mistakes(browser, tmp_path):
-    matrix = np.eye(50, dtype=int) * 100
-    matrix[3, 4], matrix[49, 0] = 2, 7
-    confusion = {"classes": [MARKUP, *map(str, range(1, 50))], "matrix": matrix.tolist()}
+def test_the_largest_matrix_scrolls_within_its_card_on_a_phone(browser, tmp_path):
+    matrix = np.eye(MATRIX_CLASSES, dtype=int) * 100
+    matrix[0, 1] = 7
+    classes = [MARKUP, *map(str, range(1, MATRIX_CLASSES))]
+    confusion = {"classes": classes, "matrix": matrix.tolist()}
     browser.get(write_report(tmp_path, [1], confusion=confusion))
 
-    assert browser.texts(".matrix tr")[1:] == [f"49 {MARKUP} 7", "3 4 2"]
+    assert browser.texts(".matrix td")[:4] == [MARKUP, "100", "7", "0"]
+    with browser.as_phone():
+        wait_for(browser.fits)
