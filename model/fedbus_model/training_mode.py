@@ -12,7 +12,7 @@ from fedbus_core.onnx.plan import NOISE, NOISE_LENGTH
 from fedbus_model.fusing import GROUP_NORM
 from fedbus_model.graph import EVAL_MODE, Edge, Node, op
 from fedbus_model.repairs.noise import IS_TRAINING, NORMAL, UNIFORM
-from fedbus_model.rules.embedding import padded_embedding
+from fedbus_model.rules.embedding import embedding
 from fedbus_model.rules.maps.convolution import small_conv
 from fedbus_model.rules.maps.pooling import tiled_max_pool
 from fedbus_model.rules.maps.winograd import winograd_conv
@@ -62,7 +62,7 @@ def set_training_mode(
             _batch_norm(node, mode)
         elif node.op == "Gather" and not node.get("axis") and node.inputs[0].name in padding_rows:
             row = padding_rows[node.inputs[0].name]
-            mode.rules[node] = GradientRule(padded_embedding(node, row), 1)
+            mode.rules[node] = GradientRule(partial(embedding, padding_row=row), 1)
         elif gradient := _faster(node, batch):
             mode.rules[node] = GradientRule(gradient)
     for node in worth_keeping_gates(nodes, batch):
