@@ -168,10 +168,10 @@ def test_large_lstm_keeps_the_gates_of_its_last_layers():
 
 
 def test_every_node_has_its_own_name_as_onnxruntime_1_20_needs():
-    module = models.Recurrent(nn.LSTM, 2, 3, 3, bidirectional=True)
-    device = Device(torch_onnx_export(module, numbers(2, 4, 2), dynamo=False))
-    for each in device, Device(device.file()):
-        names = [node.name for node in nodes_of(each)]
+    nodes = [node("Mul", ["x", "w"], ["a"]), node("Tanh", ["a"], ["b"]), of("Add", "b")]
+    device = Device(onnx_file(nodes, (3,), {"w": numbers(3)}), loss="mse")
+    for each in device, Device(device.file(), loss="mse"):
+        names = [written.name for written in nodes_of(each)]
         assert len(set(names) - {""}) == len(names)
 
 
