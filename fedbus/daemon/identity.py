@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon.state_folder import StateFolder
-from fedbus.fleet.credentials import Credentials
+from fedbus.fleet.credentials import Credentials, is_of_another_fleet
 from fedbus.fleet.revocation.holders import RevokedHolders
 from fedbus.fleet.revocation.keeper import Keeper
 from fedbus.fleet.settings import HUB
@@ -96,11 +96,13 @@ def default_state(role: str, connection: ConnectionOptions, id: str | None) -> P
     else:
         base = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "fedbus")
     fleet, own = connection.fleet_name, f"{role}-{id}" if id else role
-    by_name = base.expanduser() / fleet / own  # as release 0.1.0 made all of them
-    if role == "agent" or connection.kit is None or os.path.exists(by_name):
+    by_name, kit = base.expanduser() / fleet / own, connection.kit
+    if role == "agent" or kit is None or not (authority := hub_fingerprint(kit)):
         return by_name
-    authority = hub_fingerprint(connection.kit)
-    return base.expanduser() / f"{fleet}@{authority}" / own if authority else by_name
+    by_authority = base.expanduser() / f"{fleet}@{authority}" / own
+    # Release 0.1.0 named every folder by the fleet alone, and such a folder stays in use.
+    is_inherited = os.path.exists(by_name) and not is_of_another_fleet(by_name, kit)
+    return by_name if is_inherited and not os.path.exists(by_authority) else by_authority
 
 
 def new_id(site: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 from random import SystemRandom
 from typing import TYPE_CHECKING
 
@@ -119,3 +120,16 @@ class Credentials:
                 return applicant.answer
             await asyncio.sleep(random.uniform(0, backoff(retries, FIRST_PAUSE, LONGEST_PAUSE)))
             retries += 1
+
+
+def is_of_another_fleet(state: Path, kit: Kit) -> bool:
+    """Whether a state folder holds certificates, and the kit's authority has signed none."""
+    from fedbus_broker.security.certificates import read_certificate
+
+    try:
+        authority, *held = (
+            file.read_text("utf-8", "replace") for file in (kit.ca, *state.glob("cert-*.pem"))
+        )
+    except OSError:
+        return False  # opening the folder then says what is wrong with it
+    return bool(held) and not any(read_certificate(own, authority) for own in held)

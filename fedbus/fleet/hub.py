@@ -64,14 +64,13 @@ class Supervised:
 def run_hub(
     folder: FleetFolder, members: Sequence[str], log_level: str, metrics: tuple[str, int] | None
 ) -> None:
-    """Runs until SIGTERM or SIGINT. Without `members`, the usual ones whose kits are still here.
+    """Runs until SIGTERM or SIGINT. Without `members`, it runs the usual ones.
 
     `metrics` is the address to serve those on, and the first of the processes' ports.
     """
     broker = f"--broker={folder.settings.local.origin}"
     commands = {"The broker": ["fleet", "serve", str(folder.path.resolve())]}
-    members = members or [name for name in USUAL_MEMBERS if folder.kit(name).is_dir()]
-    for name in members:
+    for name in members or _usual_members(folder):
         kit = Kit.read(folder.kit(name))
         kit.require("server", "coordinator")
         commands[name] = [kit.role, f"--kit={kit.folder}", broker]
@@ -92,3 +91,10 @@ def run_hub(
             for process in processes:
                 process.look()
             time.sleep(LOOK_SECONDS)
+
+
+def _usual_members(folder: FleetFolder) -> list[str]:
+    """Those that are not revoked, and whose kits have not been moved to another machine."""
+    with folder.members_db() as db:
+        valid = [name for name in USUAL_MEMBERS if (entry := db.find(name)) and not entry.revoked]
+    return [name for name in valid if folder.kit(name).is_dir()]

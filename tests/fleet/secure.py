@@ -26,11 +26,11 @@ from tests.end_to_end.watched import WatchedFleet
 ROOT = "fedbus/default/"
 
 
-def new_fleet(path, days=730):
+def new_fleet(path, days=730, fleet="default"):
     if not start.find_mosquitto():
         pytest.skip("Mosquitto is not installed")
     settings = Settings(
-        fleet="default",
+        fleet=fleet,
         topic_prefix="fedbus",
         hosts=[start.HOST],
         port=start.free_port(),
