@@ -14,6 +14,8 @@ def with_act(
     record: Record, before: Record | None, command: Command, operator: str, now: float
 ) -> Record:
     """`record` is what the command has made of `before`."""
+    if before and command.verb == "revoke" and command.revoked == before.revoked:
+        return record  # `fleet revoke` and `fleet serve` may both tell of one revocation
     subject = command.submission or (command.candidate and record.find(command.candidate.job))
     job = command.candidate.job if command.candidate else command.job
     if before and command.verb in ("pause", "resume", "stop", "extend"):

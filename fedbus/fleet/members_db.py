@@ -195,7 +195,11 @@ class MembersDb:
 
     def revocations(self) -> list[Revocation]:
         rows = self._run("SELECT * FROM revocations ORDER BY id, public_key")
-        return [Revocation(*row) for row in rows]
+        # Sorted, so that two folders which know the same give the same list.
+        return [
+            Revocation(id, role, key, tag, " ".join(sorted(serials.split())))
+            for id, role, key, tag, serials in rows
+        ]
 
     def revoked_devices(self) -> list[str]:
         rows = self._run("SELECT id FROM members WHERE role = 'device' AND revoked")

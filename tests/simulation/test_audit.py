@@ -1,6 +1,7 @@
 """The audit trail is stored with the checkpoints."""
 
 from fedbus_core.audit import AuditPage
+from fedbus_core.revoked import Revoked
 from tests.simulation.fleet import Fleet
 
 
@@ -34,3 +35,15 @@ def test_every_act_outlasts_the_server_that_first_stored_it_and_a_recovery():
     assert {act.who for act in acts} == {"op"} and {act.job for act in acts} == {job.id, None}
     assert "share 0.5" in acts[-3].detail and acts[-1].detail == "7 more rounds"
     assert sorted(acts, key=lambda act: act.time) == acts and len(fleet.state.committed.acts) < 4
+
+
+def test_a_revocation_that_is_told_twice_is_listed_once():
+    fleet = Fleet(servers=1).start()
+
+    def revoke(*ids):
+        told = fleet.ask(lambda operator, done: operator.revoke(Revoked.of(ids), done, ids[-1]))
+        fleet.wait(lambda: told)
+        assert told == [None]
+
+    revoke("d0"), revoke("d0"), revoke("d0", "d1")
+    assert [act.detail for act in trail(fleet)] == ["d0", "d1"]

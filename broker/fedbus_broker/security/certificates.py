@@ -80,6 +80,11 @@ def sign(key: str, message: bytes) -> bytes:
     return _private(key).sign(message, ECDSA)
 
 
+def secret_of(key: str) -> bytes:
+    """A private key's secret number, which is the same however its file was saved."""
+    return _private(key).private_numbers().private_value.to_bytes(32)
+
+
 def is_signed(public: str, message: bytes, signature: bytes) -> bool:
     try:
         _public(public).verify(signature, message, ECDSA)

@@ -88,8 +88,9 @@ class ServersCopy:
             {(own.id, own.public_key) for own in verified(self._folder, side.keys)}
             for side in (ours, theirs)
         )
-        names = " ".join(sorted(id for id, _ in now - before))
-        return ours, textwrap.shorten(names, REVOKED_NAMES_LENGTH, placeholder=" ...")
+        names = sorted({id for id, _ in now - before})
+        names += (f"({id} counts again)" for id in sorted(theirs.devices - ours.devices))
+        return ours, textwrap.shorten(" ".join(names), REVOKED_NAMES_LENGTH, placeholder=" ...")
 
 
 def merge(folder: FleetFolder, theirs: Revoked, by_name: bool = False) -> Revoked | None:

@@ -4,6 +4,7 @@ Revoked keys only ever grow in number, so two lists merge by union. The authorit
 since those who keep one must not be able to revoke others.
 """
 
+import hmac
 from collections.abc import Iterable
 
 import structlog
@@ -12,28 +13,30 @@ from pydantic import TypeAdapter
 from fedbus.fleet.folder import FleetFolder
 from fedbus.fleet.members_db import MemberEntry, MembersDb, Revocation
 from fedbus.fleet.names import owning_site
-from fedbus_broker.security.certificates import is_signed, public_key, sign
+from fedbus_broker.security.certificates import secret_of
 
 log = structlog.get_logger()
 
 LIST = TypeAdapter(list[Revocation])
-PURPOSE = b"fedbus revocations 1\n"  # nothing else that the authority signs begins like this
+PURPOSE = b"fedbus revocations 1\n"
 
 
 def signed(folder: FleetFolder, revocations: list[Revocation]) -> bytes:
+    """The same list always gives the same bytes, so that the leader can tell a repeat."""
     text = LIST.dump_json(revocations)
-    return sign(folder.authority.key, PURPOSE + text).hex().encode() + b" " + text
+    return _signature(folder, text) + b" " + text
 
 
 def verified(folder: FleetFolder, copy: bytes) -> list[Revocation]:
     """The list, or an empty one unless this folder's authority has signed it."""
     signature, _, text = copy.partition(b" ")
-    try:
-        signature = bytes.fromhex(signature.decode())
-    except ValueError:
-        return []
-    own = is_signed(public_key(folder.authority.key), PURPOSE + text, signature)
-    return LIST.validate_json(text) if own else []
+    is_own = hmac.compare_digest(signature, _signature(folder, text))
+    return LIST.validate_json(text) if is_own else []
+
+
+def _signature(folder: FleetFolder, text: bytes) -> bytes:
+    """An HMAC will do, since only the folder that has signed a list ever checks it."""
+    return hmac.digest(secret_of(folder.authority.key), PURPOSE + text, "sha256").hex().encode()
 
 
 def learn(folder: FleetFolder, db: MembersDb, revocations: Iterable[Revocation]) -> None:
