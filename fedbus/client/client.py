@@ -33,6 +33,10 @@ HOLDERS_SECONDS = 3.0
 BROKER_CURE = "Check --broker, the network, and that the broker runs"
 SILENT_BROKER_CURE = "It has stopped answering. Check the network, or restart the broker"
 LEADER_CURE = "Start one with `fedbus coordinator`, or check --fleet"
+# The broker passes nothing to a kit that has no rights, which looks like a fleet without a leader.
+LEADER_CURE_WITH_KIT = (
+    "Start one with `fedbus coordinator`. If one runs, `fedbus doctor` checks this kit's rights"
+)
 
 Answer = Callable[[str | None], None]
 
@@ -108,7 +112,8 @@ class Client:
                 return Waiting(code=WaitCode.BROKER, what=broker, cure=cure)
             if self._lookout.is_broker_silent(monotonic()):
                 return Waiting(code=WaitCode.BROKER, what=broker, cure=SILENT_BROKER_CURE)
-            return Waiting(code=WaitCode.LEADER, what="a leader", cure=LEADER_CURE)
+            cure = LEADER_CURE_WITH_KIT if self.connection.kit else LEADER_CURE
+            return Waiting(code=WaitCode.LEADER, what="a leader", cure=cure)
         return state.reason_of(self.following) if self.following else state.reason
 
     @property

@@ -27,6 +27,12 @@ from fedbus_core.transfer.sender import CHUNK_SIZES
 DELAY_SECONDS = 0.025  # Nagle's algorithm waits for a delayed acknowledgement, 40 ms on Linux
 DENIED = "Not authorized"
 PORTS = "Check the port and the scheme: mqtt:// is usually 1883, and mqtts:// 8883."
+ACCESS_CURE = "`fedbus fleet acl` prints the rules that it needs."
+KIT_ACCESS_CURE = (
+    "If the log of `fleet serve` says that it waits for revocations, start the daemons that it "
+    "names. If not, the fleet folder may be a backup from before this kit: see `fedbus fleet "
+    "list`, and add or reissue the name."
+)
 
 # For a failure to connect: text to find in its cause, the check to blame, and the advice.
 # The first row that matches is used.
@@ -87,6 +93,7 @@ class Examination:
         self._topics, self._broker = connection.topics, connection.endpoint
         self._address, self._member = address, member
         self._client_id = connection.client_id
+        self._access_cure = KIT_ACCESS_CURE if connection.kit else ACCESS_CURE
         self._probe = partial(probe, self._broker, address, connection.client_id)
         self._nowhere = f"{connection.topics.root}doctor"  # which nobody reads
 
@@ -207,13 +214,8 @@ class Examination:
             return None
         who = f"the {member.role} {member.id}"
         if denied := [topic for topic in needed if not await self._may_write(topic)]:
-            return Finding(
-                "access",
-                "fault",
-                f"An access rule keeps {who} from writing to {denied[0]}. "
-                "`fedbus fleet acl` prints the rules that it needs. `fleet serve` withholds them "
-                "until a server or a coordinator has connected.",
-            )
+            fault = f"An access rule keeps {who} from writing to {denied[0]}."
+            return Finding("access", "fault", f"{fault} {self._access_cure}")
         return Finding("access", "ok", f"The broker lets {who} write what it must.")
 
     async def _others_rules(self) -> Finding:

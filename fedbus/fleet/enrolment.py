@@ -25,6 +25,11 @@ log = structlog.get_logger()
 FIRST_PAUSE = 1.0
 ENROL_PAUSE, RENEW_PAUSE = 8.0, 6 * 3600.0  # the longest, between repeats
 NO_REQUEST = "Its request is no signed request for a P-256 key."
+SILENT_TRIES = 5  # about half a minute
+SILENCE_CAUSE = (
+    "`fedbus fleet serve` does not run, or this key is revoked or newer than a restored backup. "
+    "See `fedbus fleet list`."
+)
 
 Pem = Annotated[str, Field(max_length=4096)]
 
@@ -145,6 +150,12 @@ class Renewer(_Asker):
     ) -> None:
         super().__init__(topics, user, Renewal(certificate=certificate), RENEW_PAUSE)
         self._store = store
+
+    def on_timer(self) -> None:
+        # The broker tells no member that it has no rights, so this silence is the only sign.
+        if self._unanswered == SILENT_TRIES:
+            log.warning("the fleet folder does not answer", cause=SILENCE_CAUSE)
+        super().on_timer()
 
     def _on_answer(self, answer: Answer) -> None:
         if pem := answer.certificate:

@@ -9,6 +9,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from structlog.testing import capture_logs
 
 from fedbus.daemon.identity import new_id
 from fedbus.fleet.enrolment import Applicant, Application, Renewal, Renewer
@@ -165,3 +166,14 @@ def test_enrolment_and_renewal_outlast_lost_and_repeated_messages(hub):
     assert sorted(left) == pytest.approx([150, 200], abs=0.1)
     with hub.members_db() as db:
         assert db.find("image").places == 1
+
+
+def test_a_daemon_that_the_fleet_folder_never_answers_says_so_once():
+    renewer = Renewer(Topics(), "a", "its certificate", print)
+    renewer.on_connect()
+    with capture_logs() as logged:
+        while renewer.deadline < DAY:
+            assert not logged or renewer.now > 20  # `fleet serve` may be restarting
+            renewer.now = renewer.deadline
+            renewer.on_timer()
+    assert ["restored backup" in line["cause"] for line in logged] == [True]

@@ -49,7 +49,7 @@ def test_the_servers_give_back_the_revocations_of_every_role(tmp_path):
         server = fleet.member("server", "s1", hub.kit("s1"), "--coordinator")
         fleet.command("fleet", "revoke", hub.path, *kits, "--timeout", SECONDS)
         trail = fleet.command("audit").stdout
-        assert all(name in trail for name in kits)
+        assert [trail.count(name) for name in kits] == [1] * len(kits)
         serve.stop(), server.stop()
 
         fleet.serve(backup)
@@ -218,3 +218,23 @@ def test_only_a_list_that_the_authority_has_signed_revokes(hub, tmp_path):
     assert revoked(backup) == set()
     assert merge(backup, Revoked.decode(true.encode())) is None
     assert revoked(backup) == {"me"}
+
+
+def test_folders_that_know_the_same_revocations_give_the_same_bytes(hub):
+    backup = copy(hub, "backup")
+    with hub.members_db(write=True) as db:  # in the order in which the migration of 0.1.0 left them
+        db._run("INSERT INTO revocations VALUES ('d1', 'device', 'key', '', 'b a')")
+    theirs = merge(hub, NOTHING)
+    assert merge(backup, theirs).keys == theirs.keys == merge(hub, NOTHING).keys
+
+
+def test_a_kit_that_is_newer_than_the_backup_is_told_why_nobody_answers(tmp_path):
+    with SecureFleet(tmp_path) as fleet:
+        backup = copy(fleet.hub, "backup")
+        kit = fleet.hub.add("operator", "late")
+        backup.revoke(["me"])
+        with bare_broker(backup):
+            assert "checks this kit's rights" in fleet.command("status", "--kit", kit).stdout
+            assert "a backup from before" in fleet.command("doctor", "--kit", kit, status=2).stdout
+            refused = fleet.command("status", status=2).stderr
+        assert "revoked" in refused and "fedbus doctor" in refused and "--broker" not in refused

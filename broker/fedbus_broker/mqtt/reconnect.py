@@ -23,6 +23,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 4.0  # seconds
 REFUSED_SHARE, ATTEMPT_BYTES = 0.25, 20_000
 MOST_DROPS = 5  # in a row, each soon after connecting, that a command puts up with
 STEADY_SECONDS = 1.0  # a connection that ends sooner does not reset the back-off
+DOCTOR = "`fedbus doctor`, with the same options, says what to do."
 
 _random = random.SystemRandom()  # not `random`, which a trainer may seed alike on all devices
 
@@ -47,6 +48,7 @@ class Reconnector:
         self._drops, self._takes_dots = 0, False
         self._was_reached = False  # by the last attempt
         self._causes: dict[Address, str] = {}  # since the last connection
+        self._was_turned_away = False  # by a broker that answered, since the last connection
 
     @property
     def cause(self) -> str:
@@ -65,6 +67,7 @@ class Reconnector:
             except TimeoutError:
                 raise self._unreachable() from None
             self._causes.clear()
+            self._was_turned_away = False
             log.info("connected", broker=str(address), client=self._client_id)
             began = monotonic()
             cause = await connection.ended()
@@ -88,6 +91,7 @@ class Reconnector:
                     return address, await connect(self._broker, address, self._attempt)
                 except Failure as failure:
                     self._was_reached |= failure.was_reached
+                    self._was_turned_away |= failure.was_reached and str(failure) != NO_ANSWER
                     self._note(address, str(failure))
             if self._patience == 0:
                 raise self._unreachable()
@@ -145,6 +149,5 @@ class Reconnector:
             f"{address} ({self._causes.get(address, 'no answer')})"
             for address in self._broker.addresses
         )
-        return FedbusError(
-            f"Cannot connect to the broker at {tried}. Check --broker, and that the broker runs."
-        )
+        cure = DOCTOR if self._was_turned_away else "Check --broker, and that the broker runs."
+        return FedbusError(f"Cannot connect to the broker at {tried}. {cure}")
