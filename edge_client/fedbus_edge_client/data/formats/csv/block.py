@@ -74,7 +74,9 @@ def _quoted_rows(lines: list[str], separator: str, width: int) -> list[list[str]
                 more = start + reader.line_num - len(rows) - 1
                 if more and (len(row) != width or more > QUOTED_LINES):
                     raise csv.Error
-                rows += [row, *repeat(list[str](), more)]
+                rows.append(row)
+                if more:
+                    rows += [[]] * more
         except csv.Error:
             rows.append([ERASED])
     return rows
