@@ -1,7 +1,7 @@
 """Times each feature as a command and from Python, on a small input and on a large one.
 
-The usual size is taken to be 20,000 rows, on ten devices. The large input is ten times that in
-both, and the small one has a tenth of the rows. A command's time includes its start-up. Each
+The usual size is taken to be 10,000 rows, on ten devices. The large input is ten times that in
+both, and the small one has a fifth of the rows. A command's time includes its start-up. Each
 figure is one run, and each result is checked.
 """
 
@@ -35,7 +35,7 @@ class Size(NamedTuple):
     released_to: int  # devices
 
 
-SIZES = {"Small": Size(2000, 10, 100), "Large": Size(200_000, 100, 10_000)}
+SIZES = {"Small": Size(2000, 10, 100), "Large": Size(100_000, 100, 10_000)}
 
 
 def timed(action, *arguments, **options):
