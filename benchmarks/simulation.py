@@ -92,7 +92,7 @@ def measure(side, folder, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"devices": 1000, "per-round": 100, "rounds": 20, "runs": 3}.items():
+    for name, default in {"devices": 1000, "per-round": 100, "rounds": 10, "runs": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"by default {default}")
     parser.add_argument("--alone", action="store_true", help="leave Flower out")
     options = parser.parse_args()
