@@ -47,26 +47,27 @@ class AgentState:
         return SavedState(brief, read_state_file(self._folder, "update", _decode_update))
 
     def keep_brief(self, data: Buffer) -> None:
-        self._keep("brief", data)
+        keep_state_file(self._folder, "brief", data)
 
     def keep_update(self, invite: Invite, update: Update) -> None:
         parts = (invite.model_dump(), update.announcement.model_dump(), update.data)
-        self._keep("update", msgpack.packb(parts))
+        keep_state_file(self._folder, "update", msgpack.packb(parts))
 
     def forget_update(self) -> None:
         with suppress(OSError):
             self._folder.delete("update")
 
-    def _keep(self, name: str, content: Buffer) -> None:
-        """A device with a full disk can still train."""
-        try:
-            self._folder.write(name, *frame(content))
-        except OSError as error:
-            log.warning("cannot write to the state folder", file=name, cause=str(error))
+
+def keep_state_file(folder: Folder, name: str, content: Buffer) -> None:
+    """A device with a full disk can still train."""
+    try:
+        folder.write(name, *frame(content))
+    except OSError as error:
+        log.warning("cannot write to the state folder", file=name, cause=str(error))
 
 
 def read_state_file(folder: Folder, name: str, decode: Callable[[bytes], T]) -> T | None:
-    """None for a file that is absent or cannot be read. A server sends its content again."""
+    """None for a file that is absent or cannot be read."""
     try:
         content = unframe(name, folder.read(name))
         with suppress(FedbusError, ValueError):

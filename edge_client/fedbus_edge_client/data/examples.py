@@ -12,9 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fedbus_core.onnx.plan import Batch, ExampleSpec, X, Y
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.gaps import Mask, fill_gaps, usable_rows
-from fedbus_edge_client.data.holdout import EarlierSeries, Series, held_rows
+from fedbus_edge_client.data.holdout import held_rows
 from fedbus_edge_client.data.out_of_scale import Column, Purpose
 from fedbus_edge_client.data.recording.stretches import recorded_sides
+from fedbus_edge_client.data.series.positions import Positions
 from fedbus_edge_client.data.series.windows import Windows
 from fedbus_edge_client.data.shapes import Shape, check_integers, fit, fit_targets, matched
 from fedbus_edge_client.data.table import Indices, Table
@@ -34,7 +35,6 @@ class FileExamples:
     skipped: Counter[str]  # rows, by kind
     rows: int
     far_rows: Counter[Column]  # the rows in which each is out of scale
-    series: Sequence[Series] = ()
     origin: tuple[Path, Table] | None = None  # kept only if the examples are traced
 
     def __len__(self) -> int:
@@ -56,17 +56,14 @@ def make_examples(
     settings: DataSettings,
     spec: ExampleSpec | None,
     path: Path,
-    earlier: EarlierSeries,
+    positions: Positions,
     purpose: Purpose,
 ) -> FileExamples:
-    """Cuts a table into examples, and splits them into training and held-out ones.
-
-    `earlier` are the series of files that have changed since they were last read.
-    """
+    """Cuts a table into examples, and splits them into training and held-out ones."""
     # An array of three or more axes holds windows that are already cut.
     windows = Windows(table, settings) if settings.window and table.x.ndim <= 2 else None
     # The split comes first, so that it does not depend on how the job treats gaps and scale.
-    sides = _sides(table, settings.holdout, windows, earlier)
+    sides = _sides(table, settings.holdout, windows, positions, path)
     usable = usable_rows(table, settings, purpose)
     if settings.gaps == "fill":
         fill_gaps(table, settings)
@@ -96,13 +93,12 @@ def make_examples(
     for other in spec.others if spec else ():
         check_integers(arrays[other.key], other, path)
         shapes[other.key] = fit(shapes[other.key], other, path)
-    series = windows.series if windows else ()
     counts = usable.skipped, usable.rows, usable.far_rows
-    return FileExamples({X: x, **arrays}, shapes, train, held_out, *counts, series)
+    return FileExamples({X: x, **arrays}, shapes, train, held_out, *counts)
 
 
 def _sides(
-    table: Table, share: float, windows: Windows | None, earlier: EarlierSeries
+    table: Table, share: float, windows: Windows | None, positions: Positions, path: Path
 ) -> tuple[Mask, Mask]:
     """The rows that train, and those that are held out."""
     if not share or table.held_out is not None:
@@ -111,7 +107,7 @@ def _sides(
         span, stride = (windows.span, windows.stride) if windows else (1, 1)
         return recorded_sides(table, share, span, stride)
     else:
-        held = windows.held_rows(earlier) if windows else held_rows(table.x, share)
+        held = windows.held_rows(positions, path) if windows else held_rows(table.x, share)
     return ~held, held
 
 

@@ -5,9 +5,7 @@ the job's seed. So what is held out stays held out while the file grows and when
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,8 +19,6 @@ GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few they
 STRETCH_SPANS = 0.5, 2  # the examples in a held-out stretch, early and later, for each row of one
 SHORT_STRETCHES = 3
 ALL = 0.999  # a share above this holds out a whole series
-MOST_TRIES = 8  # places in earlier files that begin as a new one does
-OVERLAP_ROWS = 16  # the fewest shared rows that show one file to continue another
 
 
 def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
@@ -46,7 +42,7 @@ def held_rows(x: NDArray[Any], share: float) -> NDArray[np.bool_]:
 class Series:
     """A file's position in a time series, so that the hold-out survives dropping its old rows."""
 
-    hashes: NDArray[np.uint64]  # of each row
+    length: int  # in rows
     phase: float  # follows from the series' first rows, and picks the stretches
     first: int  # rows that have been cut from the file's head
 
@@ -56,7 +52,7 @@ class Series:
         An example spans `span` rows. None that crosses the end of a stretch is used, so the lengths
         are chosen to make `share` true of the examples that remain.
         """
-        rows = np.arange(self.first, self.first + len(self.hashes))
+        rows = np.arange(self.first, self.first + self.length)
         if stride >= span:
             return np.asarray((self.phase + GOLDEN * (rows // stride)) % 1 < share)
         if share > ALL:
@@ -69,42 +65,6 @@ class Series:
         is_early = rows[: max(change - self.first, 0)]
         held[: len(is_early)] = (is_early + self.phase * early) % early < short + span - 1
         return np.asarray(held)
-
-
-class EarlierSeries:
-    """The series of files that have changed, in which a new file may find its beginning."""
-
-    def __init__(self, series: Sequence[Series] = ()) -> None:
-        self._series = series
-
-    def continued_by(self, hashes: NDArray[np.uint64], window: int) -> Series:
-        """If the rows continue an earlier series from its middle, they keep its numbering."""
-        if self._series:
-            keys, places, ends = self._index
-            first = np.searchsorted(keys, key := _run_keys(hashes[:OVERLAP_ROWS])[0])
-            for place in places[first : first + MOST_TRIES][
-                keys[first : first + MOST_TRIES] == key
-            ]:
-                old = self._series[which := int(np.searchsorted(ends, place, side="right"))]
-                shared = old.hashes[place - ends[which] :]
-                if len(shared) >= min(max(window, OVERLAP_ROWS), len(hashes)):
-                    # The last row may since have been given more readings.
-                    if np.array_equal(shared[:-1], hashes[: len(shared) - 1]):
-                        return Series(hashes, old.phase, old.first + len(old.hashes) - len(shared))
-        return Series(hashes, float(hashes[:window].sum()) / 2**64, 0)
-
-    @cached_property
-    def _index(self) -> tuple[NDArray[np.uint64], NDArray[np.intp], NDArray[np.intp]]:
-        """The key of each run of rows, in order; where each run begins; where each series ends."""
-        keys = np.concatenate([_run_keys(series.hashes) for series in self._series])
-        places = np.argsort(keys, kind="stable")
-        return keys[places], places, np.cumsum([len(series.hashes) for series in self._series])
-
-
-def _run_keys(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """For each row, the sum of its hash and the next few."""
-    sums = np.cumsum(np.pad(hashes, (1, OVERLAP_ROWS - 1)))
-    return sums[OVERLAP_ROWS:] - sums[:-OVERLAP_ROWS]
 
 
 def row_hashes(x: NDArray[Any]) -> NDArray[np.uint64]:

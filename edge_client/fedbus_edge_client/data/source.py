@@ -20,10 +20,11 @@ from fedbus_edge_client.data.examples import FileExamples, JoinedExamples, make_
 from fedbus_edge_client.data.faulty_targets import in_larger_unit, target_columns
 from fedbus_edge_client.data.file_reader import FileReader
 from fedbus_edge_client.data.formats.listing import FileVersion, Listing, is_data_file
-from fedbus_edge_client.data.holdout import EarlierSeries, Series
 from fedbus_edge_client.data.out_of_scale import Column, Purpose, has_unusual_features, out_of_scale
 from fedbus_edge_client.data.recording.runs import Runs
+from fedbus_edge_client.data.series.positions import Positions
 from fedbus_edge_client.data.table import MostlyDamaged
+from fedbus_edge_client.landmarks import Landmarks
 
 log = structlog.get_logger()
 
@@ -52,7 +53,7 @@ class DataSource:
         self._reader = FileReader(settings, spec, spec.target != "input" if spec else None)
         self._runs = Runs(self._reader, numbered=traced)
         self._outcomes: dict[FileVersion, Outcome] = {}  # by content, so a rotation reads nothing
-        self._series: dict[FileVersion, list[Series]] = {}  # kept even if a read fails
+        self._landmarks = Landmarks.of_agent or Landmarks()
         self._first_sizes: dict[str, int] = {}
         self._loaded: tuple[Listing, Dataset] | None = None
 
@@ -74,15 +75,14 @@ class DataSource:
         known = {key: own for key, own in self._outcomes.items() if key in present}
         self._outcomes = {}
         self._first_sizes = {v.path: self._first_sizes.get(v.path, v.size) for v in versions}
-        gone = sorted(self._series.keys() - present)
-        earlier = EarlierSeries([series for key in gone for series in self._series[key]])
+        positions = Positions(self._landmarks)
         room = self._settings.max_examples
         chosen: dict[FileVersion, Outcome] = {}
         for version in reversed(versions):
             if room == 0:
                 break
             if not isinstance(files := known.get(version.content), list):
-                files = self._read(version, earlier)
+                files = self._read(version, positions)
             self._outcomes[version.content] = files
             if isinstance(files, list) and room is not None and (total := sum(map(len, files))):
                 # A file's own held-out part shrinks in step with the rest.
@@ -90,14 +90,11 @@ class DataSource:
                 files = [p.newest(n) for p, n in zip(files, (first, room - first), strict=False)]
                 room -= sum(map(len, files))
             chosen[version] = files
-        read = {key: own for key, own in self._outcomes.items() if isinstance(own, list)}
-        self._series = (self._series if not read else {}) | {
-            key: [series for file in files for series in file.series] for key, files in read.items()
-        }
+        positions.remember()
         # By name, so that the order of examples does not depend on when files were copied.
         return dict(sorted(chosen.items(), key=lambda pair: pair[0].path))
 
-    def _read(self, version: FileVersion, earlier: EarlierSeries) -> Outcome:
+    def _read(self, version: FileVersion, positions: Positions) -> Outcome:
         path, is_live = Path(version.path), version.size != self._first_sizes[version.path]
         try:
             if version in self._runs:
@@ -105,7 +102,7 @@ class DataSource:
             else:
                 tables = self._reader.read(path, is_live=is_live, numbered=self._traced)
             files = [
-                make_examples(t, self._settings, self._spec, path, earlier, self._purpose)
+                make_examples(t, self._settings, self._spec, path, positions, self._purpose)
                 for t in tables
             ]
             if self._traced:

@@ -225,6 +225,7 @@ def agent(
     from fedbus.daemon.on_release import run_on_release
     from fedbus_edge_client.agent import Agent
     from fedbus_edge_client.installer import OnRelease
+    from fedbus_edge_client.landmarks import Landmarks
 
     settings = node_settings(node_config)
     if daily_bytes is not None:
@@ -246,6 +247,7 @@ def agent(
                 released,
             )
             released = stack.enter_context(gateway)
+        Landmarks.of_agent = Landmarks(me.folder)
         learner = _trainer(trainer, me.folder.path / "trainer", settings, threads or 1)
         limits = device_limits(only_if, daily_bytes, me.folder)
         role = Agent(

@@ -1,12 +1,14 @@
 """Where a table's windows begin. None crosses from one series to another."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.gaps import Mask, Usable
-from fedbus_edge_client.data.holdout import EarlierSeries, Series, row_hashes
+from fedbus_edge_client.data.holdout import Series, row_hashes
+from fedbus_edge_client.data.series.positions import Positions
 from fedbus_edge_client.data.table import Indices, Table
 
 
@@ -20,18 +22,18 @@ class Windows:
         self.span = self.length + ((settings.horizon or 0) if table.y is not None else 0)
         bounds = pairwise([*table.starts, len(table.x)])
         self._bounds = [(first, end) for first, end in bounds if end - first >= self.span]
-        self.series: list[Series] = []
+        self._series: list[Series] = []
 
-    def held_rows(self, earlier: EarlierSeries) -> Mask:
+    def held_rows(self, positions: Positions, file: Path) -> Mask:
         hashes, held = row_hashes(self._table.x), np.zeros(len(self._table.x), np.bool_)
         for first, end in self._bounds:
-            self.series.append(series := earlier.continued_by(hashes[first:end], self.length))
+            self._series.append(series := positions.locate(hashes[first:end], self.length, file))
             held[first:end] = series.held_rows(self._share, self.span, self.stride)
         return held
 
     def starts(self, usable: Usable, side: Mask) -> Indices:
         """The first row of each example that lies wholly on this side of the split."""
-        cuts = [series.first for series in self.series] or [0] * len(self._bounds)
+        cuts = [series.first for series in self._series] or [0] * len(self._bounds)
         grids = [
             np.arange(first + -cut % self.stride, end - self.span + 1, self.stride)
             for (first, end), cut in zip(self._bounds, cuts, strict=True)

@@ -18,11 +18,11 @@ from fedbus_edge_client.data.cells.numbers import UNIT_CELLS
 from fedbus_edge_client.data.column_values import ColumnValues, dtype_for
 from fedbus_edge_client.data.dataset import Examples
 from fedbus_edge_client.data.examples import JoinedExamples, make_examples
-from fedbus_edge_client.data.holdout import EarlierSeries
 from fedbus_edge_client.data.recording.layout import Reading, for_recording
 from fedbus_edge_client.data.series.long_form import Readings
 from fedbus_edge_client.data.series.order import in_order
 from fedbus_edge_client.data.series.pace import RECENT
+from fedbus_edge_client.data.series.positions import Positions
 from fedbus_edge_client.data.table import Indices, State, Table, stacked
 from fedbus_edge_client.exported_model import ExportedModel
 from fedbus_edge_client.sensors.listener import MOST_SERIES
@@ -161,7 +161,7 @@ class LiveExamples:
         assert table.lines is not None and table.series is not None and table.times is not None
         is_missing = np.isnan(table.x)
         file = make_examples(
-            table, self._settings, self._spec, self._path, EarlierSeries(), self._purpose
+            table, self._settings, self._spec, self._path, Positions(), self._purpose
         )
         if self._window and self._settings.gaps == "fill":
             # A gap takes the last reading, however old. The rows before the window pass it on.
