@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+import numpy as np
 from onnx import helper
 
-from fedbus_model.graph import Edge, Node, nodes_behind
+from fedbus_model.graph import ABSENT, Edge, Node, constant, nodes_behind
 
 GROUP_NORM = "fedbus/GroupNorm"  # no op of ONNX: `set_training_mode` spells it out
 
@@ -30,6 +31,8 @@ def fuse(outputs: list[Edge], trained: list[Edge]) -> None:
                 _pool_first(*pair)
         elif run := chain(node, "Reshape", "InstanceNormalization", "Reshape", "Mul", "Add"):
             _group_norm(run, trained)
+        elif node.op == "Gather" and np.array_equal(node.inputs[1].value, -1):
+            _last_state(node)
 
 
 def _pool_first(relu: Node, pool: Node) -> None:
@@ -60,3 +63,34 @@ def _group_norm(run: list[Node], trained: list[Edge]) -> None:
     ):
         attributes = norm.attributes | {"size": helper.make_attribute("size", channels // groups)}
         y.node = Node(GROUP_NORM, [x, scale, bias], [y], attributes, norm.name, place=norm.place)
+
+
+def _last_state(gather: Node) -> None:
+    """`states[:, -1]` is a recurrent layer's own second output, whose gradient is no sequence."""
+    moves, layer = [], gather.inputs[0].node
+    while layer and (layer.op in ("Transpose", "Reshape", "Squeeze") or _takes_all(layer)):
+        moves.append(layer)
+        layer = layer.inputs[0].node
+    states = (moves[-1] if moves else gather).inputs[0]
+    if not layer or layer.op not in ("LSTM", "GRU") or states is not layer.outputs[0]:
+        return
+    is_forward = layer.get("direction", "forward") == "forward"
+    if not is_forward or layer.get("layout") or layer.input(4) is not ABSENT:
+        return
+
+    # Follow each number's place through the moves, to see which ones the Gather picks.
+    moved = places = np.arange(np.prod(states.probed_shape)).reshape(states.probed_shape)
+    for move in reversed(moves):
+        is_transpose, shape = move.op == "Transpose", move.outputs[0].probed_shape
+        moved = moved.transpose(move.get("perm")) if is_transpose else moved.reshape(shape)
+    if np.array_equal(moved.take(-1, gather.get("axis", 0)), places[-1, 0]):
+        if len(layer.outputs) < 2 or layer.outputs[1] is ABSENT:
+            layer.outputs[1:2] = [Edge(node=layer, shape=states.shape[1:], dtype=states.dtype)]
+        y = gather.outputs[0]
+        y.node = Node("Squeeze", [layer.outputs[1], constant([0])], [y])
+
+
+def _takes_all(node: Node) -> bool:
+    """Whether this is the Slice that PyTorch writes for a bare `:`."""
+    bounds = [edge.value for edge in node.inputs[1:3]] + [node.input(4).value]
+    return node.op == "Slice" and all(map(np.array_equal, bounds, ([0], [2**63 - 1], [1])))

@@ -39,6 +39,16 @@ def check_module(module, x, file):
     return device
 
 
+def check_steps(module, x):
+    """For recurrent layers, whose tensors the quicker exporter renames."""
+    file, y = torch_onnx_export(module, x, dynamo=False), np.arange(len(x)) % 3
+    device = Device(file, train={"batch_size": len(x), "epochs": 3, "learning_rate": 2})
+    device.train(x, y)
+    expected = three_steps(module, x, y, 2)(torch.tensor(x)).detach()
+    assert_close(predict(device.file(), x)[0], expected)
+    return device
+
+
 @settings(max_examples=20)
 @given(ints(1, 8, 2), ints(9, 20, 2), ints(0, 4, 4))
 def test_winograd_with_any_kernel_and_padding(kernel, sizes, pads):
@@ -159,12 +169,36 @@ def test_slices_that_tile_a_tensor_or_nearly_do(cuts):
 def test_large_lstm_keeps_the_gates_of_its_last_layers():
     torch.manual_seed(0)
     module, x = models.Recurrent(nn.LSTM, 2, 32, 3, num_layers=3), numbers(16, 5, 2)
-    file, y = torch_onnx_export(module, x, dynamo=False), np.arange(16) % 3
-    device = Device(file, train={"batch_size": 16, "epochs": 3, "learning_rate": 2})
-    device.train(x, y)
-    expected = three_steps(module, x, y, 2)(torch.tensor(x)).detach()
-    assert_close(predict(device.file(), x)[0], expected)
+    device = check_steps(module, x)
     assert ops_of(device).count("LSTM") == 1
+
+
+class OneStep(models.Recurrent):
+    def __init__(self, kind, pick, **options):
+        super().__init__(kind, 2, 4, 3, **options)
+        self.pick = pick
+
+    def forward(self, x):
+        return self.head(self.pick(self.layers(x)[0]))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize(
+    ("pick", "both_ways", "is_last_state"),
+    [
+        (lambda states: states[:, -1], False, True),
+        (lambda states: states[:, -1] + states.mean(1), False, True),
+        (lambda states: states[:, -1], True, False),
+        (lambda states: states[:, -2], False, False),
+        (lambda states: states.flip(1)[:, -1], False, False),
+        (lambda states: states[:, :, -1], False, False),
+    ],
+)
+def test_only_the_last_step_is_read_from_the_last_state(kind, pick, both_ways, is_last_state):
+    torch.manual_seed(0)
+    module, x = OneStep(kind, pick, bidirectional=both_ways), numbers(5, 4, 2)
+    device = check_steps(module, x)
+    assert ("Pad" not in ops_of(device)) == is_last_state
 
 
 def test_every_node_has_its_own_name_as_onnxruntime_1_20_needs():

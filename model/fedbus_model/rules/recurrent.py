@@ -36,7 +36,7 @@ class _Pass:
     biases: list[Edge]  # of the input's sums and of the state's
     first: Edge
     first_cell: Edge
-    dstates: Edge
+    dstates: list[Edge]  # empty if only the last state or cell has a gradient
     dlast: Edge
     dlast_cell: Edge
 
@@ -152,13 +152,13 @@ def _lstm(p: _Pass, keep_gates: bool) -> _Result:
     new = i * g
     slopes = _join(new * (1 - i), states * (1 - o), kept * (1 - f), i - new * g)
 
-    def step(dh: Edge, dc: Edge, dy: Edge, to_cell: Edge, f: Edge, slopes: Edge) -> list[Edge]:
-        dh = dh + dy
+    def step(dh: Edge, dc: Edge, to_cell: Edge, f: Edge, slopes: Edge, *dy: Edge) -> list[Edge]:
+        dh = sum(dy, dh)
         dc = dc + dh * to_cell
         dsums = _join(dc, dh, dc, dc) * slopes
         return [dsums @ p.recurrence, dc * f, dsums]
 
-    sequences = [p.dstates, o - states * tanh, f, slopes]
+    sequences = [o - states * tanh, f, slopes, *p.dstates]
     dh, dc, dsums = _scan(step, [p.dlast, p.dlast_cell], sequences, not p.backwards, [p.recurrence])
     dweight, drecurrence, dbias = gates.gradients(dsums)
     return outputs, [dsums @ p.weight, dweight, drecurrence, _join(dbias, dbias), dh, dc]
@@ -177,11 +177,11 @@ def _gru(p: _Pass) -> _Result:
     to_z, to_r = (previous - n) * z * (1 - z), to_n * hn * r * (1 - r)
     slopes = _join(to_z, to_r, to_n * r)
 
-    def step(dh: Edge, dy: Edge, z: Edge, slopes: Edge) -> list[Edge]:
-        dh = dh + dy
+    def step(dh: Edge, z: Edge, slopes: Edge, *dy: Edge) -> list[Edge]:
+        dh = dh + dy[0] if dy else op("Identity", dh)  # an input cannot be an output itself
         return [op("Gemm", _join(dh, dh, dh) * slopes, p.recurrence, dh * z), dh]
 
-    dh, dhs = _scan(step, [p.dlast], [p.dstates, z, slopes], not p.backwards, [p.recurrence])
+    dh, dhs = _scan(step, [p.dlast], [z, slopes, *p.dstates], not p.backwards, [p.recurrence])
     thrice = _join(dhs, dhs, dhs)
     dinput = thrice * _join(to_z, to_r, to_n)
     dweight, dinput_bias = from_input.gradients(dinput)
@@ -234,7 +234,7 @@ def recurrent(node: Node, *dys: Edge | None, keep_gates: bool = False) -> Gradie
             recurrence=own(node.inputs[2]),
             biases=[biases.part(0, 0, width), biases.part(0, width)],
             first_cell=own(node.input(6), nothing),
-            dstates=own(dy, op("ConstantOfShape", sizes), axis=1),
+            dstates=[] if dy is ABSENT else [own(dy, axis=1)],
             dlast=own(dlast, nothing),
             dlast_cell=own(dlast_cell, nothing),
         )
