@@ -31,7 +31,7 @@ def fuse(outputs: list[Edge], trained: list[Edge]) -> None:
                 _pool_first(*pair)
         elif run := chain(node, "Reshape", "InstanceNormalization", "Reshape", "Mul", "Add"):
             _group_norm(run, trained)
-        elif node.op == "Gather" and np.array_equal(node.inputs[1].value, -1):
+        elif node.op == "Gather" and _known(node.inputs[1]) == -1:
             _last_state(node)
 
 
@@ -92,5 +92,10 @@ def _last_state(gather: Node) -> None:
 
 def _takes_all(node: Node) -> bool:
     """Whether this is the Slice that PyTorch writes for a bare `:`."""
-    bounds = [edge.value for edge in node.inputs[1:3]] + [node.input(4).value]
-    return node.op == "Slice" and all(map(np.array_equal, bounds, ([0], [2**63 - 1], [1])))
+    bounds = (_known(node.input(index)) for index in (1, 2, 4))  # start, end and step
+    return node.op == "Slice" and [*bounds] == [[0], [2**63 - 1], [1]]
+
+
+def _known(edge: Edge) -> object:
+    """Its value, if that is one number and the same for every batch."""
+    return edge.value.tolist() if edge.value is not None and edge.value.size == 1 else None

@@ -201,6 +201,12 @@ def test_only_the_last_step_is_read_from_the_last_state(kind, pick, both_ways, i
     assert ("Pad" not in ops_of(device)) == is_last_state
 
 
+def test_last_state_is_also_found_in_our_own_export(tmp_path):
+    torch.manual_seed(0)
+    module, x = models.Recurrent(nn.LSTM, 2, 4, 3), numbers(5, 4, 2)
+    assert "Pad" not in ops_of(check_module(module, x, exported(module, x, tmp_path)))
+
+
 def test_every_node_has_its_own_name_as_onnxruntime_1_20_needs():
     nodes = [node("Mul", ["x", "w"], ["a"]), node("Tanh", ["a"], ["b"]), of("Add", "b")]
     device = Device(onnx_file(nodes, (3,), {"w": numbers(3)}), loss="mse")

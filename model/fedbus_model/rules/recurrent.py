@@ -28,7 +28,6 @@ class _Pass:
     """The tensors of one direction of a layer. Sequences are [time, batch, numbers]."""
 
     backwards: bool
-    sizes: Edge  # of the sequence of states
     x: Edge
     states: Edge  # from the op itself
     weight: Edge  # [gates * size, inputs]
@@ -98,23 +97,19 @@ def _join(*parts: Edge) -> Edge:
 
 def _lstm_steps(p: _Pass) -> tuple[list[Edge], list[Edge]]:
     """Runs the layer. Gives its last state and cell, and for each step what `_lstm_again` does."""
-    weights = (p.weight, p.recurrence, p.biases[0] + p.biases[1])
-    by_gate = zip(*(ops("Split", 4, w, num_outputs=4) for w in weights), strict=True)
-    from_input, recurrences = [], []
-    for weight, recurrence, bias in by_gate:
-        sums = op("Gemm", op("Flatten", p.x, axis=2), weight, bias, transB=1)
-        from_input.append(op("Reshape", sums, p.sizes))
-        recurrences.append(recurrence.transpose(1, 0))
+    joined = _join(p.weight, (p.biases[0] + p.biases[1]).reshape(-1, 1), p.recurrence)
+    by_gate = [weight.transpose(1, 0) for weight in ops("Split", 4, joined, num_outputs=4)]
 
-    def step(state: Edge, cell: Edge, *from_input: Edge) -> list[Edge]:
-        sums = [op("Gemm", state, *pair) for pair in zip(recurrences, from_input, strict=True)]
-        i, o, f, g = _activated(sums)
+    def step(state: Edge, cell: Edge, x: Edge) -> list[Edge]:
+        row = _join(x, state)
+        i, o, f, g = _activated([op("Gemm", row, weight) for weight in by_gate])
         kept = cell * f
         cell = kept + i * g
         tanh = op("Tanh", cell)
         return [o * tanh, cell, i, o, f, g, kept, tanh]
 
-    results = _scan(step, [p.first, p.first_cell], from_input, p.backwards, recurrences)
+    x = op("Pad", p.x, [0, 1], 1, [2])  # the bias is the weight of this one
+    results = _scan(step, [p.first, p.first_cell], [x], p.backwards, by_gate)
     return results[:2], results[2:]
 
 
@@ -211,8 +206,8 @@ def recurrent(node: Node, *dys: Edge | None, keep_gates: bool = False) -> Gradie
     if node.outputs[0] is ABSENT:
         node.outputs[0] = Edge(node=node)
     dy, dlast, dlast_cell = (*(dy or ABSENT for dy in dys), ABSENT, ABSENT)[:3]
-    sizes = op("Concat", op("Shape", node.inputs[0], end=2), [size], axis=0)
-    nothing = op("ConstantOfShape", sizes.part(0, 1))
+    batch = op("Shape", node.inputs[0], start=1, end=2)
+    nothing = op("ConstantOfShape", op("Concat", batch, [size], axis=0))
 
     def direction(index: int) -> _Pass:
         def own(edge: Edge, otherwise: Edge = ABSENT, axis: int = 0) -> Edge:
@@ -226,7 +221,6 @@ def recurrent(node: Node, *dys: Edge | None, keep_gates: bool = False) -> Gradie
         biases = own(node.input(3), op("ConstantOfShape", [2 * width]))
         return _Pass(
             backwards,
-            sizes=sizes,
             x=node.inputs[0],
             states=own(node.outputs[0], axis=1),
             first=own(node.input(5), nothing),
