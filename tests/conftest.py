@@ -1,3 +1,4 @@
+import compileall
 import os
 
 import pytest
@@ -5,6 +6,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile Fedbus anew."""
+    for package in (config.rootpath / "fedbus", *config.rootpath.glob("*/fedbus_*/")):
+        compileall.compile_dir(package, quiet=1)
 
 
 def fail_if_skipped(report):

@@ -22,11 +22,12 @@ from fedbus_edge_client.training.loading import load_trainer
 from tests.end_to_end import toy
 from tests.end_to_end.harness import SECONDS, wait_for
 from tests.end_to_end.watched import WatchedFleet
+from tests.stored.fleets import FleetWithKits
 
 ROOT = "fedbus/default/"
 
 
-def new_fleet(path, days=730, fleet="default"):
+def new_fleet(path, days=730, fleet="default", server="s1"):
     if not start.find_mosquitto():
         pytest.skip("Mosquitto is not installed")
     settings = Settings(
@@ -37,7 +38,7 @@ def new_fleet(path, days=730, fleet="default"):
         days=days,
     )
     with FleetFolder.create(path, settings) as folder:
-        folder.add("server", "s1", coordinates=True)
+        folder.add("server", server, coordinates=True)
         folder.add("operator", "me")
     return FleetFolder(path)
 
@@ -48,11 +49,14 @@ def bare_broker(folder):
 
 
 class SecureFleet(WatchedFleet):
-    """Commands use the operator's kit, and daemons the kit that is named for them."""
+    """Commands use the operator's kit, and daemons the kit that is named for them.
 
-    def __init__(self, path, days=730):
+    The broker's hold lasts 5 s longer if the fleet's first `server` is never started.
+    """
+
+    def __init__(self, path, days=730, server="s1"):
         super().__init__(path, "")
-        self.hub = new_fleet(path / "fleet", days)
+        self.hub = new_fleet(path / "fleet", days, server=server)
         self.variables = {"FEDBUS_KIT": str(self.hub.kit("me"))}
 
     def connection(self):
@@ -69,6 +73,13 @@ class SecureFleet(WatchedFleet):
         options += ("--trainer", toy.TRAINER) * (role == "agent")
         state = self.folder / "state" / name
         return self.start(name, role, "--kit", kit, "--state", state, *options)
+
+
+class InitFleet(FleetWithKits, WatchedFleet):
+    """A fleet from `fedbus fleet init`, whose status is read in this process."""
+
+    def connection(self):
+        return ConnectionOptions(kit=Kit.read(self.folder / "fleet/kits/operator"))
 
 
 class Tool:

@@ -15,8 +15,7 @@ from fedbus_broker.local import start
 from fedbus_broker.local.child_process import child
 from tests.end_to_end import toy
 from tests.end_to_end.harness import SECONDS, environment, wait_for
-from tests.fleet.secure import admits
-from tests.stored.fleets import FleetWithKits
+from tests.fleet.secure import InitFleet, admits
 
 DOCS = Path(__file__).parents[2] / "docs"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -62,7 +61,7 @@ def test_a_fleet_is_extended_reissued_backed_up_and_restored(tmp_path):
 
     (back_up, restore), state = steps("Backups"), tmp_path / "state"
     pack, unpack = steps("The state folder", "failures.md")
-    with FleetWithKits(tmp_path) as fleet:
+    with InitFleet(tmp_path) as fleet:
         fleet.command("fleet", "init", "fleet", "--host", "localhost", "--port", start.free_port())
         fleet.start_hub()
         options = "--id", "pump-1", "--trainer", toy.TRAINER

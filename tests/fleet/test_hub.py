@@ -12,7 +12,7 @@ from fedbus_broker.local import start
 from tests.end_to_end import toy
 from tests.end_to_end.harness import wait_for
 from tests.end_to_end.test_monitoring import get
-from tests.stored.fleets import FleetWithKits
+from tests.fleet.secure import InitFleet
 
 NAMES = ["The broker", "server-1", "server-2", "coordinator-1"]
 
@@ -21,7 +21,7 @@ NAMES = ["The broker", "server-1", "server-2", "coordinator-1"]
 def fleet(tmp_path):
     if not start.find_mosquitto():
         pytest.skip("Mosquitto is not installed")
-    with FleetWithKits(tmp_path) as fleet:
+    with InitFleet(tmp_path) as fleet:
         fleet.port = start.free_port()
         fleet.command("fleet", "init", "fleet", "--host", "localhost", "--port", fleet.port)
         yield fleet

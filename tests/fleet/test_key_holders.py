@@ -33,11 +33,11 @@ def finish_without(fleet, victim, job):
 
 
 def test_devices_with_kits_decline_a_plain_job_and_trust_holders_across_a_bridge(tmp_path):
-    with SecureFleet(tmp_path) as fleet:
+    with SecureFleet(tmp_path, server="a-hub") as fleet:
         hub = fleet.hub
         site = FleetFolder(hub.add_site("north", (start.HOST,), start.free_port()))
         fleet.member("coordinator", "c1", hub.add("coordinator", "c1"))
-        fleet.member("server", "a-hub", hub.add("server", "a-hub"))
+        fleet.member("server", "a-hub", hub.kit("a-hub"))
         fleet.member("server", "north-1", site.kit("north-1"))
         fleet.start("serve-north", "fleet", "serve", site.path)
         fleet.serve()

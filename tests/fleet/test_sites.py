@@ -27,9 +27,9 @@ def add_site(fleet, stack, name):
 
 
 def test_only_aggregates_cross_a_bridge_and_a_site_that_is_cut_off_catches_up(tmp_path):
-    with SecureFleet(tmp_path) as fleet, ExitStack() as stack:
+    with SecureFleet(tmp_path, server="a-hub") as fleet, ExitStack() as stack:
         fleet.member("coordinator", "c1", fleet.hub.add("coordinator", "c1"))
-        fleet.member("server", "a-hub", fleet.hub.add("server", "a-hub"))
+        fleet.member("server", "a-hub", fleet.hub.kit("a-hub"))
         fleet.serve()
         sites = {name: add_site(fleet, stack, name) for name in SITES}
         (east, busy), (_, quiet), (_, weak) = sites.values()
