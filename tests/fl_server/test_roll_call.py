@@ -28,7 +28,7 @@ def test_the_roll_is_called_when_a_broker_may_have_dropped_hellos(limit, arrival
         return len(role.effects)
 
     roster.on_connect()
-    assert count_calls(10) == 1
+    assert count_calls(10) == 2  # a subscription that begins late may lose the first
     for number in range(arrivals):
         roster.on_hello(f"d{number}", Status(online=True, session="a"))
     assert count_calls(20) == calls

@@ -79,6 +79,7 @@ class Roster:
         self._revoked_by: Blob | None = None
         self._arrays: Arrays | None = None
         self._called = -1  # devices online at the last rollcall
+        self._is_first_call = True  # on this connection
         self._call_at = self._sweep_at = 0.0
         self._arrivals = 0, 0  # a second, and the devices that came online in it
 
@@ -86,7 +87,7 @@ class Roster:
         """Wills were missed while the connection was down, so nobody counts until heard again."""
         for id in list(self.online):
             self.leave(id)
-        self._called, self._call_at = -1, self._role.now
+        self._called, self._call_at, self._is_first_call = -1, self._role.now, True
 
     def on_retained(self, id: str, status: Status) -> None:
         """A retained hello may be old, so the device counts as known, and not yet as online."""
@@ -183,9 +184,11 @@ class Roster:
 
     def tick(self) -> None:
         role = self._role
-        # Call again for as long as calling finds more devices.
+        # Call again for as long as calling finds more devices. The first call is always repeated,
+        # since a broker may begin a subscription late, and so lose the call or its answers.
         if self._called < len(self.online) and role.due(self._call_at):
-            self._called = len(self.online)
+            self._called = -1 if self._is_first_call else len(self.online)
+            self._is_first_call = False
             spread = len(self.devices) / min(HELLOS_PER_SECOND, role.most_messages / 2)
             role.publish(role.topics.rollcall(role.me.id), Rollcall(spread=round(spread, 3)))
             self._call_at = role.now + 1 + 2 * spread
