@@ -30,6 +30,9 @@ from fedbus.cli.render.text import printable
 from fedbus.system import require_posix
 from fedbus_core.errors import FedbusError
 
+# Any mistake on the command line. Older typer takes this class from click, and newer has its own.
+USAGE_ERROR: Any = typer.BadParameter.__base__
+
 # By task, in the order of `fedbus --help`.
 COMMANDS: dict[str, tuple[Callable[..., None] | typer.Typer, ...]] = {
     "Try it on this machine": (local.demo, local.init, local.run, local.predict),
@@ -108,7 +111,7 @@ def main() -> NoReturn:
         status = app(prog_name="fedbus", standalone_mode=False) or 0
     except FedbusError as error:
         status = _complain(str(error))
-    except typer.TyperException as error:
+    except USAGE_ERROR as error:
         command = context.command_path if (context := getattr(error, "ctx", None)) else "fedbus"
         status = _complain(f"{error.format_message()}\nSee `{command} --help`.")
     except KeyboardInterrupt:
