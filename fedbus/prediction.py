@@ -15,7 +15,6 @@ from fedbus.runner.partition.devices import Parts
 from fedbus.runner.partition.record import SplitRecord, load_parts
 from fedbus.runner.partition.source_file import Rows
 from fedbus_core.errors import FedbusError
-from fedbus_core.onnx.usage import SPLIT
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.times import spelled
 from fedbus_edge_client.data.dataset import Examples
@@ -24,7 +23,7 @@ from fedbus_edge_client.data.formats.listing import Listing
 from fedbus_edge_client.data.out_of_scale import Purpose
 from fedbus_edge_client.data.source import DataSource
 from fedbus_edge_client.data.table import Table
-from fedbus_edge_client.exported_model import ExportedModel, Prediction, damaged_metadata
+from fedbus_edge_client.exported_model import ExportedModel, Prediction
 
 
 def predict(
@@ -80,12 +79,8 @@ class Predictions:
 
     def _parts_of_run(self, data: Path, scratch: Path) -> Parts | None:
         """What the devices had, if `fedbus run` divided this file to train the model."""
-        if SPLIT not in self._model.metadata:
+        if not (record := SplitRecord.of(self._model)):
             return None
-        try:
-            record = SplitRecord.model_validate_json(self._model.metadata[SPLIT])
-        except ValueError:
-            raise damaged_metadata(self._model.path) from None
         parts = record.repeat(data, self._settings, scratch)
         # A single row keeps its side in any file. A window's side depends on where its file begins.
         if parts is None and self._settings.window:

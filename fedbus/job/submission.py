@@ -49,7 +49,7 @@ def prepare(job: Job, folder: Path, *, to_train: bool = True) -> Submission:
         if not to_train:
             raise FedbusError(
                 "A job file with [trees] has no trees yet. Evaluate a job that has grown them, "
-                "with --job, or name their .onnx file as the [model] file of a job without [trees]."
+                "with --job, or give their .onnx file and --data."
             )
         return Submission(*first_forest(job), notes=[describe_trees(job)])
     path = folder / Path(job.model.file).expanduser()

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 def evaluate(
     connection: "ConnectionOptions",
     job_file: Annotated[
-        Path | None, typer.Argument(metavar="[JOB.toml]", help="Score this job file's model.")
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="A trained MODEL.onnx, with --data. Or a JOB.toml, for the model it starts from.",
+        ),
     ] = None,
     job: Annotated[
         str | None, option("--job", "JOB", "Or score the model of a job from `fedbus jobs`.")
@@ -39,7 +43,13 @@ def evaluate(
     It trains nothing and releases nothing, and runs between two rounds of the active jobs.
     """
     if (job_file is None) == (job is None):
-        raise FedbusError("Name one model: give a job file, or --job with a job of the fleet.")
+        raise FedbusError("Name one model: give a file, or --job with a job of the fleet.")
+    exported = job_file if job_file and job_file.suffix.lower() == ".onnx" else None
+    if exported and (trainer or not data):
+        raise FedbusError(
+            f"{exported} is scored on this machine, by the built-in trainer. Give --data and no "
+            "--trainer, or give a job file that names it as [model] file."
+        )
     output = Output(json)
     limit_threads(1)
     from fedbus.cli.render.progress import shown
@@ -48,6 +58,11 @@ def evaluate(
     fleet = shown(connection, output, timeout)
     if data is None:
         scores = fleet.evaluate(job_file, job=job)
+    elif exported:
+        from fedbus.runner.evaluation import evaluate_exported
+
+        paths = exported.expanduser(), data.expanduser()
+        scores = evaluate_exported(*paths, connection, embedded=embedded, log_level=log_level)
     else:
         from fedbus.client.connection import ConnectionOptions
         from fedbus.runner.evaluation import evaluate_locally, model_in
@@ -61,4 +76,11 @@ def evaluate(
             embedded=embedded,
             log_level=log_level,
         )
-    output.result(scores, *score_lines(scores))
+    lines = [*score_lines(scores)]
+    if job_file and not exported:
+        trained = "`fedbus evaluate OUT/model.onnx --data ...`" if data else "--job"
+        lines += [
+            "",
+            f"This is the model that {job_file} starts from. For its result, use {trained}.",
+        ]
+    output.result(scores, *lines)

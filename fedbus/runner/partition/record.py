@@ -9,13 +9,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from fedbus.runner.partition.devices import Parts, deal, reading
 from fedbus_core.errors import DeviceError, FedbusError
+from fedbus_core.onnx.usage import SPLIT
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.values import Value
 from fedbus_edge_client.data.dataset import Dataset, by_kind
 from fedbus_edge_client.data.source import DataSource
+from fedbus_edge_client.exported_model import ExportedModel, damaged_metadata
 
 
 class SplitRecord(Value):
@@ -25,6 +28,16 @@ class SplitRecord(Value):
     devices: int | None
     seed: int
     digest: str
+
+    @classmethod
+    def of(cls, model: ExportedModel) -> Self | None:
+        """None unless `fedbus run` divided one file to train the model."""
+        if SPLIT not in model.metadata:
+            return None
+        try:
+            return cls.model_validate_json(model.metadata[SPLIT])
+        except ValueError:
+            raise damaged_metadata(model.path) from None
 
     def repeat(self, data: Path, settings: DataSettings, scratch: Path) -> Parts | None:
         """The run's parts, written into `scratch`. None if `data` does not give the same."""
