@@ -20,7 +20,7 @@ from fedbus_core.stats.findings import ColumnStats, Distribution, Findings
 from fedbus_core.stats.query import LARGE_TABLE, MOST_COLUMNS, ROUNDS, StatsQuery
 from fedbus_core.stats.survey import Role, id_of
 from fedbus_core.tensors.weights import Manifest
-from fedbus_edge_client.data.cells.names import column_key, listed, natural_order, quoted
+from fedbus_edge_client.data.cells.names import column_key, in_full, listed, natural_order, quoted
 
 Statistics = dict[str, Any]  # as `fedbus stats --json` prints them
 
@@ -154,6 +154,12 @@ def troubles(stats: Statistics) -> list[str]:
         lines.append(f"{devices_have(0, partial)} left out a file with {CAUSES['no_header']}.")
     lacked = defaultdict[str, list[str]](list)  # columns, by the words on the devices
     for name, column in stats["columns"].items():
+        if (full := in_full(name, stats["columns"])) != name:
+            lines.append(
+                f"{devices_have(column['devices'], [])} {quoted(full)} in a file that is not "
+                f"UTF-8. Training reads it, but these figures count it apart, as {quoted(name)}."
+            )
+            continue
         named = [id for id, names in stats["lacking"].items() if name in names]
         if (lacking := stats["devices"] - column["devices"]) > 0 or named:
             lacked[devices_have(lacking, named)].append(name)

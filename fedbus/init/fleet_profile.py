@@ -20,7 +20,7 @@ from fedbus_core.stats.query import LEAST_ROWS, MOST_VALUES
 from fedbus_core.stats.survey import CUT, Role, Survey
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.labels import label_key
-from fedbus_edge_client.data.cells.names import listed, natural_order, quoted
+from fedbus_edge_client.data.cells.names import in_full, listed, natural_order, quoted
 from fedbus_edge_client.data.column_kinds import STRAY
 from fedbus_edge_client.data.schema import labels_among
 from fedbus_edge_client.data.series.interval import without_jitter
@@ -155,13 +155,16 @@ def _features(
         named_columns(n, columns, FLEET) for n in (options.features, options.exclude)
     )
     features, left_out = [], dict[str, str]()
-    for name in asked or [name for name in columns if name not in used]:
+    having = Counter[str]()  # devices, with those that cannot decode some letters of the name
+    for name, column in columns.items():
+        having[in_full(name, columns)] += column.about.devices
+    for name in asked or [name for name in columns if name in having and name not in used]:
         about, is_wanted = columns[name].about, bool(asked) or name in targets
         if name in excluded:
             continue
         if is_wanted:
             features.append(name)
-        elif absent := found.survey.devices - about.devices:
+        elif (absent := found.survey.devices - having[name]) > 0:
             left_out[name] = f"nothing on {absent:,} of the devices, where it is absent"
         elif about.is_private:
             left_out[name] = "nothing on all but a few devices"

@@ -12,8 +12,10 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_core.stats.holds import Holds
 from fedbus_edge_client.data.arrays import data_settings
 from fedbus_edge_client.data.cells.names import (
+    UNREADABLE,
     column_key,
     could_be,
+    in_full,
     listed,
     quoted,
 )
@@ -45,9 +47,11 @@ def merged(samples: list[Sample]) -> tuple[Sample, dict[str, Holds]]:
     sample: Sample = {}
     votes: dict[str, Counter[Holds]] = {}
     spellings: dict[str, str] = {}
+    readable = {name: None for own in samples for name in own if UNREADABLE not in name}
     for own in samples:
         earlier = dict(spellings)
-        for name, cells in own.items():
+        for spelled, cells in own.items():
+            name = in_full(spelled, (other for other in readable if other not in own))
             spellings.setdefault(column_key(name), name)
             first = name if name in sample else earlier.get(column_key(name), name)
             sample.setdefault(first, []).extend(cells)

@@ -14,6 +14,7 @@ from fedbus_edge_client.data.cells.names import (
     UNREADABLE,
     column_key,
     folded,
+    in_full,
     is_integer,
     natural_order,
     quoted,
@@ -106,7 +107,9 @@ def labels_among(
     """As `count_labels` for one column, from the rows for each spelling."""
     spellings: dict[str, list[str]] = {}
     for label, _ in counts.most_common():
-        spellings.setdefault(label_key(label), []).append(label)
+        spellings.setdefault(label_key(in_full(label, counts)), []).append(label)
+    for alike in spellings.values():
+        alike.sort(key=lambda label: UNREADABLE in label)
     empty = NO_LABEL | {label_key(str(code)) for code in settings.missing_in(column)}
     rows = {key: sum(counts[label] for label in spellings[key]) for key in spellings.keys() - empty}
     numbers = [key for key in rows if is_number(key) and folded(key) not in NO_NUMBER]

@@ -41,7 +41,20 @@ def statistics_lines(stats: Statistics) -> Iterator[str]:
             f"Some readings of {', '.join(unsummed)} are only counted: they are absurdly large, or "
             f"on a device with fewer than {LEAST_ROWS}, which sums them only under masks."
         )
+    if skewed := [quoted(name) for name, own in columns.items() if _has_far_values(own)]:
+        notes.append(
+            f"A few readings of {', '.join(skewed)} lie far from the rest. If they are error "
+            "codes, such as -999, leave them out with --missing."
+        )
     yield from ["", *notes] if notes else ()
+
+
+def _has_far_values(column: dict[str, Any]) -> bool:
+    """Whether the standard deviation is larger than the whole range of 98% of the readings."""
+    quantiles = column["quantiles"]
+    if column["holds"] != "numbers" or not quantiles or "broken" in column:
+        return False
+    return bool(0 < quantiles["0.99"] - quantiles["0.01"] < column["std"])
 
 
 def _log_notes(stats: Statistics) -> Iterator[str]:

@@ -203,3 +203,26 @@ def test_arrays_are_refused_as_such(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((9, 2)), y=np.zeros(9))
     with pytest.raises(FedbusError, match=r"holds arrays.* Add --template trees"):
         profile(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_a_file_from_windows_gives_the_same_job_as_one_in_utf_8(tmp_path, encodings):
+    for seed, name in enumerate("ab"):
+        columns = {"Öl °C": FEATURES["sensor"], "state": np.where(N % 3, "Störung", "ok")}
+        log(tmp_path / f"{name}.csv", seed, **columns)
+    clean = profile(tmp_path)
+    assert clean.settings.features == ("temp", "Öl °C")
+    for path, encoding in zip(sorted(tmp_path.iterdir()), encodings, strict=True):
+        path.write_text(path.read_text("utf-8"), encoding)
+    (tmp_path / "Thumbs.db").write_bytes(b"\xd0\xcf\x11\xe0")
+    mixed = profile(tmp_path)
+    assert (mixed.settings, mixed.labels, mixed.notes) == (
+        clean.settings,
+        clean.labels,
+        clean.notes,
+    )
+
+
+def test_a_version_number_is_no_date(tmp_path):
+    path = log(tmp_path / "a.csv", firmware=RANDOM.choice(["1.2.3", "1.10.0"], ROWS))
+    assert profile(path).settings.categories == {"firmware": ("1.2.3", "1.10.0")}

@@ -2,6 +2,8 @@
 
 import pytest
 
+from fedbus.cli.render.statistics import statistics_lines
+from fedbus.client.statistics import describe, troubles
 from fedbus.init.fleet_profile import profile_fleet
 from fedbus.init.from_fleet import query_for
 from fedbus.init.options import options_from, reading_keys
@@ -53,3 +55,29 @@ def test_without_a_target_the_columns_of_every_table_are_offered(tmp_path):
     found = findings(fleet, query_for(options := options_from({})), plain=True)
     with pytest.raises(FedbusError, match="--target: 'rpm', 'temp'"):
         profile_fleet(found, options)
+
+
+def fleet_of(tmp_path, tables, encodings):
+    for n, (table, encoding) in enumerate(zip(tables, encodings, strict=True)):
+        (tmp_path / f"d{n}").write_text(csv_text(table), encoding)
+    data = {path.name: {"data": path} for path in tmp_path.iterdir()}
+    return Fleet(servers=2, devices=len(data), agent_options=data).start()
+
+
+def test_a_name_in_a_windows_encoding_does_not_cost_the_fleet_a_feature(tmp_path):
+    tables = [{"Temp °C": pump["temp"], "state": pump["state"]} for pump in pumps(4)]
+    fleet = fleet_of(tmp_path, tables, ["cp1252", "utf-8", "utf-8", "utf-8"])
+    found = findings(fleet, query_for(options := options_from({"target": "state"})))
+    profile = profile_fleet(found, options)
+    assert (profile.settings.features, profile.left_out) == (("Temp °C",), {})
+    assert "1 device has 'Temp °C' in a file that is not UTF-8" in "".join(
+        troubles(describe(found))
+    )
+
+
+def test_statistics_point_to_an_error_code_that_spoils_the_mean(tmp_path):
+    readings = [4 + n % 17 / 10 for n in range(300)]
+    tables = [{"clean": readings, "coded": [-999, *readings[1:]]}] * 3
+    found = findings(fleet_of(tmp_path, tables, ["utf-8"] * 3), query_for(options_from({})))
+    lines = "".join(statistics_lines(describe(found) | {"secure": True}))
+    assert "A few readings of 'coded' lie far" in lines

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 NAME_ENCODING = 'The file is not UTF-8 text. Name its encoding, such as "cp1252".'
@@ -32,6 +32,14 @@ def could_be(one: str, other: str) -> bool:
         return False
     first, second = (text.strip().encode("ascii", "replace").lower() for text in (one, other))
     return first == second and bool(first.strip(b"?"))
+
+
+def in_full(text: str, others: Iterable[str]) -> str:
+    """For a text with letters that could not be decoded, the one other that it could be."""
+    if UNREADABLE not in text:
+        return text
+    alike = {folded(own): own for own in others if UNREADABLE not in own and could_be(text, own)}
+    return alike.popitem()[1] if len(alike) == 1 else text
 
 
 def is_integer(label: str) -> bool:

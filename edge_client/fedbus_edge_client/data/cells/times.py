@@ -107,6 +107,8 @@ def _midnights(first: str, second: str, last: str) -> tuple[float, float]:
 
 
 def _midnight(year: str, month: str, day: str) -> float:
+    if len(year) not in (2, 4):  # such as the version 1.2.3
+        return math.nan
     try:
         number = int(month) if month.isdigit() else _MONTHS.index(month[:3]) + 1
         start = date(int(year) + 2000 * (len(year) <= 2), number, int(day))

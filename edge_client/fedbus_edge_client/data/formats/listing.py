@@ -12,7 +12,8 @@ from fedbus_edge_client.data.cells.names import listed
 from fedbus_edge_client.data.formats.patterns import Levels, Patterns
 
 NAMED = 10  # files that cannot be read, each with its cause
-HIDDEN = (".", "~$", "__MACOSX")  # how the names of lock files and other litter begin
+# How the names of lock files and other litter begin.
+HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 SIDE_FILES = ("-wal", "-shm", "-journal")  # SQLite's own
 _ROTATED = r"([-._]?\d[-._\dt:]*)?(\.gz)?$"
 _DATA = re.compile(r"\.npz$|\.(csv|tsv|jsonl|ndjson|parquet|pq|sqlite3?|db3?)" + _ROTATED, re.I)
