@@ -188,7 +188,7 @@ def test_code_in_one_column_stays_a_reading_in_another(tmp_path, highest):
 
 def test_more_columns_of_text_take_no_more_passes_over_the_file(tmp_path, monkeypatch):
     passes, chunks = Counter(), CsvFile.chunks
-    monkeypatch.setattr(CsvFile, "chunks", lambda f, at: passes.update([f.path]) or chunks(f, at))
+    monkeypatch.setattr(CsvFile, "chunks", lambda f, *at: passes.update([f.path]) or chunks(f, *at))
     labels = {f"part {letter}": [f"{letter} off", f"{letter} on"] for letter in "abcdefgh"}
     cells = {name: np.random.default_rng(0).choice(own, ROWS) for name, own in labels.items()}
     narrow = log(tmp_path / "narrow.csv", **{"part a": cells["part a"]})
