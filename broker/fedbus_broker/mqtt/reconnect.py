@@ -149,5 +149,9 @@ class Reconnector:
             f"{address} ({self._causes.get(address, 'no answer')})"
             for address in self._broker.addresses
         )
-        cure = DOCTOR if self._was_turned_away else "Check --broker, and that the broker runs."
+        cure = (
+            DOCTOR
+            if self._was_turned_away
+            else "Check --broker or --kit, and that the broker runs."
+        )
         return FedbusError(f"Cannot connect to the broker at {tried}. {cure}")

@@ -29,7 +29,7 @@ def score_lines(scores: Scores) -> Iterator[str]:
 
 
 def spread_lines(scores: Scores) -> Iterator[str]:
-    if (spread := scores.get("spread")) is None:
+    if (spread := scores.get("spread")) is None or spread["devices"] < 2:
         return
     name, middle = spread["metric"], spread["quantiles"]
     least, low, median, high, most = (

@@ -4,6 +4,7 @@ import io
 import pytest
 
 from fedbus.cli.render.devices import device_lines
+from fedbus.cli.render.scores import spread_lines
 from fedbus.cli.render.tables import history_lines, jobs_lines, write_csv
 from fedbus.client.devices import DeviceFilter, merge
 from fedbus_core.protocol.operator import DeviceView
@@ -69,3 +70,10 @@ def test_only_the_newest_ended_query_of_each_kind_is_among_the_jobs():
     _, *rows, _, note = jobs_lines(jobs)
     assert [row[0] for row in rows] == list("01246") and "2 earlier runs" in note
     assert len(list(jobs_lines(jobs, everything=True))) == 1 + len(jobs)
+
+
+def test_one_device_has_no_spread():
+    quantiles = dict.fromkeys(("0.25", "0.5", "0.75"), 0.5)
+    spread = {"metric": "loss", "min": 0.5, "max": 0.5, "quantiles": quantiles}
+    one, two = ({"spread": spread | {"devices": n}, "secure": False} for n in (1, 2))
+    assert (len([*spread_lines(one)]), len([*spread_lines(two)])) == (0, 1)
