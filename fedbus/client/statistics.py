@@ -1,6 +1,6 @@
 """What the fleet's devices hold: asks them, and gives the answer as plain data."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -153,15 +153,20 @@ def troubles(stats: Statistics) -> list[str]:
     if partial := stats["partial"]:
         lines.append(f"{devices_have(0, partial)} left out a file with {CAUSES['no_header']}.")
     lacked = defaultdict[str, list[str]](list)  # columns, by the words on the devices
+    full_names = {name: in_full(name, stats["columns"]) for name in stats["columns"]}
+    having = Counter[str]()  # devices, with those that cannot decode some letters of the name
     for name, column in stats["columns"].items():
-        if (full := in_full(name, stats["columns"])) != name:
+        having[full_names[name]] += column["devices"]
+    for name, column in stats["columns"].items():
+        if (full := full_names[name]) != name:
             lines.append(
                 f"{devices_have(column['devices'], [])} {quoted(full)} in a file that is not "
                 f"UTF-8. Training reads it, but these figures count it apart, as {quoted(name)}."
             )
             continue
         named = [id for id, names in stats["lacking"].items() if name in names]
-        if (lacking := stats["devices"] - column["devices"]) > 0 or named:
+        named = named if having[name] == column["devices"] else []  # some have it, undecoded
+        if (lacking := stats["devices"] - having[name]) > 0 or named:
             lacked[devices_have(lacking, named)].append(name)
     return lines + [
         f"{who} no column{'s' * (len(names) > 1)} {listed(names)}." for who, names in lacked.items()

@@ -70,9 +70,8 @@ def test_a_name_in_a_windows_encoding_does_not_cost_the_fleet_a_feature(tmp_path
     found = findings(fleet, query_for(options := options_from({"target": "state"})))
     profile = profile_fleet(found, options)
     assert (profile.settings.features, profile.left_out) == (("Temp °C",), {})
-    assert "1 device has 'Temp °C' in a file that is not UTF-8" in "".join(
-        troubles(describe(found))
-    )
+    (note,) = troubles(describe(found))
+    assert note.startswith("1 device has 'Temp °C' in a file that is not UTF-8")
 
 
 def test_statistics_point_to_an_error_code_that_spoils_the_mean(tmp_path):
