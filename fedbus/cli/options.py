@@ -154,7 +154,9 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
             options["log_level"] = log_level
         if connects:
             given = {shared.name: options.pop(shared.name) for shared in CONNECTION}
-            connect = partial(_connection, **given)
+            source = context.get_parameter_source("kit")
+            is_typed = source is not None and source.name == "COMMANDLINE"
+            connect = partial(_connection, is_kit_typed=is_typed, **given)
             options[connects.name] = connect if connects.name == "connect" else connect()
         if sensors:
             options["sensors"] = SensorOptions(
@@ -172,10 +174,15 @@ def add_command(app: typer.Typer, function: Callable[..., None]) -> None:
     app.command(name, help=function.__doc__, context_settings=settings)(command)
 
 
-def _connection(kit: Path | None, **options: Any) -> "ConnectionOptions":
+def _connection(
+    kit: Path | None, is_kit_typed: bool, local: bool = False, **options: Any
+) -> "ConnectionOptions":
+    """A `local` fleet is made on this machine, so a kit in a variable or a file is not for it."""
     from fedbus.client.connection import ConnectionOptions
     from fedbus.fleet.kit import Kit
 
+    if local and not is_kit_typed:
+        kit = None
     return ConnectionOptions(kit=Kit.read(kit) if kit else None, **options)
 
 

@@ -38,6 +38,15 @@ MISTAKES = {
 }
 
 
+@pytest.mark.parametrize(
+    "command", ["run job.toml", "evaluate job.toml --data .", "stats --data ."]
+)
+def test_a_local_fleet_ignores_the_kit_in_a_variable_but_not_one_that_is_typed(tmp_path, command):
+    words = command.split()
+    assert "no-kit" not in fedbus(tmp_path, *words, status=2, FEDBUS_KIT="no-kit").stderr
+    assert "no-kit" in fedbus(tmp_path, *words, "--kit", "no-kit", status=2).stderr
+
+
 @pytest.mark.parametrize(("command", "cause"), MISTAKES.items(), ids=MISTAKES)
 def test_a_mistake_is_named(tmp_path, command, cause):
     toy.write_job(tmp_path, 1)

@@ -1,5 +1,6 @@
 """The command that scores a model on the fleet."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    connection: "ConnectionOptions",
+    connect: Callable[..., "ConnectionOptions"],
     job_file: Annotated[
         Path | None,
         typer.Argument(
@@ -55,6 +56,7 @@ def evaluate(
     from fedbus.cli.render.progress import shown
     from fedbus.cli.render.scores import score_lines
 
+    connection = connect(local=bool(data and job_file))
     fleet = shown(connection, output, timeout)
     if data is None:
         scores = fleet.evaluate(job_file, job=job)

@@ -151,7 +151,7 @@ def predict(
 
 
 def run(
-    connection: "ConnectionOptions",
+    connect: Callable[..., "ConnectionOptions"],
     job_file: JobFile,
     data: Annotated[
         Path | None,
@@ -198,7 +198,7 @@ def run(
             embedded=embedded,
             log_level=log_level,
             watcher=progress,
-            **asdict(connection),
+            **asdict(connect(local=True)),
         )
         output.result(
             {

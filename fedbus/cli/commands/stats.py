@@ -1,5 +1,6 @@
 """The command that shows what the fleet holds, and the options that `init` shares with it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,7 +33,7 @@ Timeout = Annotated[
 
 
 def stats(
-    connection: "ConnectionOptions",
+    connect: Callable[..., "ConnectionOptions"],
     count: Annotated[
         list[str] | None, option("--count", "A,B", "Count their values. May be repeated.")
     ] = None,
@@ -79,7 +80,7 @@ def stats(
 
         found = statistics_locally(
             data.expanduser(),
-            connection,
+            connect(local=True),
             count=counted,
             plain=plain,
             data=keys,
@@ -87,6 +88,6 @@ def stats(
             log_level=log_level,
         )
     else:
-        fleet = Fleet(connection, Progress(output), timeout)
+        fleet = Fleet(connect(), Progress(output), timeout)
         found = fleet.stats(counted, tags=tags, plain=plain, **keys)
     output.result(found, *statistics_lines(found))
