@@ -1,7 +1,7 @@
 """What `fedbus init` makes of each column: a target, a feature, the time, or nothing."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -111,9 +111,23 @@ def choose_columns(data: Path, options: InitOptions) -> Columns:
     keys["target"] = targets if len(targets) > 1 else targets[0]
     keys |= {"features": features, "categories": categories, "classes": list(chosen.labels or ())}
     chosen.keys = _with_shared_names({key: value for key, value in keys.items() if value}, sample)
+    if options.encoding:
+        for spellings in sample, chosen.labels or (), *categories.values():
+            _check_one_encoding(spellings, options.encoding)
     if any(UNREADABLE in name for name in [*features, *targets]):
         chosen.notes.append("The file is not UTF-8. For its names in full, add --encoding cp1252.")
     return chosen
+
+
+def _check_one_encoding(texts: Collection[str], encoding: str) -> None:
+    """A UTF-8 file that is read in another encoding would add columns and classes of its own."""
+    for text in texts:
+        misread = text.encode().decode(encoding, "replace")
+        if misread != text and misread in texts:
+            raise FedbusError(
+                f"Some of the files are UTF-8, and --encoding {encoding} makes {quoted(misread)} "
+                f"of their {quoted(text)}. Leave out --encoding, or save all files as UTF-8."
+            )
 
 
 def no_features(source: str, left_out: dict[str, str]) -> FedbusError:

@@ -221,6 +221,8 @@ def test_a_file_from_windows_gives_the_same_job_as_one_in_utf_8(tmp_path, encodi
         clean.labels,
         clean.notes,
     )
+    with pytest.raises(FedbusError, match="Some of the files are UTF-8"):
+        profile(tmp_path, encoding="cp1252")
 
 
 def test_a_version_number_is_no_date(tmp_path):
