@@ -41,12 +41,11 @@ def filing(record: Record, id: str, voters: Voters) -> tuple[Record, str] | None
 
 def _detail(command: Command) -> str | None:
     if new := command.submission:
-        return new.kind if new.is_query else f"{new.kind}, {new.rounds} rounds, model {new.model}"
+        return new.kind if new.is_query else f"{new.kind}, {new.rounds} rounds, for {new.model!r}"
     if own := command.candidate:
         tags = f", tags {' '.join(own.tags)}" * bool(own.tags)
-        return f"round {own.round}, model {own.model}{tags}" + f", share {own.share:g}" * (
-            own.share < 1
-        )
+        share = f", share {own.share:g}" * (own.share < 1)
+        return f"round {own.round}, as {own.model!r}{tags}{share}"
     if command.verb == "extend":
         return f"{command.rounds} more rounds"
     return command.names

@@ -1,3 +1,3 @@
 """The release, as in pyproject.toml. Reading the metadata would slow every start."""
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"

@@ -17,6 +17,7 @@ from fedbus_broker.local import start
 from fedbus_broker.local.child_process import child
 from tests.brokers import Mosquitto
 from tests.end_to_end.harness import SECONDS, wait_for
+from tests.end_to_end.test_monitoring import scrape
 from tests.examples.test_examples import EXAMPLES
 from tests.stored.fleets import FleetWithKits
 
@@ -33,6 +34,7 @@ def fleet(tmp_path):
         fleet.ports = {id: fleet.running.enter_context(Mosquitto()).port for id in GATEWAYS}
         where = "--host", "localhost", "--port", start.free_port()
         fleet.command("fleet", "init", "fleet", *where, "--secure-only")
+        fleet.variables["FEDBUS_METRICS_PORT"] = "0"
         fleet.start_hub()
         for id, port in fleet.ports.items():
             sensors = "--sensor-broker", f"mqtt://{start.HOST}:{port}", "--record", "plant/+/#"
@@ -118,6 +120,8 @@ def test_a_secure_fleet_records_learns_survives_holds_back_releases_and_predicts
     worse = network | {"name": "worse", "rounds": 1, "train": {"learning_rate": 1e-6}}
     end = operator.submit(worse, wait=True)
     assert end["held_back"] and not end["released"]
+    metrics = scrape(fleet["coordinator-1"])
+    assert [metrics[f"fedbus_model_held_back {model}"] for model in ("model", "forest")] == [1, 0]
     assert holders(operator) == {id: set(GATEWAYS) for id in ids.values()}
 
     # On the operator's word it goes to a share of the fleet, which is one gateway.
