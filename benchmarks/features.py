@@ -51,10 +51,10 @@ def init(folder, name, data, *options):
     return timed(harness.fedbus, folder, "init", name, "--data", data, *options)[0]
 
 
-def shorten(job_file, *tables):
-    """Cuts the job to a quarter of the rounds that `init` chose, and adds tables to it."""
+def shorten(job_file, *tables, rounds=None):
+    """Cuts the job to `rounds`, or to a quarter of those that `init` chose, and adds tables."""
     text, cuts = re.subn(
-        r"(?m)(?<=^rounds = )\d+", lambda n: str(int(n[0]) // 4), job_file.read_text()
+        r"(?m)(?<=^rounds = )\d+", lambda n: str(rounds or int(n[0]) // 4), job_file.read_text()
     )
     assert cuts == 1, text
     job_file.write_text("\n".join([text, *tables, ""]))
@@ -96,15 +96,19 @@ def one_file(folder, size):
 def runs(folder, size):
     """`run`, which divides one CSV file among the devices."""
     write_log(log := folder / "log.csv", size.rows)
-    jobs = {"a network": ((), ()), "`[secure]`": ((), ("[secure]",)), "trees": (TREES, ())}
-    for name, (options, tables) in jobs.items():
+    jobs = {
+        "a network": ((), (), 5),
+        "`[secure]`": ((), ("[secure]",), 5),
+        "trees": (TREES, (), 20),
+    }
+    for name, (options, tables, rounds) in jobs.items():
         init(folder, name, log, *options)
-        job = shorten(folder / name / "job.toml", *tables)
+        job = shorten(folder / name / "job.toml", *tables, rounds=rounds)
         run = "run", job, "--data", log, "--devices", size.devices
         command, _ = timed(harness.fedbus, folder, *run)
         python, result = timed(fedbus.run, job, data=log, devices=size.devices)
         assert result.metrics["accuracy"] > 0.5, result.metrics
-        yield f"`run`, {name}", command, python
+        yield f"`run`, {rounds} rounds, {name}", command, python
 
 
 def queries(folder, size):
