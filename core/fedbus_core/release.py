@@ -116,6 +116,16 @@ class Candidate(Value):
         return self.target == other.target or not (self.target and other.target)
 
 
+class Shortfall(NamedTuple):
+    """What a release has lost by one metric, through releases that were each within the noise."""
+
+    loss: float  # against the best one before it. Below 0 if it has gained
+    allowed: float  # the largest loss that noise has explained in any of those steps
+
+
+Shortfalls = dict[str, Shortfall]  # by metric
+
+
 class Grounds(Value):
     """Why a model was released, and so what it may replace."""
 
@@ -123,6 +133,7 @@ class Grounds(Value):
     # The stamps of releases to other tags that it was not compared with. Their devices keep them.
     spares: Annotated[tuple[Count, ...], Field(max_length=limits.RELEASES)] = ()
     inherits: Count = 0  # the stamp of the newest asked release that it descends from
+    shortfalls: Annotated[Shortfalls, Field(max_length=MOST_SCORES)] = Field(default_factory=dict)
 
 
 class Release(Candidate, Grounds):

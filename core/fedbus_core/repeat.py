@@ -16,9 +16,6 @@ class Repeat(Value):
     seconds: Positive  # from the start of one run to that of the next
     afresh: bool = False  # every run starts from the submitted model, and not from the release
     due: Amount = 0  # the Unix time of the next run
-    # By how much the release is worse than the best one of these runs, through losses that were
-    # each within the noise. The gate adds it to the next loss, so that they cannot pile up.
-    shortfall: Amount = 0
 
 
 def seconds_of(text: str) -> float:

@@ -64,7 +64,7 @@ def test_losses_within_the_noise_do_not_add_up(tables):
     ended(fleet, 1)
     fleet.step = -0.02
     assert not ended(fleet, 2).held_back
-    assert "earlier run" in ended(fleet, 12).held_back and held(fleet) > 47
+    assert "earlier one" in ended(fleet, 12).held_back and held(fleet) > 47
     lowest, fleet.step = held(fleet), 0.01
     assert not ended(fleet, 13).held_back and held(fleet) == lowest + 1
 

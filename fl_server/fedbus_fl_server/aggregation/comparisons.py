@@ -1,7 +1,7 @@
 """The devices' comparisons of a candidate with their releases, and whether it is worse."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ TRADED_POINTS = 0.1  # the most accuracy that class weights may give up for a ra
 COLLAPSE_POINTS = 0.3
 COLLAPSE_F1 = 0.6  # and this share of its F1 is left at most,
 COLLAPSE_DEVIATIONS = 2.2  # and the fall is this far beyond chance.
+FADED_POINTS = 0.5  # the recall that a class may lose over several releases
 
 
 class Worse(NamedTuple):
@@ -42,9 +43,8 @@ class Margin(NamedTuple):
     loss: float  # below 0 if it gains
     allowed: float
 
-    def worse(self, shortfall: float = 0.0) -> Worse | None:
-        """`shortfall` is what earlier releases have lost of what is allowed."""
-        return self.figures if self.loss > max(self.allowed - shortfall, 0) + 1e-12 else None
+    def worse(self) -> Worse | None:
+        return self.figures if self.loss > self.allowed + 1e-12 else None
 
 
 class Key(NamedTuple):
@@ -75,9 +75,10 @@ class Group:
         found = self._worse_on_the_whole(metric, more_is_better, further)
         return with_classes(found, self.classes, job)
 
-    def margin(self, metric: str, job: Job) -> Margin:
+    def margins(self, metric: str, further: bool, job: Job) -> Iterator[Margin]:
         more_is_better = bool(comparison.more_is_better(metric, job))
-        return _margin(metric, self._parts(), more_is_better, part=False)
+        yield _margin(metric, self._parts(), more_is_better, part=further)
+        yield from recall_margins(self.classes.items())
 
     def _parts(self) -> Any:
         rows = np.array(list(self.devices.values()))
@@ -144,11 +145,11 @@ class Comparisons:
                 return found
         return None
 
-    def main_margin(self, job: Job) -> Margin | None:
-        """By the main metric, against the release that most devices hold."""
-        keys = [key for key in self._groups if not key.further]
-        key = max(keys, key=lambda key: len(self._groups[key].devices), default=None)
-        return key and self._groups[key].margin(key.metric, job)
+    def margins(self, release: str, job: Job) -> list[Margin]:
+        """By each metric and class, against the release of these weights."""
+        own = [(key, group) for key, group in self._groups.items() if key.release == release]
+        own.sort(key=lambda item: -len(item[1].devices))
+        return [m for key, group in own for m in group.margins(key.metric, key.further, job)]
 
     def _add(self, key: Key, group: Group) -> None:
         if key in self._groups or len(self._groups) < MOST_GROUPS:
@@ -193,6 +194,15 @@ def _better_by_class_weights(classes: Mapping[str, tuple[float, ...]], job: Job)
     counts = {label: ClassCounts(*row) for label, row in classes.items()}
     gains = (weights.get(n, 1) * (c.right_after - c.right_before) for n, c in counts.items())
     return bool(weights) and sum(gains) > 0
+
+
+def recall_margins(classes: Iterable[tuple[str, tuple[float, ...]]]) -> Iterator[Margin]:
+    for label, counts in classes:
+        examples, before, after, *_ = ClassCounts(*counts)
+        if examples:
+            figures = Worse(f"recall_{label}", before / examples, after / examples)
+            chance = COLLAPSE_DEVIATIONS * math.sqrt(max(before + after, 0)) / examples
+            yield Margin(figures, figures.before - figures.after, max(FADED_POINTS, chance))
 
 
 def _collapse(classes: Iterable[tuple[str, tuple[float, ...]]]) -> Worse | None:

@@ -139,7 +139,3 @@ class Evaluation:
             changes.releases = result.base.releasing(candidate, decision, result.record_id, stamp)
         except FedbusError as error:
             changes.set(held_back=str(error).rstrip("."))
-            return
-        if job.repeat and (margin := evidence.comparisons.main_margin(self._input.brief.job)):
-            shortfall = max(job.repeat.shortfall + margin.loss, 0.0)
-            changes.set(repeat=job.repeat.model_copy(update={"shortfall": shortfall}))

@@ -3,7 +3,7 @@
 The evidence is, in this order: each device's comparison with its own release, on the same held-out
 data; the server's `--test` file; and, for a release that too few devices have compared, the scores
 that it was released with. A model that has no release yet is compared with the weights that its job
-began with, and replaces nothing.
+began with, and replaces nothing. What a release has already lost counts too: see `shortfalls`.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -14,9 +14,10 @@ from fedbus_core.metrics import names
 from fedbus_core.metrics.comparison import Side, compare
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.onnx.plan import THRESHOLD
-from fedbus_core.release import Candidate, Grounds, Release
+from fedbus_core.release import Candidate, Grounds, Release, Shortfalls
 from fedbus_core.settings.job import Job
-from fedbus_fl_server.aggregation.comparisons import Comparisons, Worse
+from fedbus_fl_server.aggregation.comparisons import Comparisons, Margin, Worse
+from fedbus_fl_server.kinds import shortfalls
 from fedbus_fl_server.kinds.kind import RoundInput, RoundResult
 
 KNOWN_RECALL = 0.5  # from which a release has learned a class
@@ -43,6 +44,7 @@ class Finding(NamedTuple):
     """The outcome of one comparison that could be made."""
 
     worse: Worse | None
+    margins: list[Margin]
 
 
 class Gate:
@@ -67,21 +69,21 @@ class Gate:
             return HeldBack("its scores on the devices are not finite")
         if worse := evidence.comparisons.worse(self._settings):
             return _held_back(worse, THEIR_RELEASE)
-        margin, repeat = evidence.comparisons.main_margin(self._settings), self._result.job.repeat
-        if repeat and repeat.shortfall and margin and (worse := margin.worse(repeat.shortfall)):
-            return _held_back(worse, f"{THEIR_RELEASE}, which had itself lost to an earlier run")
         if evidence.comparisons.unreadable:
             return HeldBack(
                 f"its masked comparisons with {THEIR_RELEASE} do not add up. Its scores are not "
                 "finite, or a device is faulty"
             )
         replaced, spared = self._sort_releases()
-        for release in replaced:
-            if held_back := self._against(release):
-                return held_back
+        carried: Shortfalls = {}
+        # The candidate takes over the shortfalls of the release that most devices hold.
+        for release in sorted(replaced, key=self._holders):
+            if isinstance(found := self._against(release), HeldBack):
+                return found
+            carried = found
         if replaced or evidence.comparisons.devices >= self._witnesses:
             asked = max((release.asked_at for release in replaced), default=0)
-            return Grounds(basis="no_worse", spares=spared, inherits=asked)
+            return Grounds(basis="no_worse", spares=spared, inherits=asked, shortfalls=carried)
         return self._against_initial() or Grounds(basis="first")
 
     def _sort_releases(self) -> tuple[list[Release], tuple[int, ...]]:
@@ -103,7 +105,8 @@ class Gate:
     def _holders(self, release: Release) -> int:
         return self._evidence.comparisons.holders(release.weights.digest)
 
-    def _against(self, release: Release) -> HeldBack | None:
+    def _against(self, release: Release) -> HeldBack | Shortfalls:
+        """If the candidate may replace this release, the shortfalls that it then has."""
         candidate, evidence, brief = self._candidate, self._evidence, self._brief_of(release)
         if candidate.target != (brief.target if brief else release.target or candidate.target):
             return HeldBack(
@@ -111,7 +114,7 @@ class Gate:
                 "cannot be compared. To keep both, give this one another [model] name"
             )
         if candidate.weights == release.weights and candidate.brief == release.brief:
-            return None
+            return release.shortfalls
         findings = list(self._on_test_file(release, brief)) if brief else []
         # A release to a few of these devices may have only one to speak for it.
         needed = self._witnesses if release.covers(candidate) else 1
@@ -122,8 +125,13 @@ class Gate:
             findings += [found for found in by_scores if found.worse or not evidence.dominated]
         if not (compared or findings):
             return HeldBack(self._no_evidence(release))
-        worse = next((finding.worse for finding in findings if finding.worse), None)
-        return _held_back(worse, THEIR_RELEASE) if worse else self._unscored_class(release)
+        if worse := next((finding.worse for finding in findings if finding.worse), None):
+            return _held_back(worse, THEIR_RELEASE)
+        own = evidence.comparisons.margins(release.weights.digest, self._settings)
+        margins = [*(own if compared else ()), *(m for found in findings for m in found.margins)]
+        if worse := shortfalls.exceeded(release.shortfalls, margins):
+            return _held_back(worse, f"{THEIR_RELEASE}, which had itself lost to an earlier one")
+        return self._unscored_class(release) or shortfalls.added(release.shortfalls, margins)
 
     def _unscored_class(self, release: Release) -> HeldBack | None:
         """The devices that have a class may be away, and the candidate may never have seen it."""
@@ -187,11 +195,19 @@ class Gate:
 
     def _judge(self, before: Scored, job: Job, after: Scored, prefix: str) -> Iterator[Finding]:
         old, new = Side(before, job), Side(after, self._settings)
-        if compared := compare(self._candidate.weights.digest, old, new):
+        digest = self._candidate.weights.digest
+        if compared := compare(digest, old, new):
             alone = Comparisons()
             alone.add("", compared)
-            worse = alone.worse(self._settings)
-            yield Finding(worse and worse._replace(metric=prefix + worse.metric))
+            worse, margins = alone.worse(self._settings), alone.margins(digest, self._settings)
+            yield Finding(
+                worse and _prefixed(worse, prefix),
+                [own._replace(figures=_prefixed(own.figures, prefix)) for own in margins],
+            )
+
+
+def _prefixed(worse: Worse, prefix: str) -> Worse:
+    return worse._replace(metric=prefix + worse.metric)
 
 
 def _scored(metrics: Mapping[str, float], prefix: str, examples: int | None) -> Scored:

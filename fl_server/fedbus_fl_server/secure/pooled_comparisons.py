@@ -26,6 +26,7 @@ from fedbus_fl_server.aggregation.comparisons import (
     Margin,
     Worse,
     allowed_loss,
+    recall_margins,
     with_classes,
 )
 from fedbus_fl_server.aggregation.scores import ScoreSums
@@ -121,8 +122,9 @@ class PooledComparisons(Comparisons):
                 return found
         return None
 
-    def main_margin(self, job: Job) -> Margin | None:
-        return next((own.margin() for own in self._pooled if own.part.content == "main"), None)
+    def margins(self, release: str, job: Job) -> list[Margin]:
+        own = (group for group in self._pooled if group.part.release == release)
+        return [m for g in own for m in (g.margin(), *recall_margins(self._classes(g, job)))]
 
     def _group(self, part: ChangePart, held_out: list[int], job: Job) -> Group | None:
         """None if honest devices cannot have made these sums."""
