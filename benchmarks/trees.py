@@ -42,7 +42,9 @@ def write_data(path, rows, classes):
 
 def brief_and_forest(classes):
     data = {"features": [f"x{at}" for at in range(FEATURES)]}
-    data |= {"classes": list(range(classes))} if classes else {}
+    data |= (
+        {"classes": list(range(classes))} if classes else {"target_mean": [0], "target_std": [2]}
+    )
     model = {} if classes else {"loss": "mse"}
     first = prepare(job_from({"rounds": 200, "model": model, "data": data, "trees": {}}), Path())
     holders = [VouchedHolder(role="server", id=id, key=PrivateKey().public) for id in "abc"]

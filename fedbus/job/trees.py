@@ -59,6 +59,12 @@ def _check_data(job: Job) -> None:
         )
     if data.classes and not wants_classes:
         raise FedbusError('[data] has classes, and [model] has loss = "mse". Remove one of them.')
+    if not wants_classes and not data.target_mean:
+        # Trees have no limit on an update, so only the device itself can keep such a target out.
+        raise FedbusError(
+            "[trees] needs target_mean and target_std under [data], by which a device finds that "
+            f"its target's sensor is broken. Rough values will do. {cure}, also with --from-fleet."
+        )
     _check_weights(job)
     if (columns := len(Columns.of(data).sources)) > MOST_COLUMNS:
         raise FedbusError(

@@ -24,6 +24,7 @@ from fedbus.runner.partition.devices import (
 from fedbus.runner.partition.record import SplitRecord, digest_of
 from fedbus.runner.results import RunResult, conclude, output_paths, report_failure
 from fedbus.runner.session import Session
+from fedbus.runner.target_spread import with_target_spread
 from fedbus.runner.trainers import Evaluate, Train, Trainers
 from fedbus.runner.watchdog import check_devices
 from fedbus_core import limits
@@ -96,6 +97,7 @@ def run(
                 job=settings,
                 scratch=fleet.scratch / "data",
             )
+            settings = with_target_spread(settings, shares.values())
             if data.is_file():
                 digest = digest_of(fleet.scratch / "data")
                 record = SplitRecord(

@@ -26,7 +26,14 @@ TASKS = {
         "model": {"class_weights": {"blocked": 3}},
     },
     "two classes": {"data": {"target": "alarm", "classes": ["no", "yes"]}},
-    "numbers": {"data": {"target": ["power", "wear"]}, "model": {"loss": "mse"}},
+    "numbers": {
+        "data": {
+            "target": ["power", "wear"],
+            "target_mean": [3.8e5, 0],
+            "target_std": [1.6e5, 5e-6],
+        },
+        "model": {"loss": "mse"},
+    },
 }
 
 

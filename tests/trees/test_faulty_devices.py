@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import fedbus
 from fedbus_core.trees.forest import Forest
 from fedbus_core.trees.histograms import COUNTS, NODES, RESIDUALS, SUMS, Histograms, sample_share
 from fedbus_edge_client.trees import booster
@@ -12,7 +13,17 @@ from fedbus_edge_client.trees.rows import BinnedRows
 from fedbus_edge_client.trees.sums import bucket_counts, level_sums
 from fedbus_fl_server.trees.binning import Binning
 from fedbus_fl_server.trees.growth import Growth
-from tests.trees.jobs import dealt, final_forest, forest_after, grown, pumps, start_job, tree_job
+from tests.simulation.statistics import csv_text
+from tests.trees.jobs import (
+    FEATURES,
+    dealt,
+    final_forest,
+    forest_after,
+    grown,
+    pumps,
+    start_job,
+    tree_job,
+)
 
 
 def next_round(brief, examples, forest):
@@ -96,6 +107,18 @@ def test_a_device_with_a_broken_target_is_named_and_changes_no_tree(tmp_path):
         forests.append([level.packed() for level in final_forest(fleet).levels()])
     assert forests[0] == forests[1]
     assert fleet.history()[0]["faults"] == {"d3": "out_of_scale:power"}
+
+
+def test_a_run_of_a_job_without_target_mean_leaves_a_broken_target_out(tmp_path):
+    *sound, broken = dealt(pumps(), 4)
+    job = {"rounds": 9, "model": {"loss": "mse"}, "trees": {"secure": False}}
+    job["data"], lines = FEATURES | {"target": "power"}, []
+    for tables in sound, [*sound, broken | {"power": broken["power"] * 1000}]:
+        for at, own in enumerate(tables):
+            (tmp_path / f"d{at}.csv").write_text(csv_text(own))
+        lines.append(fedbus.run(job, data=tmp_path).history)
+    assert lines[1][-1]["metrics"]["rmse"] == pytest.approx(lines[0][-1]["metrics"]["rmse"])
+    assert lines[1][0]["faults"] == {"d3": "out_of_scale:power"}
 
 
 def test_sums_that_may_have_wrapped_around_are_not_used(tmp_path):

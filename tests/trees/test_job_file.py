@@ -42,6 +42,10 @@ def test_trees_are_secure_unless_the_job_says_otherwise(secure):
         ({"data": {"classes": None}, "model": {"class_weights": None}}, "needs the classes"),
         ({"data": {"features": None, "categories": None}}, "needs the features"),
         ({"data": {"features": ["mode", *map(str, range(1001))], "window": 2}}, "limit is 7,000"),
+        (
+            {"data": {"classes": None}, "model": {"class_weights": None, "loss": "mse"}},
+            "needs target_mean and target_std",
+        ),
         ({"secure": {}, "trees": {"secure": False}}, "disagree"),
         ({"trees": {"max_depth": 3}}, "Did you mean depth"),
         ({"rounds": 5}, "rounds = 5 is too few"),

@@ -27,6 +27,7 @@ from tests.trees.jobs import (
 )
 
 FORECAST = {"window": 6, "horizon": 2, "stride": 1, "target": ["pressure", "steps"]}
+FORECAST |= {"target_mean": [1010, 1.5], "target_std": [5, 1.1]}
 CASES = [
     *((task, {}) for task in TASKS),
     ("classes", {"window": 5, "stride": 1}),
@@ -111,6 +112,10 @@ def test_a_forecast_follows_a_level_that_it_has_never_seen(tmp_path):
     hours = np.arange(2000)
     table = {"load": 0.05 * hours + 3 * np.sin(hours * np.pi / 6)}
     keys = {"features": ["load"], "categories": {}, "target": "load", "window": 12, "horizon": 3}
+    keys |= {
+        "target_mean": [float(table["load"].mean())],
+        "target_std": [float(table["load"].std())],
+    }
     brief, model, _ = trained(tmp_path, tree_job("numbers", data=keys | {"stride": 1}), table, 100)
     later = table["load"][:15] + 5000
     forecast = run_onnx(brief.onnx_file(model, {}), later[None, None, :12].astype(np.float32))

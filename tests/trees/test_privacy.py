@@ -53,7 +53,7 @@ def test_no_sample_is_summed_again_when_a_job_goes_on_from_its_best_forest(
     monkeypatch.setattr(booster, "level_sums", noting)
     table = pumps()
     table["alarm"] = np.random.default_rng(0).permutation(table["alarm"])  # nothing to learn
-    job = tree_job("two classes", rounds=300, stop={"patience": 6})
+    job = tree_job("two classes", rounds=300, stop={"patience": 2})
     fleet = start_job(tmp_path, job, dealt(table, 4))
     best, earlier, ended = final_forest(fleet).frontier.draw, set(draws), fleet.job.round
     draws.clear()

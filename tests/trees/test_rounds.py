@@ -83,7 +83,7 @@ def test_a_worse_forest_is_held_back_and_one_that_goes_on_is_released(tmp_path):
 
 @pytest.mark.parametrize("secure", [False, True])
 def test_stop_keeps_no_forest_that_was_best_only_while_a_device_was_away(tmp_path, secure):
-    job = tree_job(rounds=40, stop={"patience": 30}, trees={"secure": secure})
+    job = tree_job(rounds=40, stop={"patience": 8}, trees={"secure": secure})
     fleet = start_job(tmp_path, job, dealt(pumps(1600), 4, "state"))
     fleet.reach(2)
     fleet["d3"].kill()
@@ -98,11 +98,12 @@ def test_stop_keeps_no_forest_that_was_best_only_while_a_device_was_away(tmp_pat
 def test_stop_ends_on_the_best_forest(tmp_path):
     table = pumps()
     table["alarm"] = np.random.default_rng(0).permutation(table["alarm"])  # nothing to learn
-    job = tree_job("two classes", rounds=300, stop={"patience": 10})
+    job = tree_job("two classes", rounds=300, stop={"patience": 3})
     fleet = start_job(tmp_path, job, dealt(table, 3))
     forest, history = final_forest(fleet), fleet.history()
     losses = [line["metrics"]["loss"] for line in history[5:]]
     assert len(history) < 100 and fleet.job.scores["loss"] == pytest.approx(min(losses))
+    assert len(losses) - 1 - np.argmin(losses) >= 3 * 4  # three trees of four levels
     assert len(forest) == np.argmin(losses) and fleet.job.trees == forest.tree_count
 
 

@@ -18,7 +18,8 @@ class StopSettings(Section):
     target: float | None = None
     """Stop when the metric reaches this, also without the most favourable device."""
     patience: int | None = Field(default=None, ge=1)
-    """Stop after this many rounds in which neither the fleet nor its median device improves."""
+    """Stop after this many rounds in which neither the fleet nor its median device improves.
+    With `[trees]` it counts trees, of `depth` rounds each."""
 
     def better(self, value: float, than: float) -> bool:
         lower = any(word in self.metric.lower() for word in ("loss", "error", "mae", "mse"))

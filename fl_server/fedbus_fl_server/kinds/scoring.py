@@ -130,7 +130,9 @@ class Scoring:
         changes.set(best=best.model_copy(update={"scores": scores, "marks": marks}))
         if stop.target is not None and not job.past_target and judge.meets(stop.target):
             return f"The job ended early: {name} reached {scores[name]:.4g} in round {best.round}."
-        if stop.patience and best.unbeaten >= stop.patience:
+        # A tree's deeper levels often gain nothing, so patience counts whole trees.
+        levels = self._settings.trees.depth if self._settings.trees else 1
+        if stop.patience and best.unbeaten >= stop.patience * levels:
             return f"The job ended early: no better {name} since round {best.round}."
         return None
 
