@@ -125,7 +125,7 @@ def _job(
         if template == "onnx" and "window" in data:
             train |= {"learning_rate": 0.02, "momentum": 0.9}
         elif template == "onnx":  # long steps at first, and short ones so that rare classes settle
-            train |= {"learning_rate": 0.1, "decay": 0.93}
+            train |= {"learning_rate": 0.1, "decay": 0.93, "decay_rounds": ROUNDS}
     elif template == "onnx":
         # Adam's steps do not depend on the target's unit, unless its squares are all but zero.
         model["loss"] = "mse" if min(profile.target_scale) > 0.01 else "mae"

@@ -59,6 +59,12 @@ def test_the_learning_rate_decays_from_round_to_round():
     assert fleet.weights()["w"].tolist() == [8 + 4 + 2] * 4
 
 
+def test_the_learning_rate_stays_from_decay_rounds_on():
+    fleet = Fleet(train=lambda w, task: Result({"w": w["w"] + task.config["learning_rate"]}, 1))
+    fleet.run(4, job={"train": {"learning_rate": 8.0, "decay": 0.5, "decay_rounds": 2}})
+    assert fleet.weights()["w"].tolist() == [8 + 4 + 4 + 4] * 4
+
+
 def test_only_devices_with_the_jobs_tags_train_and_get_its_model():
     tags = {"d0": ("pump", "eu"), "d1": ("pump",), "d2": ("eu", "pump", "v2"), "d4": ("eu",)}
     fleet = Fleet(servers=2, devices=5, tags=tags)

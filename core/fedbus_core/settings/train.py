@@ -19,6 +19,8 @@ class TrainSettings(Section):
     """The size of a step. With Adam the default is 0.001."""
     decay: float = Field(default=1, gt=0, le=1)
     """Multiplies the learning rate from each round to the next."""
+    decay_rounds: int | None = Field(default=None, ge=1)
+    """The learning rate stays as it is from this round on, so that a long job goes on learning."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """The device's optimiser. Its state starts afresh in each round."""
     momentum: float = Field(default=0, ge=0, lt=1)
@@ -53,5 +55,6 @@ class TrainSettings(Section):
 
     def config(self, round: int = 1) -> dict[str, Any]:
         """What a trainer finds in `task.config`."""
-        rate = self.learning_rate * self.decay ** (round - 1)
-        return self.model_dump(exclude={"extra"}) | {"learning_rate": rate} | self.extra
+        rate = self.learning_rate * self.decay ** (min(round, self.decay_rounds or round) - 1)
+        keys = self.model_dump(exclude={"extra", "decay_rounds"})
+        return keys | {"learning_rate": rate} | self.extra

@@ -45,6 +45,13 @@ def table(path, header, rows):
     return path
 
 
+def test_a_job_that_is_given_more_rounds_keeps_its_last_learning_rate(tmp_path):
+    init(tmp_path, data=None, options=InitOptions(target=None), template="onnx")
+    job = read_job(tmp_path / "job.toml")
+    first, last, later = (job.train.config(n)["learning_rate"] for n in (1, job.rounds, 500))
+    assert first > last == later > first / 5
+
+
 def test_without_data_there_is_a_sample_that_trains(tmp_path, template):
     told = init(tmp_path / "my job", data=None, options=InitOptions(target=None), template=template)
     assert learn(told)["accuracy"] > 0.9
