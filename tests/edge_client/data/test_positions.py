@@ -5,6 +5,7 @@ import pytest
 
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client import landmarks
+from fedbus_edge_client.data.series import positions
 from fedbus_edge_client.data.source import DataSource
 from fedbus_edge_client.landmarks import Landmarks
 from tests.edge_client.data.test_source import everything
@@ -51,6 +52,12 @@ def test_examples_keep_their_side_through_cuts_and_restarts(restarted, readings,
     restarted(range(37, 2540), readings, **keys)
     assert same_from(1100, restarted(range(1011, 3000), readings, **keys), whole)
     assert len(Landmarks(restarted.disk).all()) == (6 if "series" in keys else 2)
+
+
+def test_landmarks_do_not_depend_on_where_blocks_end(restarted, monkeypatch):
+    whole = restarted(range(2000))
+    monkeypatch.setattr(positions, "BLOCK", 7)
+    assert same_from(700, restarted(range(601, 2000)), whole)
 
 
 def test_a_job_with_another_window_in_between_moves_nothing(restarted):

@@ -5,6 +5,7 @@ the last ones are, and a landmark there gives every row the number that it had t
 """
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from fedbus_core.sampling import mix
+from fedbus_core.tensors.weights import BLOCK
 from fedbus_edge_client.data.holdout import Series
 from fedbus_edge_client.data.table import Indices
 from fedbus_edge_client.landmarks import Landmark, Landmarks
@@ -32,8 +34,12 @@ class Positions:
     def locate(self, hashes: Hashes, window: int, file: Path) -> Series:
         """The series whose rows have these hashes."""
         path = xxh3_64_intdigest(os.fsencode(file))
-        keys, rows, is_single = _runs(hashes[:-1], window)  # the last row may get more readings
-        found = self._find(keys, rows)
+        keys, rows = _runs(hashes[:-1], window)  # the last row may get more readings
+        ordered = np.sort(keys)
+        found = [
+            (landmark, landmark.row - int(rows[(keys == np.uint64(landmark.key)).argmax()]))
+            for landmark in self._among(ordered)
+        ]  # each with the number that it gives the first row
         if found:
             # Other files may hold the same rows. The file's own landmarks decide, and then the one
             # that implies the smallest cut.
@@ -41,9 +47,10 @@ class Positions:
             series = Series(len(hashes), best.phase, first)
         else:
             series = Series(len(hashes), float(hashes[:window].sum()) / 2**64, 0)
-        if len(single := np.flatnonzero(is_single)):
+        is_single = ~np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]])
+        if is_single.any():
             # One at the head too, so that a late row that is sorted in moves none before it.
-            ends = single[rows[single].argmin()], single[rows[single].argmax()]
+            ends = is_single.argmax(), len(keys) - 1 - is_single[::-1].argmax()
             self._old += [landmark for landmark, _ in found if landmark.path == path]
             self._new += [
                 Landmark(
@@ -57,15 +64,16 @@ class Positions:
         if self._new:
             self._landmarks.replace(self._old, self._new)
 
-    def _find(self, keys: Hashes, rows: Indices) -> list[tuple[Landmark, int]]:
-        """The landmarks among these runs, each with the number that it gives the first row."""
+    def _among(self, keys: Hashes) -> Iterator[Landmark]:
+        """The landmarks that have one of these keys."""
         known, known_keys = self._index
-        starts, ends = known_keys.searchsorted(keys), known_keys.searchsorted(keys, "right")
-        return [
-            (landmark, landmark.row - int(rows[at]))
-            for at in np.flatnonzero(starts < ends)
-            for landmark in known[starts[at] : ends[at]]
-        ]
+        for start in range(0, len(keys) if known else 0, BLOCK):
+            own = keys[start : start + BLOCK]
+            is_known = known_keys.take(known_keys.searchsorted(own), mode="clip") == own
+            for key in np.unique(own[is_known]):
+                yield from known[
+                    known_keys.searchsorted(key) : known_keys.searchsorted(key, "right")
+                ]
 
     @cached_property
     def _index(self) -> tuple[list[Landmark], Hashes]:
@@ -73,17 +81,18 @@ class Positions:
         return known, np.array([landmark.key for landmark in known], np.uint64)
 
 
-def _runs(hashes: Hashes, window: int) -> tuple[Hashes, Indices, NDArray[np.bool_]]:
-    """The key of each different run, the row where it first begins, and whether it occurs once.
+def _runs(hashes: Hashes, window: int) -> tuple[Hashes, Indices]:
+    """The key of each run, and the row where it begins.
 
     Runs are of changes, so that the equal rows of an idle machine neither make nor hide a landmark.
     Another window has other stretches, and so gets other keys.
     """
     changes = np.flatnonzero(hashes[1:] != hashes[:-1]) + 1
-    events = mix(hashes[changes[1:]] + np.diff(changes).astype(np.uint64))
-    keys = np.full(max(len(events) - RUN + 1, 0), window, np.uint64)
-    for at in range(RUN):
-        keys *= np.uint64(0x9E3779B97F4A7C15)
-        keys += events[at : at + len(keys)]
-    keys, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
-    return keys, changes[firsts], counts == 1
+    keys = np.full(max(len(changes) - RUN, 0), window, np.uint64)
+    for start in range(0, len(keys), BLOCK):
+        own, rows = keys[start : start + BLOCK], changes[start : start + BLOCK + RUN]
+        events = mix(hashes[rows[1:]] + np.diff(rows).astype(np.uint64))
+        for at in range(RUN):
+            own *= np.uint64(0x9E3779B97F4A7C15)
+            own += events[at : at + len(own)]
+    return keys, changes
