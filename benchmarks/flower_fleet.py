@@ -39,6 +39,7 @@ class FlowerFleet(contextlib.ExitStack):
 
     def wait_for_server(self):
         def listens():
+            assert self.processes["server"].poll() is None, f"Flower's server ended, in {PYTHON}"
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", self.port)) == 0
 

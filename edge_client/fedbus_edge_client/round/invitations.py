@@ -140,7 +140,6 @@ class Invitations:
             log.warning("update refused", round=receipt.round, reason=receipt.refused)
         elif round.invite.duty not in (SCORE, PERSONAL, STATS):
             self.counted = RoundOf(receipt.job, receipt.round)
-            self._pending.note_taken()
             if round.update and round.update.announcement.spent is not None:
                 self._budget.spend(round.invite, round.update)
             log.info("update taken", round=receipt.round)

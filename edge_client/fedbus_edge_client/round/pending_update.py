@@ -1,4 +1,4 @@
-"""Puts an update on disk, unless it is quicker to make again or the round ends first."""
+"""Puts an update on disk, unless its round is over within moments."""
 
 import math
 from functools import partial
@@ -9,10 +9,10 @@ from fedbus_core.protocol.device import Invite
 from fedbus_edge_client.round.update import Update
 from fedbus_edge_client.state import AgentState
 
-# What a write costs on a memory card, which also wears.
-WRITE_SECONDS = 0.25
+# A memory card is slow, and wears. So a device risks this much work before it writes an update,
+# and as much more as the write would take.
+RISKED_SECONDS = 2.0
 WRITE_RATE = 25 * limits.MIB
-TAKEN_SECONDS = 2.0  # more, for a quick update that a server has: two machines would have to fail
 
 
 class PendingUpdate:
@@ -29,13 +29,10 @@ class PendingUpdate:
 
     def keep(self, invite: Invite, update: Update, training_seconds: float) -> None:
         if self._state and update.announcement.update:
-            cost = WRITE_SECONDS + len(update.data) / WRITE_RATE
+            risked = RISKED_SECONDS + len(update.data) / WRITE_RATE
             self._unsaved = invite, update
-            self._save_at = self._role.now + (0 if training_seconds > cost else cost)
+            self._save_at = self._role.now + max(0, risked - training_seconds)
             self._role.wake(self._save_at)
-
-    def note_taken(self) -> None:
-        self._save_at += TAKEN_SECONDS
 
     def save(self) -> bool:
         """Whether there was anything to write."""
