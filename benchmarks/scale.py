@@ -26,14 +26,16 @@ def devices():
         with Mosquitto() as broker, bench_fleet(3, url=broker.url) as fleet:
             fleet.swarm(0, connected // 2, state=False)
             fleet.swarm(connected // 2, connected, state=False)
-            history, _ = fleet.run_job(PARAMS, 60, connected, devices=1000, over_select=1.0)
+            history, cpu = fleet.run_job(PARAMS, 60, connected, devices=1000, over_select=1.0)
             assert [line["updates"] for line in history] == [1000] * 60, "updates were lost"
             mib = max(peak_mib(fleet.pids[f"server{number}"]) for number in range(3))
+            servers_cpu = sum(cpu[f"server{number}"] for number in range(3))
             rows.append(
                 {
                     "Connected, 1,000 a round": f"{connected:,}",
                     "Rounds 2 to 20, s": f"{median_round(history[:20]):.3f}",
                     "Rounds 41 to 60, s": f"{median_round(history[39:]):.3f}",
+                    "The servers' CPU for a round, s": f"{servers_cpu:.3f}",
                     "Largest server, MiB": round(mib),
                     "Next full round after a broker restart, s": f"{restart(fleet, broker):.1f}",
                 }

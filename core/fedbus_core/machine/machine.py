@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from fedbus_core import limits
 
-LIGHT_BYTES = 256 * limits.KIB  # arithmetic on this much takes less than a thread hop
+LIGHT_BYTES = limits.MIB  # up to this, arithmetic is quicker on the loop, with its data in cache
 
 T = TypeVar("T")
 
