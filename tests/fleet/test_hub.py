@@ -35,7 +35,7 @@ def started(hub):
 def test_each_process_is_started_again_and_all_stop_with_the_hub(fleet):
     hub = fleet.start("hub", "fleet", "up", "fleet")
     wait_for(lambda: '"serving"' in hub.log)
-    fleet.member("agent", "pump", "enrolment", "--trainer", toy.TRAINER)
+    fleet.member("agent", "pump", "enrolment", "--id", "pump-1", "--trainer", toy.TRAINER)
     fleet.gathered(servers=2, devices=1)
     fleet.command("submit", toy.write_job(fleet.folder, 1, min_devices=1), "--wait")
     first = started(hub)

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from fedbus_core import limits
+from fedbus_core.job_state import TRAIN
 from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol.device import Invite, Receipt, Request, RoundMessage
@@ -82,7 +83,10 @@ class DeviceRound:
         """A `metered` device decides for each round whether it can afford the model."""
         pulls = [] if self.update else self.download.begin(self.server)
         invite, self.stage = self.invite, DeviceStage.REQUESTED
-        self.wants_next = shared and invite.everyone and not (metered or invite.sketch)
+        is_sent_whole = (
+            invite.duty == TRAIN and not invite.sketch
+        )  # trees go by the level
+        self.wants_next = shared and invite.everyone and is_sent_whole and not metered
         early = invite.weights.size * self.download.came_early if self.wants_next else None
         request = Request(
             job=invite.job, round=invite.round, pulls=tuple(pulls), shared=shared, early=early

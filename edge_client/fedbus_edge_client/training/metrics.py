@@ -154,7 +154,7 @@ def score(
         raise _misuse("Give it one of logits=, probabilities= and values=.")
     if taken := [name for name in extra or () if is_tallied(str(name))]:
         raise _misuse(f"It works out {taken[0]} itself. Give yours in `extra` another name.")
-    y, outputs = np.array(y), np.array(given[0], np.float64)
+    y, outputs = np.asarray(y).copy(), np.asarray(given[0]).astype(np.float64)
     if not y.ndim or y.shape[:1] != outputs.shape[:1]:
         raise _misuse(f"`y` has the shape {y.shape}, and the outputs {outputs.shape}.")
     if not len(y):
