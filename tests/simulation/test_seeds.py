@@ -14,9 +14,10 @@ from tests.simulation.schedule import SCHEDULES, play, unequal_devices
 from tests.simulation.world import World
 
 FORGOTTEN_DEVICE = 1274  # its server and the broker both restart while it is away
+STALE_INVITATION = 527  # a server thaws, and invites a device to a job that has finished
 
 
-@pytest.mark.parametrize("seed", [*range(275), FORGOTTEN_DEVICE])
+@pytest.mark.parametrize("seed", [*range(275), FORGOTTEN_DEVICE, STALE_INVITATION])
 def test_the_promises_hold(seed):
     play(seed)  # the referee raises if one does not
 

@@ -1,6 +1,7 @@
 """Which invitation a device follows, and when it requests, computes or declines."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -47,6 +48,7 @@ class Invitations:
         self._budget, self._secure_only, self._spare_flash = budget, secure_only, spare_flash
         self._rounds: dict[str, DeviceRound] = {}  # the last of each active job
         self._round: DeviceRound | None = None  # the last of all
+        self._ended: deque[Invite] = deque(maxlen=limits.JOBS)  # the last of jobs that are over
         self._computing: DeviceRound | None = None  # may be an earlier round than `_round`
         self._latest: dict[str, Update] = {}  # by job. A later round may still want it
         self._overruns = Overruns()
@@ -82,6 +84,8 @@ class Invitations:
             elif order == seen and last.has_requested and server != last.server:
                 self._decline(server, invite, "has_a_server")
                 return
+        elif self._is_for_ended_job(invite):
+            return
         self._rollback.reset()
         # While it computes it is too slow for a round on new terms, as it was for the first.
         revised = last and last is self._computing and invite.masking != last.invite.masking
@@ -95,6 +99,13 @@ class Invitations:
             self._turn_to(DeviceRound(self._role, invite, server, self._download(invite)))
         self._request()
 
+    def _is_for_ended_job(self, invite: Invite) -> bool:
+        """As from a server that was frozen while the job went on and finished."""
+        last = next((own for own in reversed(self._ended) if own.job == invite.job), None)
+        if last is None or (invite.ballot, invite.round) >= (last.ballot, last.round):
+            return False
+        return not self._rollback.persists(invite.ballot, last.ballot)
+
     def _turn_to(self, round: DeviceRound) -> None:
         if self._round:
             self._round.download.close()
@@ -102,6 +113,7 @@ class Invitations:
         self._round = self._rounds[round.invite.job] = round
 
     def _keep_only(self, jobs: set[str]) -> None:
+        self._ended += [round.invite for job, round in self._rounds.items() if job not in jobs]
         self._rounds = {job: round for job, round in self._rounds.items() if job in jobs}
         self._latest = {job: update for job, update in self._latest.items() if job in jobs}
         self._local_update.keep_only(jobs)

@@ -83,9 +83,7 @@ class DeviceRound:
         """A `metered` device decides for each round whether it can afford the model."""
         pulls = [] if self.update else self.download.begin(self.server)
         invite, self.stage = self.invite, DeviceStage.REQUESTED
-        is_sent_whole = (
-            invite.duty == TRAIN and not invite.sketch
-        )  # trees go by the level
+        is_sent_whole = invite.duty == TRAIN and not invite.sketch  # trees go by the level
         self.wants_next = shared and invite.everyone and is_sent_whole and not metered
         early = invite.weights.size * self.download.came_early if self.wants_next else None
         request = Request(
