@@ -96,7 +96,8 @@ class BenchFleet(Fleet):
         async def submit():
             async with Client(link, patience=None, timeout=120) as client:
                 assert await client.until(lambda: online(client.state), 120), client.waiting
-                return await client.submit(brief, manifest.pack(weights), devices)
+                awaited = None if job.round.tags else devices
+                return await client.submit(brief, manifest.pack(weights), awaited)
 
         def online(state):
             return state and state.devices_online == devices
