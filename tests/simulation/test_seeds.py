@@ -15,9 +15,11 @@ from tests.simulation.world import World
 
 FORGOTTEN_DEVICE = 1274  # its server and the broker both restart while it is away
 STALE_INVITATION = 527  # a server thaws, and invites a device to a job that has finished
+STALE_REMINDERS = 963  # the same, with no leader to put that server right
+RARE = FORGOTTEN_DEVICE, STALE_INVITATION, STALE_REMINDERS
 
 
-@pytest.mark.parametrize("seed", [*range(275), FORGOTTEN_DEVICE, STALE_INVITATION])
+@pytest.mark.parametrize("seed", [*range(275), *RARE])
 def test_the_promises_hold(seed):
     play(seed)  # the referee raises if one does not
 

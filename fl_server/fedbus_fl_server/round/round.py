@@ -11,7 +11,13 @@ from fedbus_core import sampling
 from fedbus_core.consensus.vote import NO_BALLOT, Ballot
 from fedbus_core.job_state import PERSONAL, JobState, RoundOf
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import MOST_UPDATE_STATS, FirstTrigger, OpenRound, RoundCounts
+from fedbus_core.protocol.control import (
+    MOST_UPDATE_STATS,
+    SILENCE,
+    FirstTrigger,
+    OpenRound,
+    RoundCounts,
+)
 from fedbus_core.protocol.device import Announcement, Request
 from fedbus_core.protocol.transfer import Chunk, Pull
 from fedbus_core.screening import UNSCALED, pack_stats
@@ -66,7 +72,7 @@ class Round:
         self._last_chance: set[str] = set()  # still at an update that no later round would take
         self._stats = RoundStats()
         self._trigger: FirstTrigger | None = None
-        self._triggered = role.now
+        self._triggered = self._leader_heard = role.now
         self._ask_again_at, self._check_at = math.inf, -math.inf
 
     @property
@@ -112,7 +118,7 @@ class Round:
 
     def follow(self, ballot: Ballot, servers: Sequence[str], opening: OpenRound) -> None:
         """Do as the leader's state says. `servers` are the attempt's servers on this broker."""
-        self.opening = opening
+        self.opening, self._leader_heard = opening, self._role.now
         if ballot != self.ballot:
             self._begin_attempt(ballot, servers)
         self._updates.set_limits(opening.baseline, opening.final)
@@ -344,7 +350,11 @@ class Round:
         for participant in self._patience.silent():
             self.participants.pass_over(participant, "silent")
             self._roster.leave(participant.id)
-        for participant in () if self.sealed else self._patience.to_remind():
+        # Without a leader's word the round may be long over, and a device that is invited to an
+        # old round again and again believes that the fleet was restored from a backup.
+        if self.sealed or self._role.now - self._leader_heard > SILENCE:
+            return
+        for participant in self._patience.to_remind():
             self.participants.remind(participant, self._role.now)
             self._invite(participant.id)
 
