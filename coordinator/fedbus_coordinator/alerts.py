@@ -7,7 +7,8 @@ from fedbus_coordinator.holders import absent_holders
 from fedbus_coordinator.membership import Membership
 from fedbus_core.consensus.record import Record, VoterId
 from fedbus_core.job_state import GO_ON, JobState
-from fedbus_core.protocol.control import MOST_NAMED, Summary
+from fedbus_core.limits import MOST_NAMED
+from fedbus_core.protocol.control import Summary
 from fedbus_core.protocol.reasons import Alert, AlertCode
 from fedbus_core.release import held_back_notice
 from fedbus_core.secure.holders import HOLDERS, NEEDED

@@ -16,6 +16,7 @@ RELEASES = 32  # that a fleet offers at a time, of all its models together
 TAGS = 16  # of one device
 SCORED_TAGS = 64  # that a scoring gives the metrics of
 DEVICE_METRICS = 8  # that a scoring keeps of each device
+MOST_NAMED = 10  # devices in one warning
 DEVICES_IN_ROUND = 100_000
 REVOKED_NAMES_LENGTH = 1000  # characters, in one line of the audit trail
 CHUNK_BYTES = 1000 * KIB  # the most data in one message

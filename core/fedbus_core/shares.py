@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedbus_core.limits import MOST_NAMED
 from fedbus_core.values import Amount, Count, Id, Value
 
-MOST_NAMED = 10
 CAUSES = {
     "late": "it had not finished when the round stopped waiting",
     "busy": "it was still at an earlier round",

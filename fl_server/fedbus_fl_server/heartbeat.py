@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from itertools import islice
 
+from fedbus_core.limits import MOST_NAMED
 from fedbus_core.machine.role import Role
 from fedbus_core.protocol import features
-from fedbus_core.protocol.control import HEARTBEAT, MOST_NAMED, Report, ServerView, State
+from fedbus_core.protocol.control import HEARTBEAT, Report, ServerView, State
 from fedbus_core.secure.key_holder import KeyHolder
 from fedbus_fl_server.checkpoints.replica import Replica
 from fedbus_fl_server.devices.releases import ReleaseOffers

@@ -33,9 +33,7 @@ class VoterId(str):
 
     @property
     def name(self) -> str:
-        """As a person would say it: "server a"."""
-        role = self.partition(":")[0]
-        return self.id if self.id.startswith(role) else f"{role} {self.id}"
+        return Peer("server" if self.is_server else "coordinator", self.id).name
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:

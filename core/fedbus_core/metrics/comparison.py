@@ -1,7 +1,6 @@
 """How a candidate scores beside a release on one set of data, and how much of that is noise."""
 
 import math
-import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -16,10 +15,6 @@ from fedbus_core.protocol.comparison import MOST_CLASSES, MOST_COMPARISONS, Clas
 from fedbus_core.settings.job import Job
 
 DECIDING = "accuracy", "f1", "auc", "mae", "rmse", "mse", "loss"  # the most telling first
-# A word in a metric's name that says which way is better.
-LOWER = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "nll", "perplexity", "wer", "cer"}
-HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "r2", "iou", "miou", "dice", "map", "reward"}
-
 DEVIATIONS = 2.5  # a sound model is this far below its equal in one comparison of 160
 UNKNOWN_EXAMPLES = 1000  # the noise is taken to be that of so many, where nobody gives a count
 # Two runs of one job differ by chance however many examples judge them, so this much always passes:
@@ -45,11 +40,7 @@ def more_is_better(metric: str, job: Job) -> bool | None:
     """None for a metric whose direction is not known."""
     if job.stop and metric == job.stop.metric.removeprefix(names.TEST):
         return job.stop.better(1, 0)
-    words = re.split("[^a-z0-9]+", metric.lower())
-    known = next((word for word in words if word in LOWER or word in HIGHER), None)
-    if known is None and ("loss" in metric or "error" in metric):
-        return False
-    return None if known is None else known in HIGHER
+    return names.more_is_better(metric)
 
 
 def is_rate(before: float, after: float, more_is_better: bool) -> bool:

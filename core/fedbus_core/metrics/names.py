@@ -1,5 +1,6 @@
 """The names of metrics, and which classes get metrics of their own."""
 
+import re
 from collections.abc import Sequence
 
 from fedbus_core import limits
@@ -13,6 +14,19 @@ RECALL, PRECISION, F1 = PER_CLASS = "recall_", "precision_", "f1_"
 # Every state message carries the newest metrics, so not all of 1,000 classes can have their own.
 RECALLS = 120  # the first classes, which have a recall
 DETAILED = 16  # the classes of lowest recall, which have a recall, a precision and an F1
+# A word in a metric's name that says which way is better.
+LOWER = {"loss", "error", "err", "mae", "mse", "rmse", "mape", "nll", "perplexity", "wer", "cer"}
+HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "r2", "iou", "miou", "dice", "map", "reward"}
+
+
+def more_is_better(name: str) -> bool | None:
+    """As far as the name tells. The first word that is known decides."""
+    if name.removeprefix(TEST).startswith((RECALL, PRECISION)):  # a class may be called "error"
+        return None
+    words = re.split("[^a-z0-9]+", name := name.lower())
+    if known := next((word for word in words if word in LOWER or word in HIGHER), None):
+        return known in HIGHER
+    return False if any(part in name for part in ("loss", "error", "mae", "mse")) else None
 
 
 def may_be_held_out(name: str) -> bool:

@@ -22,11 +22,10 @@ SILENCE = 5.0  # seconds without one, after which its sender is taken for dead
 EVERYONE = 2**52  # the cut-off above every rank
 MOST_RANKS = 1024  # in one report
 MOST_UPDATE_STATS = 512
-MOST_NAMED = 10  # devices in one warning
 
 RoundOutcome = Literal["committed", "skipped"]
 ClosedBy = Literal["count", "timer"]
-SomeDevices = Annotated[tuple[Id, ...], Field(max_length=MOST_NAMED)]
+SomeDevices = Annotated[tuple[Id, ...], Field(max_length=limits.MOST_NAMED)]
 HolderNumbers = Annotated[
     tuple[Annotated[int, Field(ge=0, lt=HOLDERS)], ...], Field(max_length=HOLDERS)
 ]

@@ -1,7 +1,7 @@
 """Topic names. The sender's id comes last, so that a broker rule can bind it."""
 
 import re
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast, get_args
 
 from fedbus_core import limits
 from fedbus_core.errors import FedbusError
@@ -9,7 +9,7 @@ from fedbus_core.errors import FedbusError
 RoleName = Literal["device", "server", "coordinator", "operator", "viewer"]
 
 _is_id = re.compile(limits.ID_PATTERN).fullmatch
-_ROLES = frozenset(("device", "server", "coordinator", "operator", "viewer"))
+_ROLES = frozenset(get_args(RoleName))
 _SENDERS: dict[str, RoleName] = {
     "request": "device",
     "update": "device",
@@ -27,6 +27,11 @@ class Peer(NamedTuple):
 
     role: RoleName
     id: str
+
+    @property
+    def name(self) -> str:
+        """As a person would say it: "server a"."""
+        return self.id if self.id.startswith(self.role) else f"{self.role} {self.id}"
 
 
 LEADER = Peer("coordinator", "")  # the sender on topics that only coordinators may write

@@ -27,8 +27,7 @@ class Holder(Value):
 
     @property
     def name(self) -> str:
-        """As a person would say it: "server a"."""
-        return self.id if self.id.startswith(self.role) else f"{self.role} {self.id}"
+        return self.peer.name
 
 
 class VouchedHolder(Holder):

@@ -13,10 +13,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fedbus_core.blob import Blob, Buffer
+from fedbus_core.limits import MOST_NAMED
 from fedbus_core.machine.folder import Folder
 from fedbus_core.machine.role import Role
 from fedbus_core.machine.stored import Damaged, frame, unframe
-from fedbus_core.protocol.control import MOST_NAMED, State
+from fedbus_core.protocol.control import State
 from fedbus_core.protocol.secure import Noted, StreamSum, Unmask
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.secure import crypto

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from fedbus_core.metrics import names
 from fedbus_core.values import Section
 
 
@@ -14,7 +15,8 @@ class StopSettings(Section):
     """The metric to watch. The job ends with the model that was best by it. A device whose
     value is far off is named, and does not decide."""
     goal: Literal["min", "max"] | None = None
-    """By default `"min"` if the name has loss, error, mae or mse in it, else `"max"`."""
+    """By default `"min"` for the name of a loss or an error, such as `val_loss`, `rmse`, `mape` or
+    `perplexity`, and otherwise `"max"`."""
     target: float | None = None
     """Stop when the metric reaches this, also without the most favourable device."""
     patience: int | None = Field(default=None, ge=1)
@@ -22,5 +24,5 @@ class StopSettings(Section):
     With `[trees]` it counts trees, of `depth` rounds each."""
 
     def better(self, value: float, than: float) -> bool:
-        lower = any(word in self.metric.lower() for word in ("loss", "error", "mae", "mse"))
-        return value < than if (self.goal == "min" if self.goal else lower) else value > than
+        is_loss = names.more_is_better(self.metric) is False
+        return value < than if (self.goal == "min" if self.goal else is_loss) else value > than

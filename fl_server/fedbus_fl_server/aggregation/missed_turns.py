@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import msgpack
 
 from fedbus_core.blob import Buffer
-from fedbus_core.shares import MOST_NAMED, Shares, ShortShare
+from fedbus_core.limits import MOST_NAMED
+from fedbus_core.shares import Shares, ShortShare
 
 SECTION = "missed_turns"
 MOST_DEVICES = 10_000  # in the table; those that have missed least make room

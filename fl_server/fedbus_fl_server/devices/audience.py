@@ -9,7 +9,8 @@ import numpy as np
 from fedbus_core import sampling
 from fedbus_core.blob import Buffer
 from fedbus_core.job_state import JobState
-from fedbus_core.protocol.control import MOST_NAMED, Reach
+from fedbus_core.limits import MOST_NAMED
+from fedbus_core.protocol.control import Reach
 from fedbus_fl_server.aggregation.participation_counts import SECTION as PARTICIPATIONS
 from fedbus_fl_server.devices.eligibility import Described, Eligibility
 

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from fedbus_core import sampling
+from fedbus_core.limits import MOST_NAMED
 from fedbus_core.machine.role import Role
-from fedbus_core.protocol.control import MOST_NAMED
 from fedbus_core.protocol.device import Delivery
 from fedbus_core.protocol.topics import Peer
 from fedbus_core.release import Releases, releases_for
