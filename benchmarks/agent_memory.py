@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.bench_fleet import ROOT, table
-from fedbus_model.networks import mlp
 from tests.deploy.trial import secure_fleet
 from tests.end_to_end.harness import wait_for
+from tests.networks import mlp
 from tests.simulation.statistics import csv_text
 from tests.trees.jobs import pumps
 

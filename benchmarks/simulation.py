@@ -22,8 +22,8 @@ from fedbus.job.file import read_job
 from fedbus.job.submission import prepare
 from fedbus.runner.partition.devices import deal
 from fedbus_broker.local.child_process import child
-from fedbus_model.networks import mlp
 from tests.end_to_end import harness
+from tests.networks import mlp
 
 TRAINING = {"epochs": 1, "batch_size": 10, "learning_rate": 0.1}
 JOB = """

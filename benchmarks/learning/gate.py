@@ -22,7 +22,8 @@ from fedbus.client.releases import release_model
 from fedbus.demo.watches import WINDOW, write_demo
 from fedbus.job.file import job_from
 from fedbus.job.submission import prepare
-from fedbus_model.networks import cnn1d, mlp
+from fedbus_model.networks import cnn1d
+from tests.networks import mlp
 
 SEEDS, DEVICES, IMAGES = 50, 10, 1000  # a tenth of each device's images is held out
 WORSE = 0.05

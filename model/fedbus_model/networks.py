@@ -11,28 +11,18 @@ from fedbus_model.graph import Edge, constant, op
 from fedbus_model.writing import write
 
 
-def mlp(sizes: Sequence[int], seed: int = 0) -> bytes:
-    """Dense layers with Relu between them, from [batch, sizes[0]] to [batch, sizes[-1]]."""
-    random = np.random.default_rng(seed)
-    x = y = Edge("input", shape=(None, sizes[0]), dtype="float32")
-    for number, (inputs, outputs) in enumerate(pairwise(sizes), 1):
-        layer = _layer(f"dense{number}", (outputs, inputs), random, last=number == len(sizes) - 1)
-        y = op("Gemm", op("Relu", y) if number > 1 else y, *layer, transB=1)
-    return _file(x, y, sizes[-1])
-
-
 def cnn1d(channels: int, window: int, outputs: int, seed: int = 0) -> bytes:
     """Two convolutions and a mean over time: [batch, channels, window] to [batch, outputs]."""
     random = np.random.default_rng(seed)
     x = y = Edge("input", shape=(None, channels, window), dtype="float32")
     for number, (inputs, width) in enumerate(pairwise((channels, 32, 64)), 1):
-        layer = _layer(f"conv{number}", (width, inputs, 5), random)
+        layer = new_layer(f"conv{number}", (width, inputs, 5), random)
         y = op("Relu", op("Conv", y, *layer, pads=[2, 2]))
         if number == 1 and window > 1:
             y = op("MaxPool", y, kernel_shape=[2], strides=[2])
     y = op("Flatten", op("GlobalAveragePool", y))
-    layer = _layer("dense", (outputs, 64), random, last=True)
-    return _file(x, op("Gemm", y, *layer, transB=1), outputs)
+    layer = new_layer("dense", (outputs, 64), random, last=True)
+    return onnx_file(x, op("Gemm", y, *layer, transB=1), outputs)
 
 
 @dataclass(frozen=True)
@@ -61,9 +51,9 @@ def table_network(inputs: Inputs, outputs: Outputs, hidden: int, seed: int = 0) 
     random = np.random.default_rng(seed)
     x, _, channels, flags = _read(inputs)
     y = op("Relu", _dense("dense1", channels, hidden, random, flags))
-    y = op("Relu", op("Gemm", y, *_layer("dense2", (hidden, hidden), random), transB=1))
-    y = op("Gemm", y, *_layer("dense3", (outputs.count, hidden), random, last=True), transB=1)
-    return _file(x, _in_unit(y, outputs), outputs.count)
+    y = op("Relu", op("Gemm", y, *new_layer("dense2", (hidden, hidden), random), transB=1))
+    y = op("Gemm", y, *new_layer("dense3", (outputs.count, hidden), random, last=True), transB=1)
+    return onnx_file(x, _in_unit(y, outputs), outputs.count)
 
 
 def window_network(inputs: Inputs, outputs: Outputs, hidden: int, seed: int = 0) -> bytes:
@@ -71,18 +61,18 @@ def window_network(inputs: Inputs, outputs: Outputs, hidden: int, seed: int = 0)
     random = np.random.default_rng(seed)
     x, _, channels, flags = _read(inputs)
     count = channels.shape[1] or 0
-    layer = _layer("conv1", (hidden // 2, count, 5), random, quiet=flags)
+    layer = new_layer("conv1", (hidden // 2, count, 5), random, quiet=flags)
     y = op("Relu", op("Conv", channels, *layer, pads=[2, 2], strides=[2]))
-    layer = _layer("conv2", (hidden, hidden // 2, 5), random)
+    layer = new_layer("conv2", (hidden, hidden // 2, 5), random)
     y = op("Relu", op("Conv", y, *layer, pads=[2, 2], strides=[2]))
     last = op("Flatten", channels.part(2, -1))
     plain = op("Concat", channels.mean([2]), last, axis=1)
     plain.shape = (None, 2 * count)
     direct = _dense("rows", plain, hidden, random, [*flags, *(count + at for at in flags)])
-    y = op("Gemm", y.mean([2]), *_layer("dense1", (hidden, hidden), random), transB=1)
+    y = op("Gemm", y.mean([2]), *new_layer("dense1", (hidden, hidden), random), transB=1)
     y = op("Relu", (y + direct) * math.sqrt(0.5))
-    y = op("Gemm", y, *_layer("dense2", (outputs.count, hidden), random, last=True), transB=1)
-    return _file(x, _in_unit(y, outputs), outputs.count)
+    y = op("Gemm", y, *new_layer("dense2", (outputs.count, hidden), random, last=True), transB=1)
+    return onnx_file(x, _in_unit(y, outputs), outputs.count)
 
 
 def forecast_network(
@@ -111,7 +101,7 @@ def forecast_network(
     if outputs.carried:
         parts = [op("Flatten", last.part(1, at, at + 1)) * unit for at, unit in outputs.carried]
         y = y + op("Concat", *parts, axis=1)
-    return _file(x, y, outputs.count)
+    return onnx_file(x, y, outputs.count)
 
 
 def _read(inputs: Inputs) -> tuple[Edge, Edge, Edge, range]:
@@ -147,7 +137,7 @@ def _read(inputs: Inputs) -> tuple[Edge, Edge, Edge, range]:
 def _dense(
     name: str, x: Edge, width: int, random: np.random.Generator, quiet: Sequence[int]
 ) -> Edge:
-    return op("Gemm", x, *_layer(name, (width, x.shape[1] or 0), random, quiet=quiet), transB=1)
+    return op("Gemm", x, *new_layer(name, (width, x.shape[1] or 0), random, quiet=quiet), transB=1)
 
 
 def _in_unit(y: Edge, outputs: Outputs) -> Edge:
@@ -157,16 +147,17 @@ def _in_unit(y: Edge, outputs: Outputs) -> Edge:
     return y if outputs.mean is None else y - -np.array(outputs.mean, np.float32)
 
 
-def _layer(
+def new_layer(
     name: str,
     shape: tuple[int, ...],
     random: np.random.Generator,
     last: bool = False,
     quiet: Sequence[int] = (),
 ) -> tuple[Edge, Edge]:
-    """He initialisation before a Relu. The last layer starts small, for calm first steps.
+    """A layer's weight and bias, by He initialisation. The last layer starts smaller.
 
-    The `quiet` inputs start without effect, as a flag must that training may never see raised.
+    The `quiet` inputs start with weights of zero. A gap flag needs that: if training never sees it
+    raised, its weights keep their first values.
     """
     live = max(shape[1] - len(quiet), 1) * math.prod(shape[2:])
     bound = math.sqrt((1 if last else 6) / live)
@@ -176,6 +167,7 @@ def _layer(
     return constant(weight, f"{name}.weight"), constant(bias, f"{name}.bias")
 
 
-def _file(x: Edge, y: Edge, outputs: int) -> bytes:
+def onnx_file(x: Edge, y: Edge, outputs: int) -> bytes:
+    """The network from `x` to `y`, which has `outputs` numbers for each example."""
     y.name, y.shape, y.dtype = "output", (None, outputs), "float32"
     return write([x], [y]).data

@@ -19,9 +19,9 @@ from fedbus_core.settings.job import Job
 from fedbus_core.tensors import sketch
 from fedbus_core.tensors.update_codec import Malformed
 from fedbus_core.tensors.weights import Manifest
-from fedbus_model.networks import mlp
 from tests.core.protocol.examples import EXAMPLES, TYPES
 from tests.damage import VALUES, damaged, memory_cap, with_wrong_value
+from tests.networks import mlp
 
 WEIGHTS = {"w": np.linspace(-1, 1, 200, dtype=np.float32), "steps": np.array([3])}
 MANIFEST = Manifest.of(WEIGHTS)

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from fedbus_model.networks import mlp
 from tests.end_to_end.harness import json_lines, wait_for
+from tests.networks import mlp
 
 DEVICES = "d0", "d1", "d2", "d3"
 JOB = """

@@ -18,8 +18,8 @@ from fedbus.job.submission import prepare
 from fedbus_core.onnx.usage import USAGE
 from fedbus_edge_client.data.source import DataSource
 from fedbus_edge_client.training.onnx_steps import score_examples, train_examples
-from fedbus_model.networks import mlp
 from tests.edge_client.data.logs import FORMATS, write
+from tests.networks import mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Skipped .*gap")
 

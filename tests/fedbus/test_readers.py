@@ -21,8 +21,8 @@ from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
 from fedbus_edge_client.data.source import DataSource
-from fedbus_model.networks import mlp
 from tests.damage import damaged, memory_cap, with_wrong_value
+from tests.networks import mlp
 
 ARRAYS = {"x": np.ones((3, 2), np.float32), "y": np.array([0, 1, 0])}
 CSV = b'time;a;b;state\n10:00;1,5;"2";ok\n10:01;-3;4e1;fault\n\n10:02;0,25;1.000;ok\n'

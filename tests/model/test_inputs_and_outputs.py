@@ -7,8 +7,8 @@ import fedbus
 from fedbus import FedbusError
 from fedbus.job.file import job_from
 from fedbus_core.protocol import features
-from fedbus_model import networks
 from tests.model.harness import Device, assert_close, node, numbers, onnx_file, predict
+from tests.networks import mlp
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -109,7 +109,7 @@ def test_plan_names_the_arrays_that_a_device_must_hold(pump):
 
 def test_only_a_model_with_more_arrays_leaves_older_agents_out(pump):
     assert Device(pump[1]).brief.requires().devices == (features.NAMED_ARRAYS,)
-    assert Device(networks.mlp([4, 3])).brief.requires().devices == ()
+    assert Device(mlp([4, 3])).brief.requires().devices == ()
 
 
 def test_exported_model_starts_the_next_job(pump):

@@ -10,6 +10,7 @@ from fedbus import FedbusError
 from fedbus_core.tensors.weights import TensorKind
 from fedbus_model import networks
 from tests.model.harness import Device, assert_close, node, numbers, onnx_file, predict
+from tests.networks import mlp
 
 X, LABELS = numbers(12, 4), np.arange(12) % 3
 DENSE = {"w": numbers(4, 3), "b": numbers(3)}
@@ -54,7 +55,7 @@ def test_class_weights_hold_on_devices_that_each_have_one_class(given):
 @pytest.mark.parametrize("loss", ["cross_entropy", "binary_cross_entropy"])
 def test_huge_class_weight_lengthens_a_step_eight_times_at_most(loss):
     is_binary = loss.startswith("binary")
-    file = networks.mlp([4, 1 if is_binary else 2])
+    file = mlp([4, 1 if is_binary else 2])
     y = np.ones((12, 1), np.float32) if is_binary else np.ones(12, np.int64)
     heavy = Device(file, loss=loss, class_weights=[1, 1e6]).gradients(X, y)
     assert_close(heavy["dense1.bias"], 8 * Device(file, loss=loss).gradients(X, y)["dense1.bias"])
@@ -266,7 +267,7 @@ RAW = (X * SCALING["scale"] + SCALING["mean"]).astype(np.float32)
 
 
 def test_autoencoder_file_gives_a_reconstruction_a_score_and_the_threshold():
-    file = networks.mlp([4, 2, 4])
+    file = mlp([4, 2, 4])
     device = Device(file, autoencoder=True, anomaly_quantile=0.75, data=SCALING)
     scores, scaled = device.score(RAW), predict(file, X)[0]
     exported = device.file(**scores)
@@ -281,7 +282,7 @@ def test_autoencoder_file_gives_a_reconstruction_a_score_and_the_threshold():
 @pytest.mark.parametrize("autoencoder", [False, True])
 def test_exported_model_can_start_the_next_job(data, autoencoder):
     y = None if autoencoder else LABELS
-    first = Device(networks.mlp([4, 2, 4]), autoencoder=autoencoder, data=SCALING)
+    first = Device(mlp([4, 2, 4]), autoencoder=autoencoder, data=SCALING)
     first.train(RAW, y)
     second = Device(first.file(anomaly_threshold=1), autoencoder=autoencoder, data=data)
     assert second.weights.keys() == first.weights.keys()
@@ -362,9 +363,9 @@ def test_mistake_is_refused_with_its_cause(file, job, message):
 
 
 def test_ready_made_networks_follow_their_seed_and_learn():
-    assert networks.mlp([4, 3], 1) == networks.mlp([4, 3], 1) != networks.mlp([4, 3], 2)
+    assert mlp([4, 3], 1) == mlp([4, 3], 1) != mlp([4, 3], 2)
     waves = np.sin(np.arange(16) * (LABELS[:, None, None] + 1) + X[:, :2, None], dtype=np.float32)
-    for file, x in ((networks.mlp([4, 32, 3]), X), (networks.cnn1d(2, 16, 3), waves)):
+    for file, x in ((mlp([4, 32, 3]), X), (networks.cnn1d(2, 16, 3), waves)):
         onnx.checker.check_model(onnx.load_from_string(file), full_check=True)
         device = Device(file)
         device.train(x, LABELS, epochs=300, learning_rate=0.2)

@@ -10,7 +10,7 @@ from fedbus import Result
 from fedbus_core.blob import Blob
 from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.round.update import Update
-from fedbus_model import networks
+from tests.networks import mlp
 from tests.simulation.fleet import Fleet, add_one, number
 from tests.simulation.test_secure_results import onnx_job
 
@@ -244,7 +244,7 @@ def test_one_device_cannot_move_a_tensor_that_the_others_leave_alone(name):
 
 @pytest.mark.parametrize("secure", [{}, {"secure": {"min_devices": 3}}])
 def test_a_stuck_target_is_named_and_leaves_the_model_as_without_that_device(tmp_path, secure):
-    (tmp_path / "model.onnx").write_bytes(networks.mlp([2, 4, 1]))
+    (tmp_path / "model.onnx").write_bytes(mlp([2, 4, 1]))
     for device in range(4):
         x = np.random.default_rng(device).normal(size=(100, 2))
         np.savez(tmp_path / f"d{device}.npz", x=x, y=x[:, :1] if device < 3 else np.full(100, 1e9))

@@ -22,7 +22,7 @@ from fedbus_core.machine.machine import Publish
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Manifest
 from fedbus_edge_client.limits import DeviceLimits
-from fedbus_model import networks
+from tests.networks import mlp
 from tests.simulation.disk import Killed
 from tests.simulation.fleet import Fleet, number
 from tests.simulation.test_failures import kill_daemons
@@ -351,7 +351,7 @@ def test_the_personal_metrics_outlast_a_crash_of_all_daemons(job):
 
 
 def test_the_built_in_trainer_fits_each_devices_own_rule(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(networks.mlp([4, 8, 2]))
+    (tmp_path / "model.onnx").write_bytes(mlp([4, 8, 2]))
     for device in range(3):
         x = np.random.default_rng(device).normal(size=(400, 4)).astype(np.float32)
         np.savez(tmp_path / f"d{device}.npz", x=x, y=(x[:, device] > 0).astype(int))

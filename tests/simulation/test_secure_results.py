@@ -10,7 +10,7 @@ from fedbus.job.submission import prepare
 from fedbus_core.settings.job import Job
 from fedbus_edge_client.agent import Agent
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
-from fedbus_model import networks
+from tests.networks import mlp
 from tests.simulation import test_metrics as metrics
 from tests.simulation.fleet import TOPICS, Fleet, number
 from tests.simulation.test_learning import by_the_paper, private
@@ -258,7 +258,7 @@ def onnx_job(folder, settings, devices=3):
     ],
 )
 def test_an_onnx_job_ends_as_the_plain_one_does(tmp_path, target, outputs, model, metric):
-    (tmp_path / "model.onnx").write_bytes(networks.mlp([4, 8, outputs]))
+    (tmp_path / "model.onnx").write_bytes(mlp([4, 8, outputs]))
     for device, size in enumerate((100, 200, 400)):
         x = np.random.default_rng(device).normal(size=(size, 4)).astype(np.float32)
         np.savez(tmp_path / f"d{device}.npz", x=x, **target(x))

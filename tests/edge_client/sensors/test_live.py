@@ -21,9 +21,9 @@ from fedbus_edge_client.data.recording.layout import Reading
 from fedbus_edge_client.exported_model import ExportedModel
 from fedbus_edge_client.sensors.live import predictor
 from fedbus_edge_client.sensors.live.examples import LiveExamples
-from fedbus_model.networks import mlp
 from tests.edge_client.data.logs import write
 from tests.edge_client.sensors.plant import FEATURES, START, Plant, troubled
+from tests.networks import mlp
 from tests.trees.jobs import examples_in, grown
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Skipped")

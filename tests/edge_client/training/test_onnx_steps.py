@@ -7,10 +7,10 @@ from fedbus_edge_client.round.local_update import LocalUpdate
 from fedbus_edge_client.training import onnx_steps
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 from fedbus_edge_client.training.optimisers import Optimiser
-from fedbus_model import networks
 from tests.model.harness import Device, numbers
+from tests.networks import mlp
 
-MLP = networks.mlp([4, 8, 3])
+MLP = mlp([4, 8, 3])
 X = numbers(50, 4)
 Y = X[:, :3].argmax(1)
 

@@ -16,10 +16,10 @@ from fedbus_core.task import Task
 from fedbus_edge_client.training import onnx_steps
 from fedbus_edge_client.training.onnx_steps import score_examples
 from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
-from fedbus_model import networks
 from tests.model.harness import Arrays, Device, assert_close, node, numbers, predict
+from tests.networks import mlp
 
-MLP = networks.mlp([4, 8, 3])
+MLP = mlp([4, 8, 3])
 X = numbers(200, 4)
 Y = X[:, :3].argmax(1)
 
@@ -105,14 +105,14 @@ def test_recall_is_weighted_by_each_classs_count():
 
 def test_many_long_class_names_stay_within_the_limits():
     classes = [f"{'x' * 70}{number}" for number in range(200)]
-    scores = Device(networks.mlp([4, 200]), data={"classes": classes}).score(X, np.arange(200))
+    scores = Device(mlp([4, 200]), data={"classes": classes}).score(X, np.arange(200))
     assert 100 < len(scores) <= limits.METRICS + 3 * DETAILED
     assert max(map(len, scores)) == limits.METRIC_NAME_LENGTH
 
 
 def test_rows_with_empty_cells_are_reported(tmp_path):
     (tmp_path / "d.csv").write_text("x1,x2,label\n1,2,0\n3,,1\n5,6,1\n")
-    device = Device(networks.mlp([2, 2]), data={"target": "label", "holdout": 0})
+    device = Device(mlp([2, 2]), data={"target": "label", "holdout": 0})
     assert trained(device, tmp_path / "d.csv").metrics["skipped_rows"] == 1
 
 

@@ -8,8 +8,8 @@ from fedbus_core import limits
 from fedbus_core.brief import Brief
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Manifest
-from fedbus_model import networks
 from tests.model.harness import Device, numbers, predict
+from tests.networks import mlp
 
 WEIGHTS = {
     "file": numbers(2, 3),
@@ -49,7 +49,7 @@ def test_numpy_reads_what_is_written(tmp_path):
 
 
 def test_every_form_holds_the_frozen_tensors(tmp_path):
-    file, x = networks.mlp([4, 5, 3]), numbers(2, 4)
+    file, x = mlp([4, 5, 3]), numbers(2, 4)
     submission, whole = Device(file, freeze=["dense1.*"]).submission, Device(file).weights
     for name in ("m.onnx", "m.npz", "m.safetensors"):
         write_model(tmp_path / name, submission.brief, submission.weights, {})

@@ -7,7 +7,7 @@ from fedbus.job.submission import prepare
 from fedbus.job.warm_start import warm_start
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
-from fedbus_model.networks import mlp
+from tests.networks import mlp
 
 
 def submission(folder, sizes, seed, freeze=()):
