@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import column_key
-from fedbus_edge_client.data.cells.numbers import Numbers, as_text
-from fedbus_edge_client.data.cells.times import Times
 from fedbus_edge_client.data.column_kinds import hashed_cells
 from fedbus_edge_client.data.formats.columns import ColumnFile
 from fedbus_edge_client.data.series.pace import usual_step
 from fedbus_edge_client.data.table_reader import decimal_mark
+from fedbus_edge_client.data.time_columns import TimeColumns
 
 WHOLE_SECONDS = 10  # from here on, a fraction in the interval is only the jitter of a clock
 
@@ -46,9 +45,9 @@ def _timed_names(
     """Each line's time, and the hashes of its reading's name and of its series."""
     assert settings.names_from
     places, key_of = file.columns(settings.times), cache(column_key)
-    clock = Times(Numbers(lambda: settings.decimal or decimal_mark(file, places)))
+    clock = TimeColumns(file, places, lambda: settings.decimal or decimal_mark(file, places))
     for chunk in file.chunks(places):
-        clock.add([" ".join(map(as_text, row)) for row in zip(*chunk.columns, strict=True)])
+        clock.add(chunk.columns, chunk.lines[0])
     (sensors,) = hashed_cells(file, [settings.names_from], key_of)
     series = hashed_cells(file, [settings.series])[0] if settings.series else 0 * sensors
     return clock.seconds(), sensors, series
