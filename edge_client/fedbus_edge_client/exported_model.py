@@ -40,7 +40,7 @@ class ExportedModel:
         self.purpose = Purpose.DETECTING if is_detector else Purpose.PREDICTING
 
     def settings(self, stride: int | None = None, *, held_out: bool = False) -> DataSettings:
-        """Those that give every example, or else the job's own, which set some aside."""
+        """The settings that give every example. With `held_out`, they keep the job's split."""
         changes: dict[str, Any] = {"stride": stride} if stride else {}
         if not held_out:
             changes |= {"holdout": 0, "max_examples": None}

@@ -55,6 +55,7 @@ class ModelCache:
         return True
 
     def decode_brief(self, data: Buffer) -> Brief:
+        """A method, so that a cache can share one decoded brief among many devices."""
         return decode_brief(data)
 
     def read_brief(
@@ -105,7 +106,7 @@ class ModelDownload:
 
     @property
     def lacking(self) -> int:
-        """Bytes."""
+        """How many bytes are still to be downloaded."""
         rest = max(self.form.size - len(self._grown_from), 0)
         lacks_brief = self.brief is None and self._saved_brief is None
         return lacks_brief * self._brief_blob.size + (self.model is None) * rest

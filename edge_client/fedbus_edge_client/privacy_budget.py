@@ -39,7 +39,7 @@ class PrivacyBudget:
         self._jobs = {job: Spent(*account) for job, account in (stored or {}).items()}
 
     def spent(self, invite: Invite) -> int:
-        """Before the update that answers this invitation."""
+        """How many updates the job has had before the one that answers this invitation."""
         account = self._account(invite)
         return account.updates - (_key(invite, None) == account.last)
 

@@ -37,7 +37,7 @@ class ReleasedFiles:
         self._folder = folder
 
     def load(self) -> dict[str, Release]:
-        """By model. One whose file has been removed is left out, so that it is delivered again."""
+        """Each model's release. One whose file is gone is left out, so it is delivered again."""
         names, releases = self._folder.names(), {}
         for name in sorted(name for name in names if name.partition("-")[0] == RELEASE):
             if name.endswith(ENDINGS):
@@ -68,7 +68,7 @@ class ReleasedFiles:
         return name
 
     def write_release(self, release: Release, brief: Brief, model: Buffer) -> None:
-        """It comes last. After a crash before it, the release is delivered and installed again."""
+        """The last step of installing. After a crash before it, the release is delivered again."""
         held = msgpack.packb((brief.encode(), model))
         self._folder.write(f"held-{release.model}", *frame(held))
         described = frame(release.model_dump_json().encode())

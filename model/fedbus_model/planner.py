@@ -147,8 +147,9 @@ def _plan(network: Network, job: Job, to_train: bool) -> Planned:
     kinds |= {edge.name: TensorKind.STATISTIC for edge in chosen.statistics}
     if job.model.autoencoder and not job.data.holdout:
         notes.append("With holdout = 0 the model gets no anomaly threshold.")
-    names = [[edge.name for edge in group] for group in (chosen.frozen, chosen.untrainable)]
-    return Planned(submitted, plan, _values(changing), kinds, names[0], names[1], notes)
+    frozen_names = [edge.name for edge in chosen.frozen]
+    untrainable = [edge.name for edge in chosen.untrainable]
+    return Planned(submitted, plan, _values(changing), kinds, frozen_names, untrainable, notes)
 
 
 def _check_order(network: Network, job: Job) -> None:

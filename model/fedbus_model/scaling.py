@@ -60,12 +60,8 @@ def unwrap(network: Network, data: DataSettings) -> DataSettings:
     edges = {edge.name: edge for node in nodes_behind(network.outputs) for edge in node.outputs}
     if inner := edges.get(SCALED):
         outer, network.input = network.input, inner
-        inner.node, inner.name, inner.shape, inner.dtype = (
-            None,
-            outer.name,
-            outer.shape,
-            outer.dtype,
-        )
+        inner.node = None
+        inner.name, inner.shape, inner.dtype = outer.name, outer.shape, outer.dtype
     if inner := edges.get(RECONSTRUCTION):
         inner.name = network.outputs[0].name
         network.outputs = [inner, *network.outputs[1:-1]]

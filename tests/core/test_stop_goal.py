@@ -5,7 +5,18 @@ import pytest
 from fedbus_core.metrics.comparison import more_is_better
 from fedbus_core.settings.job import Job
 
-LOWER = ["loss", "val_loss", "test_rmse", "valmse", "mape", "nll", "perplexity", "Perplexity", "wer", "top5_err"]
+LOWER = [
+    "loss",
+    "val_loss",
+    "test_rmse",
+    "valmse",
+    "mape",
+    "nll",
+    "perplexity",
+    "Perplexity",
+    "wer",
+    "top5_err",
+]
 HIGHER = ["accuracy", "test_auc", "iou", "recall_error", "test_precision_loss", "f1_error", "score"]
 
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.onnx.plan import X, Y
 from fedbus_core.settings.data import DataSettings
+from fedbus_edge_client.data.dataset import data_path
 from fedbus_edge_client.data.source import CachedSource
 
 # One process may run many devices, so a source is kept for each path.
@@ -38,9 +39,7 @@ def load_data(
     `x` is scaled by `mean` and `scale`, and a window is [features, window]. `y` holds each label's
     place among `classes`, or else the targets as they are. Only changed files are read again.
     """
-    if path is None:
-        raise DeviceError("no_data", "This device has no data. Start its agent with --data PATH.")
-    path, settings = Path(path).expanduser(), data_settings(settings)
+    path, settings = data_path(path).expanduser(), data_settings(settings)
     with _lock:
         dataset = _sources[path].load(path, settings, None)
     examples = dataset.held_out if held_out else dataset.train

@@ -59,15 +59,13 @@ class ColumnValues:
         return {column_key(name): at for at, name in reversed([*enumerate(self._names)])}
 
     def place_of(self, name: Any) -> float:
-        """Of a reading's name among the job's columns, or NaN."""
+        """The place of a reading's name among the job's columns, or NaN if it is not there."""
         return self._places.get(column_key(as_text(name)), math.nan)
 
     def of_rows(self, columns: Sequence[Cells], states: States, complain: Complain) -> NDArray[Any]:
-        """From the cells of each column."""
-        values, rows = (
-            np.empty((len(states), len(self.columns)), self._dtype),
-            np.arange(len(states)),
-        )
+        """The values as [rows, columns], from the cells of each column."""
+        values = np.empty((len(states), len(self.columns)), self._dtype)
+        rows = np.arange(len(states))
         with np.errstate(over="ignore"):
             for at in range(len(self.columns)):
                 values[:, at] = self._read(at, columns[at], rows, states, complain)

@@ -9,7 +9,7 @@ Values = NDArray[np.float64]
 
 MOSTLY = 0.8  # the share of steps that makes a pattern, in spite of lost and repeated rows
 FEWEST_ROWS = 10  # that show a pattern
-MANY_MOVES = 20  # one way. With fewer, it may be a setting or a coarse sensor that warms up
+MANY_MOVES = 20  # in one direction. Fewer may come from a setting, or a coarse sensor warming up
 RESETS = 0.02  # the share of a total's moves that may go the other way
 MOST_IN_TURNS = 10  # machines whose totals are told apart where their rows alternate
 STEP_JITTER = 0.25  # of a clock's usual step, as rounding leaves it

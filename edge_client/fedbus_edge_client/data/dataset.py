@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbus_core.errors import DeviceError
 from fedbus_core.onnx.plan import Batch
 
 
@@ -32,11 +34,23 @@ class Dataset:
     def skipped_rows(self) -> int:
         return sum(self.skipped.values())
 
+    def check_trainable(self, path: Path | None) -> None:
+        """A short file may have only held-out examples so far."""
+        if not len(self.train):
+            raise DeviceError("no_data", f"{path} holds no example to train on yet.")
+
     def notes(self) -> list[str]:
         """What was left out, for the owner of the data. The text may quote it."""
         count = self.skipped_rows
         rows = f"Skipped {count:,} row{'s' * (count != 1)} ({by_kind(self.skipped)})."
         return [rows, *self.passed_over] if count else list(self.passed_over)
+
+
+def data_path(given: Path | str | None) -> Path:
+    """The agent's --data, for work that cannot do without it."""
+    if given is None:
+        raise DeviceError("no_data", "This device has no data. Start its agent with --data PATH.")
+    return Path(given)
 
 
 def by_kind(skipped: Mapping[str, int]) -> str:

@@ -26,17 +26,17 @@ SAMPLE = 10_000  # values, at most, from which a typical size is taken
 
 
 def target_columns(settings: DataSettings) -> list[Column]:
-    """None, unless the job says what its targets are like."""
+    """The targets whose mean and deviation the job states. It may state none."""
     pairs = zip(settings.target_mean or (), settings.target_std or (), strict=True)
     names = dict(enumerate(settings.targets))
     return [Column(names.get(at, f"y{at}"), f"y{at}", *pair) for at, pair in enumerate(pairs)]
 
 
 class FarTargets(NamedTuple):
-    """For each row of a file and each target."""
+    """The targets that are out of scale, as masks of [rows, targets] for one file."""
 
     skipped: NDArray[np.bool_]
-    suspect: NDArray[np.bool_]  # a device fails if most of its rows are. Else only `skipped` counts
+    suspect: NDArray[np.bool_]  # these rows may be used, but a device fails if most are suspect
 
 
 def far_targets(

@@ -52,7 +52,7 @@ class FileReader:
 
     @property
     def is_label(self) -> list[bool]:
-        """For each of those."""
+        """For each of `names`, whether that column holds labels."""
         settings = self._settings
         features = [name in (settings.categories or ()) for name in settings.features or ()]
         return features + [self._labels is not None] * len(settings.targets)
@@ -87,7 +87,7 @@ class FileReader:
         return TableReader(file, self._settings, self._labels, dtype_for(spec))
 
     def _features(self, file: ColumnFile) -> tuple[str, ...]:
-        """For a job that lists none. Only numbered columns, such as x1 and x2, will do.
+        """The features of a job that lists none. Only numbered columns, such as x1, will do.
 
         With other names, devices could not be sure to feed their columns in the same order.
         """

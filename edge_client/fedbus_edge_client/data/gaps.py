@@ -22,9 +22,8 @@ from fedbus_edge_client.data.out_of_scale import (
 from fedbus_edge_client.data.table import State, Table, blocks, damage
 
 Mask = NDArray[np.bool_]
-Codes = dict[
-    float, Mask
-]  # each number that stands for no reading, and the columns in which it does
+# Each number that stands for no reading, and the columns in which it does.
+Codes = dict[float, Mask]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from fedbus_core.tensors.weights import BLOCK
 from fedbus_edge_client.data.table import blocks
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few they are
-STRETCH_SPANS = 0.5, 2  # the examples in a held-out stretch, early and later, for each row of one
+# The examples in a held-out stretch, as a multiple of an example's rows: at first, and later.
+STRETCH_SPANS = 0.5, 2
 SHORT_STRETCHES = 3
 ALL = 0.999  # a share above this holds out a whole series
 

@@ -20,7 +20,7 @@ Numbers = NDArray[np.float64]
 OUT_OF_SCALE = "out_of_scale"
 FAR = 100  # deviations. A real fault lies tens of them out, and must be learnt
 SUSPECT = 20  # deviations, past which an error code is no reading
-STUCK_FAR = 5  # and a stuck sensor's value
+STUCK_FAR = 5  # deviations, past which a value that never changes is a stuck sensor's
 UNUSUAL = 1.5  # deviations, from which a feature's median shows a machine in a state of its own
 # What loggers write for "no reading": runs of nines, and the ends of 8, 16 and 32 bits.
 CODES = (

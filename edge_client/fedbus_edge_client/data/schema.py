@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.stats.holds import Holds
-from fedbus_edge_client.data.cells.labels import label_key
+from fedbus_edge_client.data.cells.labels import empty_keys, label_key
 from fedbus_edge_client.data.cells.names import (
     NAME_ENCODING,
     UNREADABLE,
@@ -20,7 +20,6 @@ from fedbus_edge_client.data.cells.names import (
     quoted,
 )
 from fedbus_edge_client.data.cells.numbers import (
-    NO_LABEL,
     NO_NUMBER,
     TRUTH,
     as_texts,
@@ -110,7 +109,7 @@ def labels_among(
         spellings.setdefault(label_key(in_full(label, counts)), []).append(label)
     for alike in spellings.values():
         alike.sort(key=lambda label: UNREADABLE in label)
-    empty = NO_LABEL | {label_key(str(code)) for code in settings.missing_in(column)}
+    empty = empty_keys(settings.missing_in(column))
     rows = {key: sum(counts[label] for label in spellings[key]) for key in spellings.keys() - empty}
     numbers = [key for key in rows if is_number(key) and folded(key) not in NO_NUMBER]
     if 2 * sum(rows[key] for key in numbers) > sum(rows.values()) and not have_suffixes(rows):

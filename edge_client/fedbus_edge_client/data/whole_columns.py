@@ -15,7 +15,7 @@ from fedbus_core.stats.holds import Holds
 from fedbus_core.stats.location import Readings, without_absurd
 from fedbus_core.stats.query import LEAST_ROWS, MOST_COLUMNS, MOST_VALUES, StatsQuery
 from fedbus_core.stats.survey import Role, Survey, id_of
-from fedbus_edge_client.data.cells.labels import label_key
+from fedbus_edge_client.data.cells.labels import empty_keys, label_key
 from fedbus_edge_client.data.cells.names import (
     column_key,
     could_be,
@@ -24,7 +24,6 @@ from fedbus_edge_client.data.cells.names import (
     shared_name,
 )
 from fedbus_edge_client.data.cells.numbers import (
-    NO_LABEL,
     Cells,
     MixedUnits,
     Numbers,
@@ -75,7 +74,7 @@ class WholeColumn:
         return len((self.once or self).ordered) >= LEAST_ROWS
 
     def common_values(self) -> set[str]:
-        """The ids of those that may be sent. A label is in every row that it holds for."""
+        """The ids of the values in enough rows to be sent. A label counts in each of its rows."""
         return {id for id, (_, rows) in self.values().items() if rows >= LEAST_ROWS}
 
     def values(self) -> dict[str, tuple[str, int]]:
@@ -96,7 +95,7 @@ class WholeColumn:
             self.filled += len(values)
         is_counted = self.cells is not None and len(self.cells) <= MOST_SPELLINGS
         if is_counted or not self.is_numeric:
-            empty = NO_LABEL | {label_key(str(code)) for code in codes}
+            empty = empty_keys(codes)
             texts = Counter(as_texts(cells))
             filled = {cell: n for cell, n in texts.items() if label_key(cell) not in empty}
             self.filled += 0 if self.is_numeric else sum(filled.values())
@@ -164,7 +163,7 @@ def read_whole_columns(
 def _interval(
     logs: list[NamedReadings], columns: dict[str, WholeColumn], query: StatsQuery
 ) -> float:
-    """Of the readings that the job is likely to use, in the logs that are laid out as the first."""
+    """The seconds between the readings that the job is likely to use, in logs like the first."""
     names = [column.name for column in columns.values() if column.holds == Holds.NUMBERS]
     alike = [own.log for own in logs if own.settings == logs[0].settings]
     used = [*query.count, *(query.count_if_text or names)]
@@ -176,7 +175,7 @@ def _id(name: str) -> str:
 
 
 def _files(path: Path, settings: DataSettings) -> tuple[list[ColumnFile], list[ColumnFile]]:
-    """Those whose names may be sent, and those whose first line may be data."""
+    """The files whose column names may be sent, and those whose first line may be data."""
     files = column_files(path, settings) if path.exists() else []
     if not files:
         raise DeviceError("no_data", f"{path} holds no table with rows. Check --data.")
@@ -273,6 +272,6 @@ def _read(file: ColumnFile, columns: dict[int, WholeColumn], settings: DataSetti
 
 
 def _repeating(file: ColumnFile, columns: dict[int, WholeColumn]) -> dict[int, WholeColumn]:
-    """Those in which one message may fill many rows: all of a recording's, but for its times."""
+    """The columns in which one message may fill many rows: a recording's, except its times."""
     is_recording = isinstance(file, WideRecording)
     return {place: own for place, own in columns.items() if is_recording and place > 0}

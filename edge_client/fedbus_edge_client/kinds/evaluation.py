@@ -1,6 +1,5 @@
 """Evaluation: the device scores a model on its held-out data."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from fedbus_core.trees.forest import Forest
 from fedbus_edge_client.kinds.kind import DeviceInput, Summands
 from fedbus_edge_client.released_files import ReleasedFiles
 from fedbus_edge_client.round.update import Update
+from fedbus_edge_client.training.metrics import has_diverged
 from fedbus_edge_client.trees.booster import Booster
 
 # The keys of [data] that say how files are read and what is held out, whatever the model.
@@ -43,7 +43,7 @@ class Evaluation:
         weights = input.invite.weights.digest
         try:
             scored = self.score(input, input.weights())
-            if scored.examples and not math.isfinite(scored.scores.get("loss", (0, 0))[0]):
+            if scored.examples and has_diverged(scored):
                 raise DeviceError("diverged", "The model's loss is not finite.")
         except Exception:
             if self._files and self._score_release(input):  # so the fault lies in the model
@@ -62,7 +62,7 @@ class Evaluation:
         return Summands(terms, {"held_out": said.held_out, "weights": said.weights})
 
     def score(self, input: DeviceInput, weights: Weights) -> Scored:
-        """Metrics take no noise, so under privacy there are none."""
+        """No noise is added to metrics, so a private job gets none of them."""
         return Scored(examples=None) if input.brief.job.privacy else self._score(input, weights)
 
     def _score(self, input: DeviceInput, weights: Weights) -> Scored:
@@ -71,7 +71,7 @@ class Evaluation:
         return self._trainer.score(input.brief, weights, input.task)
 
     def _score_release(self, input: DeviceInput) -> tuple[str, Side] | None:
-        """Its digest, and its scores on the same data. Each model keeps its own features."""
+        """The held release's digest, and its scores on the same data, by its own features."""
         job = input.brief.job
         held = self._files.held(job.model.name) if self._files and not input.invite.query else None
         if held is None or job.privacy or held[0].target != input.brief.target:
@@ -83,7 +83,7 @@ class Evaluation:
         try:
             released = replace(input, brief=brief, model=model, task=task)
             before = self._score(released, released.weights())
-            sound = before.scores and math.isfinite(before.scores.get("loss", (0, 0))[0])
+            sound = before.scores and not has_diverged(before)
             return (digest(model), Side(before, brief.job)) if sound else None
         except Exception as error:  # such as an own trainer that has moved on to another network
             log.warning("cannot score the released model", device=task.device, cause=repr(error))
@@ -100,7 +100,7 @@ class Evaluation:
         of_training: Mapping[str, float] = {},
         **fields: Any,
     ) -> Announcement:
-        """With the part of `scored` that may leave the device, and the metrics of its training."""
+        """Announces the part of `scored` that may leave the device, and the training metrics."""
         scores = dict(scored.scores)
         for name, value in of_training.items():
             taken = name in scores or (scored.tally and is_tallied(str(name)))

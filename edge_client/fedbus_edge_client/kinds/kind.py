@@ -15,6 +15,11 @@ from fedbus_core.tensors.weights import Weights
 from fedbus_edge_client.round.update import Update
 
 
+def writable_weights(brief: Brief, model: Buffer) -> Weights:
+    """Views of a private copy of the model, for a trainer to change."""
+    return brief.manifest.unpack(np.frombuffer(model, np.uint8).copy().data)
+
+
 @dataclass(frozen=True, slots=True)
 class DeviceInput:
     """What a device has when its work in a round begins."""
@@ -25,8 +30,7 @@ class DeviceInput:
     task: Task
 
     def weights(self) -> Weights:
-        """Writable views of a private copy of the model."""
-        return self.brief.manifest.unpack(np.frombuffer(self.model, np.uint8).copy().data)
+        return writable_weights(self.brief, self.model)
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,12 +21,12 @@ class PersonalScoring:
 
     def __init__(self, tuner: FineTuner, evaluation: Evaluation) -> None:
         self._tuner, self._evaluation = tuner, evaluation
-        self._differs = False  # its last personal scores, from the shared ones
+        self._differs = False  # whether its last personal scores differed from the shared ones
 
     def run(self, input: DeviceInput) -> Update:
         job, invite = input.brief.job, input.invite
         scored = None
-        if job.personal and not job.privacy:  # metrics take no noise
+        if job.personal and not job.privacy:  # no noise is added to metrics
             tuned = self._tuner.run(invite.job, input.brief, input.model)
             scored = cross_fitted(tuned.copy, tuned.shared, job)
             self._differs = scored is not None and not _alike(scored, tuned.shared)
@@ -52,6 +52,6 @@ class PersonalScoring:
 
 
 def _alike(personal: Scored, shared: Scored) -> bool:
-    """But for rounding, since the personal scores are added up from folds."""
+    """Whether they are equal but for rounding: the personal scores are added up from folds."""
     pairs = ((value, shared.scores[name][0]) for name, (value, _) in personal.scores.items())
     return all(math.isclose(*pair, rel_tol=1e-6) for pair in pairs)

@@ -19,6 +19,7 @@ from fedbus_core.stats.query import LEAST_DIFFERENT, LEAST_ROWS, StatsQuery
 from fedbus_core.stats.survey import Facts, Survey, SurveyTables
 from fedbus_core.stats.totals import NumberTotals, Totals
 from fedbus_core.stats.votes import Votes
+from fedbus_edge_client.data.dataset import data_path
 from fedbus_edge_client.data.out_of_scale import CODES, STUCK_ROWS, STUCK_SHARE, few_wild
 from fedbus_edge_client.data.whole_columns import WholeColumn, WholeTable, read_whole_columns
 from fedbus_edge_client.kinds.kind import DeviceInput, Summands
@@ -76,9 +77,8 @@ class Statistics:
         return Summands(plain.terms, {"remark": plain.announcement.remark})
 
     def _read(self, input: DeviceInput, query: StatsQuery, survey: Survey | None) -> WholeTable:
-        """Again only if the fleet has numbers in other columns than this device found."""
-        if (path := input.task.data) is None:
-            raise DeviceError("no_data", "The agent has no --data.")
+        """Reads the files again only if the fleet and this device differ on what is numeric."""
+        path = data_path(input.task.data)
         numeric = {column.id for column in survey.columns if column.location} if survey else None
         if self._table and survey and self._table.suits(survey):
             return self._table

@@ -87,7 +87,7 @@ class Training:
         return Update(announcement, data)
 
     def _losses(self, input: DeviceInput, result: Result) -> tuple[float, float] | None:
-        """Before and after training. They show a server that a large update is no slip."""
+        """The loss before and after training, which shows that a large update is no fault."""
         brief, weights = input.brief, input.weights()
         try:
             with np.errstate(all="ignore"):

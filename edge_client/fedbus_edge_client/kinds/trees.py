@@ -22,10 +22,8 @@ class Trees:
     def run(self, input: DeviceInput) -> Update:
         brief, task, forest = input.brief, input.task, Forest.decode(input.model)
         data, layout, numbers = self._booster.sums(brief, forest, task)
-        self._terms, sums = (
-            {p.name: Term(numbers[p.name], p.width, wraps=True) for p in layout},
-            Sums(),
-        )
+        self._terms = {p.name: Term(numbers[p.name], p.width, wraps=True) for p in layout}
+        sums = Sums()
         for part in layout:
             sums.put(part, self._terms[part.name], 1)
         # Two sums of the same scores would show a device that is in only one of them.

@@ -1,6 +1,5 @@
 """Fine-tunes a copy of a model on the device's data. Call it from `Work`, in the trainer's lane."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,8 @@ from fedbus_core.errors import DeviceError
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.settings.job import Job
 from fedbus_core.task import Task, Trainer
-from fedbus_core.tensors.weights import Weights
+from fedbus_edge_client.kinds.kind import writable_weights
+from fedbus_edge_client.training.metrics import has_diverged
 
 
 class FineTuned(NamedTuple):
@@ -46,7 +46,7 @@ class FineTuner:
                 self._spare = {key: copy}
                 shared = self._score(brief, model, task)  # the data may have grown meanwhile
             scored = self._score(brief, copy, task)
-            if math.isfinite(scored.scores.get("loss", (0, 0))[0]):
+            if not has_diverged(scored):
                 return FineTuned(copy, scored, shared)
         except DeviceError as error:
             if error.kind != "diverged":
@@ -54,7 +54,7 @@ class FineTuner:
         return FineTuned(model, shared, shared)
 
     def _score(self, brief: Brief, model: Buffer, task: Task) -> Scored:
-        return self._trainer.score(brief, _writable(brief, model), task)
+        return self._trainer.score(brief, writable_weights(brief, model), task)
 
     def _train(self, brief: Brief, model: Buffer, task: Task) -> Buffer:
         personal, manifest = brief.job.personal, brief.manifest
@@ -67,7 +67,7 @@ class FineTuner:
                 seed=sampling.key(f"{brief.job.seed}/personal/{epoch}/{self._device}") >> 32,
                 tensors=tensors,
             )
-            trained = self._trainer.train(brief, _writable(brief, model), own).weights
+            trained = self._trainer.train(brief, writable_weights(brief, model), own).weights
             if not np.isfinite(manifest.delta(trained, model)).all():
                 raise DeviceError("diverged", "Fine-tuning gave NaN or infinity.")
             weights = manifest.unpack(model)
@@ -76,11 +76,7 @@ class FineTuner:
 
 
 def learning_rates(job: Job) -> list[float]:
-    """For each pass. They fall with the square of the passes left, so the last add little noise."""
+    """One for each epoch. They fall with the square of the epochs left, to damp the last ones."""
     assert job.personal
     first, epochs = job.personal.learning_rate or job.train.learning_rate, job.personal.epochs
     return [first * (1 - epoch / epochs) ** 2 for epoch in range(epochs)]
-
-
-def _writable(brief: Brief, model: Buffer) -> Weights:
-    return brief.manifest.unpack(np.frombuffer(model, np.uint8).copy().data)

@@ -37,7 +37,8 @@ class Gateway(Machine):
         self.listener, self.recorder = Listener(filters), Recorder(self, files)
         self.predictor: Predictor | None = None
         self._filters, self._folder, self._find_offset = filters, files.folder, offset
-        self._offset, self._micros = offset(), 0  # the latter of the last message
+        self._offset = offset()
+        self._micros = 0  # the Unix time that the last message got, in microseconds
         self._is_connected = self._is_loaded = self._is_stopping = False
         self._run_has_ended = True  # the next reading begins a new one
 

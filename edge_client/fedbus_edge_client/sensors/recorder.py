@@ -66,7 +66,7 @@ class Recorder:
             self._write_later()
 
     def unwritten(self) -> list[Reading]:
-        """Those of this run that may not be on disk yet."""
+        """The readings of this run that may not be on disk yet."""
         batches = [batch for part, batch in self._batches if part.run == self.part.run]
         return [reading for batch in (*batches, self._open) for reading in batch]
 

@@ -128,10 +128,8 @@ def _first_argument(function: Any) -> str | None:
 
 
 def _make(factory: Any, context: Any) -> Any:
-    partition, name = (
-        context.node_config.get("partition-id", context.node_id),
-        _first_argument(factory),
-    )
+    partition = context.node_config.get("partition-id", context.node_id)
+    name = _first_argument(factory)
     if name in ("cid", "partition_id"):
         return factory(str(partition) if name == "cid" else partition)
     return factory() if name != "context" and _takes(factory, 0) else factory(context)

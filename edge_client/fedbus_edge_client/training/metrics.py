@@ -1,5 +1,6 @@
 """From a model's outputs to its scores, for the built-in trainer and for `fedbus.score`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -116,6 +117,11 @@ class AutoencoderMetrics(Metrics):
             losses, None, mae=self._all("absolute").mean(), **{THRESHOLD: threshold}
         )
         return replace(scored, squares=self._squares / len(losses))
+
+
+def has_diverged(scored: Scored) -> bool:
+    """Whether its loss is NaN or infinite. A user's `evaluate` need not give a loss."""
+    return "loss" in scored.scores and not math.isfinite(scored.scores["loss"][0])
 
 
 def check_finite(loss: float) -> None:

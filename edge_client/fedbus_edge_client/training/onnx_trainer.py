@@ -4,14 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.brief import Brief
-from fedbus_core.errors import DeviceError
 from fedbus_core.metrics.names import SKIPPED_ROWS
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.onnx.plan import Batch
 from fedbus_core.onnx.session import require_onnxruntime
 from fedbus_core.task import Result, Task
 from fedbus_core.tensors.weights import Weights
-from fedbus_edge_client.data.dataset import Dataset, Examples
+from fedbus_edge_client.data.dataset import Dataset, Examples, data_path
 from fedbus_edge_client.data.source import CachedSource
 from fedbus_edge_client.training.onnx_steps import plan_of, score_examples, train_examples
 
@@ -43,8 +42,7 @@ class OnnxTrainer:
 
     def train(self, brief: Brief, weights: Weights, task: Task) -> Result:
         data = self._load(brief, task)
-        if not len(data.train):
-            raise DeviceError("no_data", f"{task.data} holds no example to train on yet.")
+        data.check_trainable(task.data)
         settings = brief.job.train.model_copy(update=task.config)
         loss = train_examples(
             brief, weights, data.train, settings, task.seed, self._threads, task.tensors
@@ -62,6 +60,4 @@ class OnnxTrainer:
 
     def _load(self, brief: Brief, task: Task) -> Dataset:
         spec = plan_of(brief).example
-        if task.data is None:
-            raise DeviceError("no_data", "The agent has no data. Start it with --data PATH.")
-        return self._source.load(task.data, brief.job.data, spec)
+        return self._source.load(data_path(task.data), brief.job.data, spec)

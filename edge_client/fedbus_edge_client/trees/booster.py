@@ -1,13 +1,12 @@
 """A device's data in a job of trees: what it adds to a round, and how a forest scores on it."""
 
 from fedbus_core.brief import Brief
-from fedbus_core.errors import DeviceError
 from fedbus_core.metrics.scored import Scored
 from fedbus_core.secure.terms import Layout
 from fedbus_core.task import Task
 from fedbus_core.trees.forest import Forest
 from fedbus_core.trees.histograms import Histograms, Integers, binning_layout
-from fedbus_edge_client.data.dataset import Dataset
+from fedbus_edge_client.data.dataset import Dataset, data_path
 from fedbus_edge_client.data.source import CachedSource
 from fedbus_edge_client.trees.rows import BinnedRows
 from fedbus_edge_client.trees.scoring import ForestScorer
@@ -19,18 +18,18 @@ GROWTH, LEAST_GROWTH = 0.25, 32
 
 
 class Booster:
-    """One job's."""
+    """Keeps one job's data, in bins, from one round to the next."""
 
     def __init__(self) -> None:
         self._source, self._scorer = CachedSource(), ForestScorer()
         self._kept: tuple[Dataset, BinnedRows] | None = None
-        self.last_forest = b""  # that was grown here. The next one begins with these bytes.
-        self._read_at = 0  # the forest's levels then
+        self.last_forest = b""  # the next forest begins with these bytes
+        self._read_at = 0  # how many levels the forest had when the files were last read
 
     def sums(
         self, brief: Brief, forest: Forest, task: Task
     ) -> tuple[Dataset, Layout, dict[str, Integers]]:
-        """The data that they are from, their parts, and the numbers of each."""
+        """The data that was summed, the parts of the answer, and the numbers of each part."""
         if forest.bins.rounds_left:
             data = self._training_data(brief, task)
             return data, binning_layout(forest), bucket_counts(data.train, brief.job, forest)
@@ -54,12 +53,10 @@ class Booster:
         return kept
 
     def _training_data(self, brief: Brief, task: Task) -> Dataset:
-        if not len((data := self._load(brief, task)).train):
-            raise DeviceError("no_data", f"{task.data} holds no example to train on yet.")
+        data = self._load(brief, task)
+        data.check_trainable(task.data)
         return data
 
     def _load(self, brief: Brief, task: Task) -> Dataset:
         assert brief.plan
-        if task.data is None:
-            raise DeviceError("no_data", "The agent has no data. Start it with --data PATH.")
-        return self._source.load(task.data, brief.job.data, brief.plan.example)
+        return self._source.load(data_path(task.data), brief.job.data, brief.plan.example)

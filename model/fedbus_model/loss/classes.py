@@ -39,7 +39,7 @@ def _is_best_class(edge: Edge) -> bool:
 
 
 def with_own_classes(job: Job, network: Network) -> Job:
-    """In any other order, training would succeed and the model would give the wrong labels."""
+    """Gives the job the model's own classes. In another order, it would learn wrong labels."""
     classes = own_classes(network)
     if not classes or job.data.classes == classes or not job.model.loss.endswith("cross_entropy"):
         return job

@@ -15,7 +15,7 @@ _SUITED_LOSS = {
     "LogSoftmax": "cross_entropy",
     "Sigmoid": "binary_cross_entropy",
 }
-_ABOVE_ZERO, _BELOW_ONE = 1e-30, 1e-7  # how near a probability counts as coming to each
+_ABOVE_ZERO, _BELOW_ONE = 1e-30, 1e-7  # a probability is kept this far from 0, and from 1
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Logits:
 
 
 def logits_of(final: Edge, loss: OutputLoss) -> Logits:
-    """For a loss that takes no logits, and an output that is logits, these are `final` itself."""
+    """The logits behind `final`, or `final` itself if it is logits or the loss takes none."""
     if not loss.endswith("cross_entropy"):
         return Logits.at(final)
     last = _through_reshapes(final)

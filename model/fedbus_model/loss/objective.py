@@ -34,7 +34,7 @@ class Objective:
         return [term.target for term in self.terms if term.target]
 
     def loss(self) -> Edge:
-        """Of a batch."""
+        """The weighted sum of the terms' mean losses on a batch."""
         means = (_weighted(_mean(term.losses), term.output.weight) for term in self.terms)
         return reduce(Edge.__add__, means)
 

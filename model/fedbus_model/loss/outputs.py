@@ -57,7 +57,7 @@ def note_on_choice(network: Network, model: ModelSettings, chosen: str) -> list[
 
 
 def float_outputs(network: Network) -> dict[str, Edge]:
-    """By name. scikit-learn puts its probabilities in a map, which counts as the numbers in it."""
+    """The outputs of numbers, by name. They include scikit-learn's map of probabilities."""
     found = {}
     for output in network.outputs:
         edge = output.node.inputs[0] if output.node and output.node.op == "ZipMap" else output
@@ -67,7 +67,7 @@ def float_outputs(network: Network) -> dict[str, Edge]:
 
 
 def _likeliest(outputs: dict[str, Edge]) -> str:
-    """The first output that is no hidden layer, as features are beside the logits made of them."""
+    """The first output that is no hidden layer: a model may give features beside its logits."""
     rows = {name: edge for name, edge in outputs.items() if edge.shape[:1] == (None,)} or outputs
     layers = {
         name: {w for w in stored_behind([edge]) if w.rank > 1 and w.dtype == "float32"}

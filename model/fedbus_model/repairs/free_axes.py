@@ -7,7 +7,7 @@ from fedbus_model.graph import Edge, Network
 
 
 def free_axes(network: Network) -> list[str]:
-    """Their names in the file."""
+    """The names that the file gives its inputs' free axes, other than the batch."""
     names = (
         name
         for x in network.inputs

@@ -30,6 +30,11 @@ def label_key(label: str) -> str:
     return text
 
 
+def empty_keys(missing: Iterable[float | str]) -> frozenset[str]:
+    """The `label_key` of each cell that holds no label: the usual ones, and the job's `missing`."""
+    return NO_LABEL | {label_key(str(code)) for code in missing}
+
+
 class Labels(dict[Any, float]):
     """Maps a label, in any spelling, to its place among the classes, and an empty cell to NaN."""
 
@@ -39,7 +44,7 @@ class Labels(dict[Any, float]):
         self._places: dict[str, float] = {}
         for place, key in enumerate(map(label_key, classes)):
             self._places[key] = UNKNOWN if key in self._places else place
-        self._empty = NO_LABEL | {label_key(str(code)) for code in missing}
+        self._empty = empty_keys(missing)
 
     def __missing__(self, cell: Any) -> float:
         label = as_text(cell).strip()

@@ -36,7 +36,7 @@ _USUAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")  # most numbers, which need no close
 _PLAIN = {mark: str.maketrans(mark, ".", other + GROUPERS) for mark, other in (".,", ",.")}
 _WITH_UNIT = re.compile(r"(.{0,30}\d)\s?((?:[%‰°;\ufffd]|[^\W\d_])[^\s\d.,:]{0,7}(?:/\w{1,3})?)")
 _JOINER = "\x1f"
-FEW_UNITS = 3  # cells that differ from their column's unit. So many may be damage; more are not
+FEW_UNITS = 3  # cells in another unit that may be damage. With more, the column mixes units
 COUNTED_UNITS = 1000
 UNIT_CELLS = 9  # the first of a column, which decide its unit
 

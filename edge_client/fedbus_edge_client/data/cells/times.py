@@ -43,9 +43,8 @@ class Times:
     def add(self, cells: Cells) -> None:
         if self._is_numeric is None:
             if first := [text for cell in as_list(cells[:50]) if (text := as_text(cell).strip())]:
-                is_compact = sum(bool(_COMPACT.fullmatch(text)) for text in first) > 0.9 * len(
-                    first
-                )
+                compact = sum(bool(_COMPACT.fullmatch(text)) for text in first)
+                is_compact = compact > 0.9 * len(first)
                 self._is_numeric = 2 * sum(map(is_number, first)) > len(first) and not is_compact
         if self._is_numeric:
             one = other = _from_unix(self._numbers.read(cells)[0])

@@ -21,8 +21,8 @@ from fedbus_edge_client.data.cells.numbers import Cells
 from fedbus_edge_client.data.table import State
 
 CHUNK_CELLS = 32_768
-# Even of a wide table. Each column of a chunk takes a few calls, whatever its length, so with
-# ever fewer rows the time would grow with the square of the width.
+# The fewest rows in a chunk, even of a wide table. Each column of a chunk takes a few calls,
+# however short it is, so with ever fewer rows the time would grow with the square of the width.
 CHUNK_ROWS = 128
 MOST_NAMES = 10_000  # of columns that nested values are spread over
 
@@ -47,7 +47,7 @@ class ColumnFile(ABC):
 
     @abstractmethod
     def chunks(self, columns: Sequence[int]) -> Iterator[Chunk]:
-        """All rows, in order. No chunk is empty, and the cells of a damaged row are."""
+        """All rows, in order. Every chunk has rows, and a damaged row has empty cells."""
 
     def glance(self, columns: Sequence[int]) -> Iterator[Chunk]:
         """As `chunks`, for a reader that mostly stops after a few rows. They may begin smaller."""

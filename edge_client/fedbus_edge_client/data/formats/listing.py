@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fedbus_edge_client.data.cells.names import listed
 from fedbus_edge_client.data.formats.patterns import Levels, Patterns
 
-NAMED = 10  # files that cannot be read, each with its cause
+NAMED = 10  # unreadable files that are reported one by one. Any more are only counted
 # How the names of lock files and other litter begin.
 HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 SIDE_FILES = ("-wal", "-shm", "-journal")  # SQLite's own
@@ -67,7 +67,7 @@ class Listing(NamedTuple):
 
     @property
     def paths(self) -> list[Path]:
-        """By name."""
+        """The files that may hold data, sorted by name."""
         return [Path(name) for name in sorted(version.path for version in self.versions)]
 
     def notes(self, errors: Sequence[Exception]) -> list[str]:

@@ -57,12 +57,12 @@ class Part(NamedTuple):
 
 
 def is_recording(header: Sequence[str]) -> bool:
-    """Also if its owner has added a column, or saved it with a spreadsheet."""
+    """Whether this is a recording's header, even if its owner has added or respelled columns."""
     return len(header) <= 2 * len(COLUMNS) and set(COLUMNS) <= set(map(column_key, header))
 
 
 def states_of(earlier: Sequence[Any]) -> NDArray[np.uint8]:
-    """Of lines with these cells in the column `earlier`."""
+    """The state of each line, from its cell in the column `earlier`."""
     states = {
         cell: State.EARLIER if as_text(cell).strip() else State.SOUND for cell in set(earlier)
     }
@@ -70,5 +70,5 @@ def states_of(earlier: Sequence[Any]) -> NDArray[np.uint8]:
 
 
 def for_recording(settings: DataSettings) -> DataSettings:
-    """So a job that was written for tables also reads a recording. It may have no `interval`."""
+    """The settings with `KEYS`, so that a job written for tables also reads a recording."""
     return settings.model_copy(update=KEYS)

@@ -25,7 +25,8 @@ from fedbus_edge_client.data.time_columns import TimeColumns
 
 Values = NDArray[np.floating]
 
-# A value is a number, or a multiple of this that counts the texts from 1. No model takes so much.
+# Texts share an array with the numbers: the nth text is stored as n times this, which is far above
+# any number that a model can take.
 TEXT = 2.0**200
 
 
@@ -56,7 +57,7 @@ class WideRecording(ColumnFile):
     def narrow(
         self, targets: Sequence[str] = (), least_lines: int = 1, asked: Sequence[str] = ()
     ) -> None:
-        """To the machines that have one of the `targets`, if any has, and to their names.
+        """Shows only the machines that have one of the `targets`, if any has, and their names.
 
         A name on fewer than `least_lines` is left out, unless it is among those `asked` for.
         """
@@ -90,7 +91,7 @@ class WideRecording(ColumnFile):
                     yield Chunk(cells, np.arange(line, line := line + len(kept)))
 
     def messages(self, column: int) -> Iterator[Cells]:
-        """The readings of a name, each once. `chunks` has each in every row until the next."""
+        """The readings of a name, each once. `chunks` repeats a reading until the next comes."""
         texts = np.array([*self._texts], object)
         for table in self._tables:
             is_new = (table.states == State.SOUND) & self._is_kept[table.series]
@@ -116,10 +117,8 @@ class WideRecording(ColumnFile):
             places = {name: self._place_of(name) for name in dict.fromkeys(names)}
             x[:, 0], x[:, 1] = [places[name] for name in names], plain_numbers(cells)
         for at in np.flatnonzero(~(np.abs(x[:, 1]) < TEXT)).tolist():
-            x[at, 1] = (
-                TEXT * self._texts.setdefault(as_text(cells[at]).strip(), len(self._texts))
-                or np.nan
-            )
+            number = self._texts.setdefault(as_text(cells[at]).strip(), len(self._texts))
+            x[at, 1] = TEXT * number or np.nan  # text 0 is the empty cell
         known = self._machines
         machines = {own: known.setdefault((run, own), len(known)) for own in dict.fromkeys(series)}
         numbered = np.fromiter(map(machines.__getitem__, series), np.int32)

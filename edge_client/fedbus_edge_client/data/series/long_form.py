@@ -127,9 +127,8 @@ class Readings:
         is_needed = np.zeros(len(self._order), np.bool_)
         for own, _ in self._columns:
             series, later = self._series[own], RECENT + 1
-            is_needed[own[:-later][series[:-later] != series[later:]]] = is_needed[own[-later:]] = (
-                True
-            )
+            is_needed[own[:-later][series[:-later] != series[later:]]] = True
+            is_needed[own[-later:]] = True
         needed, is_open = np.flatnonzero(is_needed), self.is_open
         open_from = np.zeros(self._series.max(initial=0) + 1, np.intp)
         open_from[self.series[is_open]] = self._firsts[is_open]

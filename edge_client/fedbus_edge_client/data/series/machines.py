@@ -18,7 +18,8 @@ Groups = NDArray[np.int64]  # for each row, a number that it shares with the res
 INFLUX_TABLE = "table"  # numbers the parts of an export from InfluxDB, and names no machine
 FEWEST_ROWS = 5  # of a machine, on average
 FEW = 0.05  # of the rows: repeated times or empty cells that any log may have
-MACHINES_FOR_A_TIME = 4  # times the most rows that share a time. A column of more values measures
+# A column with more values than this, times the most rows that share a time, names no machines.
+MACHINES_FOR_A_TIME = 4
 SPLIT = 1.5  # values for each time, on average, in a column that may name machines
 DAYS = {"mon", "tue", "wed", "thu", "fri", "sat", "sun"}
 LIKELIEST_FIRST = Holds.IDS, Holds.TEXT, Holds.COUNTER, Holds.NUMBERS

@@ -66,7 +66,7 @@ def with_named_readings(
 def _log_settings(
     files: list[ColumnFile], settings: DataSettings, query: StatsQuery
 ) -> DataSettings | None:
-    """Those that read these files as logs, if they are. A job's also have `time` and `series`."""
+    """The settings that read these files as logs, or None if they are ordinary tables."""
     largest = max(files, key=lambda file: file.path.stat().st_size)
     if not _may_be_log(largest.names, query):
         return None

@@ -42,10 +42,8 @@ def in_order(table: Table, settings: DataSettings) -> Table:
         holes = _missing_between_readings(table, steps, settings)
     else:
         holes, changes = np.zeros(len(steps), np.intp), np.flatnonzero(np.isnan(steps)).tolist()
-        for first, end in pairwise([-1, *changes, len(steps)]):
-            holes[first + 1 : end] = _missing_rows(
-                steps[first + 1 : end]
-            )  # each machine has a pace
+        for first, end in pairwise([-1, *changes, len(steps)]):  # each machine has its own pace
+            holes[first + 1 : end] = _missing_rows(steps[first + 1 : end])
     breaks = np.isnan(steps) | (steps < 0) | (holes > LONGEST_HOLE)
     holes[breaks] = 0
     places = np.arange(len(table.x)) + np.concatenate([[0], np.cumsum(holes)])[: len(table.x)]
@@ -118,6 +116,6 @@ def _missing_between_readings(table: Table, steps: Seconds, settings: DataSettin
 
 
 def _passed_over(steps: Seconds) -> Indices:
-    """For steps that are given in rows."""
+    """How many rows are missing in each step. The steps are multiples of the usual one."""
     rows = np.clip(np.floor(np.nan_to_num(steps) + 0.25) - 1, 0, LONGEST_HOLE + 1)
     return np.asarray(rows, np.intp)

@@ -36,10 +36,11 @@ class Positions:
         path = xxh3_64_intdigest(os.fsencode(file))
         keys, rows = _runs(hashes[:-1], window)  # the last row may get more readings
         ordered = np.sort(keys)
+        # Each landmark that is still there, with the number that it gives the first row.
         found = [
             (landmark, landmark.row - int(rows[(keys == np.uint64(landmark.key)).argmax()]))
             for landmark in self._among(ordered)
-        ]  # each with the number that it gives the first row
+        ]
         if found:
             # Other files may hold the same rows. The file's own landmarks decide, and then the one
             # that implies the smallest cut.

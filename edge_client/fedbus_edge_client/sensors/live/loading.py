@@ -43,7 +43,7 @@ def origin_of(model: ExportedModel) -> dict[str, object]:
 def load(
     path: Path, usage: Usage | None, history: History
 ) -> tuple[ExportedModel, LiveExamples | None]:
-    """No examples are made for a model that reads its data as `usage` does: they are there."""
+    """The examples are None if the model reads its data as `usage` says: the old ones will do."""
     if not path.exists():
         raise FedbusError("It is released as bare weights, and only an ONNX file can be run.")
     model = ExportedModel(path)
@@ -55,8 +55,8 @@ def load(
     for part in parts_in(history.folder) if history.until > -math.inf else ():
         # A part may be dropped meanwhile. If one does not suit the model, later readings may.
         with suppress(FileNotFoundError, DeviceError):
-            path = history.folder / part.file_name
-            if part.run == history.run and (readings := reader.recorded(path, numbered=False)):
+            file = history.folder / part.file_name
+            if part.run == history.run and (readings := reader.recorded(file, numbered=False)):
                 assert readings.times is not None
                 is_known = (readings.times < end) & (readings.times <= history.until)
                 examples.catch_up(readings.rows(np.flatnonzero(is_known)))

@@ -27,9 +27,10 @@ LANE = "models"
 class _Loading:
     """A model that is being opened, and what has happened since that began."""
 
+    # For each run, the labels that it began with (None if it was under way), and its messages.
     runs: list[tuple[Sequence[Reading] | None, list[Sequence[Reading]]]] = field(
         default_factory=lambda: [(None, [])]
-    )  # the labels that each began with, unless it was under way, and its messages
+    )
     is_outdated: bool = False
 
 
@@ -68,7 +69,7 @@ class Predictor:
         )
 
     def hear(self, readings: Sequence[Reading]) -> None:
-        """Those of one message."""
+        """Takes the readings of one message."""
         self._heard_at = readings[0].time
         for stream in self._streams.values():
             stream.hear(readings)
@@ -105,7 +106,7 @@ class Predictor:
         self._end_loading(name)
 
     def _failed(self, name: str, error: Exception) -> None:
-        """The release that it replaces is not used any longer: the device holds it no more."""
+        """The old model stops too, since the new release has replaced it on this device."""
         log.error("cannot predict", model=name, cause=str(error))
         if old := self._streams.pop(name, None):
             old.finish()

@@ -56,7 +56,7 @@ class Stream:
         self._under_way, self._cause = 0, ""
 
     def hear(self, readings: Sequence[Reading]) -> None:
-        """Those of one message."""
+        """Takes the readings of one message."""
         if not (own := [r for r in readings if not math.isnan(self._place_of(r.name))]):
             return
         if len(self._ready) >= MOST_READY:

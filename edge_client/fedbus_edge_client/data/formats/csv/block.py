@@ -40,15 +40,14 @@ class Block:
         self._cells = text.split(separator)
 
     def row(self, at: int) -> list[str]:
-        return (
-            self.odd[at] if at in self.odd else self._cells[at * self.width : (at + 1) * self.width]
-        )
+        if at in self.odd:
+            return self.odd[at]
+        return self._cells[at * self.width : (at + 1) * self.width]
 
     def put(self, at: int, row: list[str]) -> None:
         """A short row is padded."""
-        self._cells[at * self.width : (at + 1) * self.width] = (row + [""] * self.width)[
-            : self.width
-        ]
+        padded = (row + [""] * self.width)[: self.width]
+        self._cells[at * self.width : (at + 1) * self.width] = padded
 
     def column(self, at: int, rows: int | None = None) -> list[str]:
         return self._cells[at : rows and rows * self.width : self.width]
