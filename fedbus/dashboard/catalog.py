@@ -13,7 +13,7 @@ from fedbus_core.consensus.record import Record
 from fedbus_core.errors import FedbusError
 from fedbus_core.job_state import STATS, JobState
 from fedbus_core.protocol.control import HEARTBEAT, Summary
-from fedbus_core.release import main_scores
+from fedbus_core.release import main_scores, releases_for
 
 
 class Catalog:
@@ -69,13 +69,12 @@ class Catalog:
         releases, jobs = record.releases if (record := self.record) else (), self.jobs()
         rows = release_rows(releases, devices, {job.id: job for job in jobs})
         audiences = [0] * len(rows)  # the rows begin with the releases, in their order
+        row_of = {id(release): at for at, release in enumerate(releases)}
+        # The list of devices does not give their features, so each is taken to have them all.
+        features = {feature for release in releases for feature in release.requires}
         for device in devices:
-            served = set()  # of each model, a device gets the newest release that is meant for it
-            for at, release in enumerate(releases):
-                is_for = release.meant_for(device["id"], device["tags"], release.requires)
-                if is_for and release.model not in served:
-                    served.add(release.model)
-                    audiences[at] += 1
+            for release in releases_for(releases, device["id"], device["tags"], features):
+                audiences[row_of[id(release)]] += 1
         released = {release.job for release in releases}
         return {
             "releases": [

@@ -1,6 +1,5 @@
-"""`fleet backup`: a copy of a fleet folder that is whole, though `fleet serve` runs."""
+"""`fleet backup`: a consistent copy of a fleet folder, even while `fleet serve` runs."""
 
-import os
 from pathlib import Path
 
 from fedbus.fleet import settings as settings_file
@@ -20,13 +19,13 @@ def back_up(folder: FleetFolder, copy: Path) -> None:
         copy.chmod(0o700)
         with folder.members_db(write=True):  # every change to the folder takes this lock
             with folder.members_db() as db:
-                write_private(copy, {MEMBERS_DB: os.fsdecode(db.snapshot())})
+                write_private(copy, {MEMBERS_DB: db.snapshot()})
             with MembersDb.open(copy / MEMBERS_DB, write=True) as db:
                 db.note_backup()
             files = [file for file in source.rglob("*") if file.is_file()]
-            # Without fleet.toml, the last, a copy that was cut short is no fleet folder.
+            # fleet.toml goes last, so a copy that was cut short is not taken for a fleet folder.
             for file in [*(file for file in files if file not in (register, settings)), settings]:
                 place = copy / file.parent.relative_to(source)
-                write_private(place, {file.name: os.fsdecode(file.read_bytes())})
+                write_private(place, {file.name: file.read_bytes()})
     except OSError as error:
         raise FedbusError(f"Cannot copy the fleet folder to {copy}: {error.strerror}.") from None

@@ -11,11 +11,11 @@ from typing import Annotated
 import structlog
 from pydantic import Field
 
+from fedbus.fleet.machine import SimpleMachine, decode
 from fedbus_broker.security.acl import certified, certify
 from fedbus_core.blob import digest
 from fedbus_core.machine.backoff import backoff
-from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
-from fedbus_core.protocol import wire
+from fedbus_core.machine.machine import Publish
 from fedbus_core.protocol.topics import Topics
 from fedbus_core.protocol.wire import Message
 from fedbus_core.values import Amount, Id
@@ -72,7 +72,7 @@ def fingerprint(text: str) -> str:
     return digest("".join(text.split()).encode())
 
 
-class _Asker(Machine):
+class _Asker(SimpleMachine):
     """Repeats a question to the registrar, with back-off, until it is answered."""
 
     def __init__(
@@ -85,14 +85,8 @@ class _Asker(Machine):
         self._unanswered = 0  # how often the question has been sent
         self._ask_at = 0.0
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> None:
-        return None
-
     def on_connect(self) -> None:
-        self.effects.append(Subscribe(self._hear_on))
+        self.subscribe(self._hear_on)
         self.deadline = self._ask_at
 
     def on_disconnect(self) -> None:
@@ -105,15 +99,9 @@ class _Asker(Machine):
         self._unanswered += 1
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
-        try:
-            answer = wire.decode(payload, {Answer.type: Answer})
-        except wire.Dropped:
-            return
-        if isinstance(answer, Answer) and answer.ticket == self._question.ticket and not retained:
+        answer = decode(payload, Answer)
+        if answer and answer.ticket == self._question.ticket and not retained:
             self._on_answer(answer)
-
-    def on_stop(self) -> None:
-        self.stopped = True
 
     def _on_answer(self, answer: Answer) -> None:
         raise NotImplementedError
@@ -159,8 +147,7 @@ class Renewer(_Asker):
 
     def _on_answer(self, answer: Answer) -> None:
         if pem := answer.certificate:
-            store = Work(lambda: self._store(pem), lambda _: self._on_stored(pem), _cannot_store)
-            self.effects.append(store)
+            self.work(lambda: self._store(pem), lambda _: self._on_stored(pem), _cannot_store)
         else:
             self._unanswered = 0
             self.deadline = self._ask_at = self.now + min(answer.seconds, RENEW_PAUSE)

@@ -15,7 +15,7 @@ from typing import Self
 from fedbus.atomic_file import make_folder, sync_folder
 from fedbus.fleet import settings as settings_file
 from fedbus.fleet.kit import HUB_CHAIN, SETTINGS, Kit, certificate_files
-from fedbus.fleet.members_db import MemberEntry, MembersDb
+from fedbus.fleet.members_db import MemberEntry, MembersDb, Versions
 from fedbus.fleet.names import check_name
 from fedbus.fleet.private_files import write_private
 from fedbus.fleet.settings import HUB, Settings
@@ -106,6 +106,10 @@ class FleetFolder:
 
     def members_db(self, *, write: bool = False) -> AbstractContextManager[MembersDb]:
         return MembersDb.open(self.path / MEMBERS_DB, write=write)
+
+    def versions(self) -> Versions:
+        with self.members_db() as db:
+            return db.versions()
 
     def kit(self, id: str) -> Path:
         return self.path / ("authority" if id in (REGISTRAR, REVOKER) else "kits") / id

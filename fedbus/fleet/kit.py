@@ -67,6 +67,12 @@ class Kit(Value):
     def certificate(self, seat: int = 1) -> Path:
         return self.folder / _certificate_name(seat)
 
+    def read_file(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text("utf-8", "replace")
+        except OSError as error:
+            raise _incomplete(error) from None
+
     def require(self, *roles: MemberRole) -> None:
         if self.role not in roles:
             raise FedbusError(
@@ -81,9 +87,7 @@ class Kit(Value):
             try:
                 file = self.certificate(seat).open("rb")
             except OSError as error:
-                raise FedbusError(
-                    f"Cannot read {error.filename}: {error.strerror}. Copy the whole kit."
-                ) from None
+                raise _incomplete(error) from None
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -99,6 +103,10 @@ class Kit(Value):
 def certificate_files(certificates: Sequence[str]) -> dict[str, str]:
     """The text of each seat's file."""
     return {_certificate_name(seat): pem for seat, pem in enumerate(certificates, 1)}
+
+
+def _incomplete(error: OSError) -> FedbusError:
+    return FedbusError(f"Cannot read {error.filename}: {error.strerror}. Copy the whole kit.")
 
 
 def _certificate_name(seat: int) -> str:

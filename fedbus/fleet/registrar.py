@@ -7,24 +7,23 @@ import structlog
 
 from fedbus.fleet.enrolment import NO_REQUEST, Answer, Application, Renewal, fingerprint
 from fedbus.fleet.folder import FleetFolder, key_tag
+from fedbus.fleet.machine import SimpleMachine, decode
 from fedbus.fleet.members_db import MemberEntry, MembersDb, Revocation
 from fedbus.fleet.names import name_conflict
 from fedbus_broker.security.acl import RENEWING, certified, certify, member_id, user_name
 from fedbus_broker.security.certificates import DAY, read_certificate, requested_key
-from fedbus_core.machine.machine import Machine, Publish, Subscribe, Work
-from fedbus_core.protocol import wire
+from fedbus_core.machine.machine import Publish
 from fedbus_core.protocol.topics import Topics
 
 log = structlog.get_logger()
 
-QUESTIONS = {kind.type: kind for kind in (Application, Renewal)}
 QUESTION_BYTES = 8192
 HEARD_SECONDS = 3600.0  # `heard` is kept to the hour, so that most questions write nothing
 
 Decide = Callable[[str, Application | Renewal], Answer | None]
 
 
-class Registrar(Machine):
+class Registrar(SimpleMachine):
     """The state machine that receives applications and renewals, and publishes the answers."""
 
     def __init__(self, topics: Topics, decide: Decide) -> None:
@@ -34,34 +33,20 @@ class Registrar(Machine):
         self.connected = False
         self._busy: set[str] = set()  # one question at a time from each, so a flood queues nothing
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> None:
-        return None
-
     def on_connect(self) -> None:
         self.connected = True
-        self.effects.append(Subscribe(certify(self._topics, "+")))
+        self.subscribe(certify(self._topics, "+"))
 
     def on_disconnect(self) -> None:
         self.connected = False
-
-    def on_timer(self) -> None:
-        pass
-
-    def on_stop(self) -> None:
-        self.stopped = True
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         user = topic.rpartition("/")[2]
         if retained or user in self._busy or len(payload) > QUESTION_BYTES:
             return
-        try:
-            question = wire.decode(payload, QUESTIONS)
-        except wire.Dropped:
+        question = decode(payload, Application, Renewal)
+        if not isinstance(question, Application | Renewal):
             return
-        assert isinstance(question, Application | Renewal)
 
         def done(answer: Answer | None) -> None:
             self._busy.discard(user)
@@ -73,7 +58,7 @@ class Registrar(Machine):
             done(None)
 
         self._busy.add(user)
-        self.effects.append(Work(lambda: self._decide(user, question), done, failed))
+        self.work(lambda: self._decide(user, question), done, failed)
 
 
 class EnrolmentPolicy:

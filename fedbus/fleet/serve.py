@@ -71,8 +71,8 @@ def _await(folder: FleetFolder, version: Callable[[Versions], int]) -> bool:
         if unserved:
             return False
     deadline = time.monotonic() + RELOAD_SECONDS
-    wanted = _versions(folder).written
-    while (behind := version(_versions(folder)) < wanted) and time.monotonic() < deadline:
+    wanted = folder.versions().written
+    while (behind := version(folder.versions()) < wanted) and time.monotonic() < deadline:
         time.sleep(LOOK_SECONDS / 4)
     return not behind
 
@@ -148,7 +148,7 @@ async def _attend(folder: FleetFolder, broker: _Mosquitto, registrar: Registrar)
             if sharing.done():
                 sharing.result()
             await asyncio.to_thread(folder.follow_clock)
-            written, loaded, _ = await asyncio.to_thread(_versions, folder)
+            written, loaded, _ = await asyncio.to_thread(folder.versions)
             if written != loaded:
                 await broker.reload()
                 await asyncio.to_thread(_note_loaded, folder, written)
@@ -174,11 +174,6 @@ async def _share_revocations(folder: FleetFolder) -> None:
     if folder.settings.site == HUB:  # a site has no operator to do it with
         async with Client(ServersCopy.connection(folder), patience=None) as client:
             await ServersCopy(folder, client).keep()
-
-
-def _versions(folder: FleetFolder) -> Versions:
-    with folder.members_db() as db:
-        return db.versions()
 
 
 def _note_loaded(folder: FleetFolder, version: int) -> None:

@@ -143,9 +143,9 @@ def _chain_to_hub(kit: Kit) -> list[str]:
     from fedbus_broker.security.certificates import read_chain
 
     if kit.site == HUB:
-        return [_read(kit, CA)]
+        return [kit.read_file(CA)]
     chain = _certificates(kit, HUB_CHAIN) if (kit.folder / HUB_CHAIN).exists() else []
-    match read_chain([_read(kit, CA), *chain]):
+    match read_chain([kit.read_file(CA), *chain]):
         case [_, _, bridge] if bridge.user == user_name("site", kit.site):
             return chain
     raise FedbusError(
@@ -158,7 +158,7 @@ def _sign(kit: Kit, message: bytes) -> bytes:
     from fedbus_broker.security.certificates import MALFORMED, sign
 
     try:
-        return sign(_read(kit, KEY), message)
+        return sign(kit.read_file(KEY), message)
     except MALFORMED:
         raise FedbusError(f"{kit.key} is damaged. Copy the kit again.") from None
 
@@ -166,16 +166,7 @@ def _sign(kit: Kit, message: bytes) -> bytes:
 def _certificates(kit: Kit, name: str) -> list[str]:
     from fedbus_broker.security.certificates import split_chain
 
-    return split_chain(_read(kit, name))
-
-
-def _read(kit: Kit, name: str) -> str:
-    try:
-        return (kit.folder / name).read_text("utf-8", "replace")
-    except OSError as error:
-        raise FedbusError(
-            f"Cannot read {error.filename}: {error.strerror}. Copy the whole kit."
-        ) from None
+    return split_chain(kit.read_file(name))
 
 
 def _unknown(text: str) -> DeviceError:

@@ -92,7 +92,9 @@ def test_a_device_whose_clock_is_behind_says_so_and_connects_once_it_has_caught_
             public_key((hub.broker / "key.pem").read_text()),
             time.time() + 4 * DAY,
         )
-        certificate.write_text(hub.authority.issue("broker", key, future, DAY, [start.HOST]).pem)
+        certificate.write_text(
+            hub.authority.issue("broker", key, future, future + DAY, [start.HOST]).pem
+        )
         with bare_broker(hub) as pid:
             agent = fleet.member("agent", "d1", kit)
             found = json_lines(fleet.command("doctor", "--json", status=2).stdout)

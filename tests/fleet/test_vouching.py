@@ -78,7 +78,7 @@ def by_hand(key, chain, role, id, site=None):
 def minted(authority, links, role, id, site=None):
     """A holder whose certificate `authority` has signed for a new key."""
     key = new_key()
-    own = authority.issue(f"{id}@{role}", public_key(key), time.time(), DAY).pem
+    own = authority.issue(f"{id}@{role}", public_key(key), time.time(), time.time() + DAY).pem
     return by_hand(key, [own, *links], role, id, site)
 
 

@@ -12,7 +12,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from fedbus_broker.mqtt.address import Address, Broker, Version
 from fedbus_broker.mqtt.connection import Connection
-from fedbus_broker.mqtt.errors import Failure, cause
+from fedbus_broker.mqtt.errors import NO_ANSWER, Failure, cause
 from fedbus_broker.mqtt.negotiation import connect
 
 ALERT_SECONDS = 2.0
@@ -52,7 +52,7 @@ class Probe(Connection):
         seconds = ACK_SECONDS + sum(len(payload) for _, payload in messages) / SLOWEST_RATE
         await asyncio.wait(acks, timeout=seconds)
         if not all(ack.done() and not ack.cancelled() for ack in acks):
-            raise self._failure or Failure("no answer")
+            raise self._failure or Failure(NO_ANSWER)
         return [ack.result() for ack in acks]
 
     def was_refused(self, filter: str) -> bool:

@@ -146,7 +146,7 @@ class Reconnector:
 
     def _unreachable(self) -> FedbusError:
         tried = " or ".join(
-            f"{address} ({self._causes.get(address, 'no answer')})"
+            f"{address} ({self._causes.get(address, NO_ANSWER)})"
             for address in self._broker.addresses
         )
         cure = (

@@ -32,7 +32,6 @@ class Issued(NamedTuple):
 
     pem: str
     serial: str  # hexadecimal
-    expires: float
 
 
 class Subject(NamedTuple):
@@ -166,7 +165,7 @@ class Authority:
         user: str,
         public: str,
         begins: float,
-        seconds: float,
+        ends: float,
         hosts: Sequence[str] = (),
         login: str | None = None,
     ) -> Issued:
@@ -176,7 +175,7 @@ class Authority:
         `login` is the common name, where that is not `user`.
         """
         key = _public(public)
-        expires = int(min(begins + seconds, self.expires))
+        expires = int(min(ends, self.expires))
         purpose = ExtendedKeyUsageOID.SERVER_AUTH if hosts else ExtendedKeyUsageOID.CLIENT_AUTH
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         builder = (
@@ -190,7 +189,7 @@ class Authority:
             names = x509.SubjectAlternativeName(map(_host, dict.fromkeys(hosts)))
             builder = builder.add_extension(names, critical=False)
         signed = builder.sign(self._key, hashes.SHA256())
-        return Issued(signed.public_bytes(PEM).decode(), f"{signed.serial_number:x}", expires)
+        return Issued(signed.public_bytes(PEM).decode(), f"{signed.serial_number:x}")
 
     def countersign(self, other: "Authority") -> str:
         """Certifies another authority's name and key, so that a chain can lead from it to this."""

@@ -6,7 +6,7 @@ const HEADLINE = ["accuracy", "mae", "loss"];
 const DETAIL = /^(recall_|precision_|f1_|imbalance_ratio$)/; // too many, or too dull, for a chart
 const SCORERS = { "": "held out", test_: "test", train_: "training", personal_: "personal" };
 
-// The metrics of these names, the most telling first, each with the names that it has for its scorers.
+// Groups names such as `loss` and `test_loss` under their base name, the most telling group first.
 function families(names, { details = false } = {}) {
   const known = new Set(names), bases = new Set([...known].map((name) => name.replace(/^(test|train|personal)_(?=.)/, "")));
   const others = [...bases].filter((base) => !HEADLINE.includes(base) && (details || !DETAIL.test(base)));
@@ -16,7 +16,9 @@ function families(names, { details = false } = {}) {
   });
 }
 
-// The page tells a metric of training by its prefix, so each of those that are named gets one.
+const inOrder = (names) => families(names).flatMap(({ members }) => members.map(({ name }) => name));
+
+// Gives the prefix `train_` to the metrics in `ofTraining`, since the page knows them by it.
 const labelled = (metrics, ofTraining) => Object.fromEntries(
   Object.entries(metrics).map(([name, value]) => [ofTraining.has(name) ? `train_${name}` : name, value]),
 );
@@ -55,6 +57,7 @@ class Rounds {
 }
 
 const refusedIn = (row) => sum(Object.values(row.refused));
+const firstTrigger = (row) => Math.min(row.first_trigger ?? 0, row.seconds);
 const otherMetric = find("#other-metric");
 
 function showHistory(feed) {
@@ -112,7 +115,7 @@ function showTimeline(rows) {
 
 function timelineRow(row, longest) {
   const stretch = (seconds) => styled(element("div"), { width: `${(100 * seconds) / longest}%` });
-  const first = Math.min(row.first_trigger ?? 0, row.seconds), refused = refusedIn(row);
+  const first = firstTrigger(row), refused = refusedIn(row);
   const span = element("div", "span", stretch(first), element("i", "mark first"), stretch(row.seconds - first), element("i", "mark second"));
   const skipped = row.outcome === "skipped", timed = row.closed_by === "timer";
   const notes = [skipped ? "skipped" : count(row.updates, "update"), refused && `${whole(refused)} refused`, timed && "by timer"];
@@ -127,11 +130,11 @@ function showFigures(rows, round) {
   const node = find("#figures"), row = rows.find((row) => row.round === round);
   node.dataset.round = row ? round : "";
   if (!row) return fill(node);
-  const names = families(Object.keys(row.metrics)).flatMap(({ members }) => members.map(({ name }) => name));
+  const names = inOrder(Object.keys(row.metrics));
   const lines = [
     `Round ${whole(round)}, ${row.outcome} at ${new Date(1000 * row.time).toLocaleString()}`,
     `Counter: ${whole(row.requests)} of ${count(row.thresholds.devices, "request")}. Timer: ${duration(row.thresholds.seconds)} allowed`,
-    `First trigger after ${duration(Math.min(row.first_trigger ?? 0, row.seconds))}, second after ${duration(row.seconds)}`,
+    `First trigger after ${duration(firstTrigger(row))}, second after ${duration(row.seconds)}`,
     `${count(row.updates, "update")}, ${whole(row.scaled)} scaled down, merged by ${row.primary}`,
     names.map((name) => `${title(name)} ${figure(name)(row.metrics[name])}`).join(" · "),
   ];

@@ -53,7 +53,7 @@ class Comparison {
   draw() {
     const feeds = this.feeds, labels = this.jobs.map(jobName);
     if (labels[0] === labels[1]) this.jobs.forEach(({ id }, at) => (labels[at] += ` (${id})`));
-    const names = families(feeds.flatMap(({ rounds }) => [...rounds.metrics.keys()])).flatMap(({ members }) => members.map(({ name }) => name));
+    const names = inOrder(feeds.flatMap(({ rounds }) => [...rounds.metrics.keys()]));
     const name = offer(this.metric, names.map((name) => [name, title(name)]));
     const series = feeds.map((feed, at) => ({ ...feed.series(name), label: labels[at], colour: ["var(--blue)", "var(--amber)"][at] }));
     this.chart.node.hidden = !names.length;

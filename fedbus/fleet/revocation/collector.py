@@ -14,6 +14,7 @@ from typing import NamedTuple
 import structlog
 
 from fedbus.fleet.folder import FleetFolder
+from fedbus.fleet.machine import SimpleMachine, decode
 from fedbus.fleet.members_db import MembersDb, Revocation
 from fedbus.fleet.revocation.holders import RevokedKeys, read_digests
 from fedbus.fleet.revocation.keeper import Acknowledgement, Page, Pages, pages
@@ -21,8 +22,7 @@ from fedbus.fleet.revocation.signed_list import learn, signed, verified
 from fedbus.fleet.settings import HUB
 from fedbus_broker.security.acl import KEEPERS, VOUCHING, keep, kept, revoked_holders, user_name
 from fedbus_broker.security.certificates import key_digest
-from fedbus_core.machine.machine import Machine, Publish
-from fedbus_core.protocol import wire
+from fedbus_core.machine.machine import Publish
 
 log = structlog.get_logger()
 
@@ -82,7 +82,7 @@ class Copies:
         return what + ", or revoke those that are gone for good" * db.is_backup()
 
 
-class Collector(Machine):
+class Collector(SimpleMachine):
     """Exchanges lists with the daemons' keepers, and publishes the revoked key holders."""
 
     def __init__(self, folder: FleetFolder) -> None:
@@ -97,19 +97,10 @@ class Collector(Machine):
         self._gathered_at = self._opened_at = math.inf
         self._awaited: str | None = None
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> None:
-        return None
-
     def on_connect(self) -> None:
         self.subscribe(kept(self._topics, "+"), *{self._holders_topic, self._hub_topic})
         self._gathered_at = min(self._gathered_at, self.now + GATHER_SECONDS)
         self.refresh()
-
-    def on_disconnect(self) -> None:
-        pass
 
     def on_timer(self) -> None:
         self.deadline = math.inf
@@ -122,18 +113,10 @@ class Collector(Machine):
             self._published = read_digests(payload) if topic == self._holders_topic else frozenset()
             self.refresh()
             return
-        try:
-            page = wire.decode(payload, {Page.type: Page})
-        except wire.Dropped:
-            return
-        assert isinstance(page, Page)
-        user = topic.rpartition("/")[2]
-        if not retained and (copy := self._pages[user].add(page)) is not None:
+        user, page = topic.rpartition("/")[2], decode(payload, Page)
+        if page and not retained and (copy := self._pages[user].add(page)) is not None:
             self._new[user] = copy
             self.refresh()
-
-    def on_stop(self) -> None:
-        self.stopped = True
 
     def refresh(self) -> None:
         """Call it whenever the broker has loaded a change of the folder."""

@@ -4,9 +4,8 @@ Each fleet folder publishes the revoked keys of its servers, coordinators and si
 message that crosses the bridges. The broker's rules let a site write its own list only.
 """
 
+from fedbus.fleet.machine import SimpleMachine, decode
 from fedbus_broker.security.acl import revoked_holders
-from fedbus_core.machine.machine import Machine
-from fedbus_core.protocol import wire
 from fedbus_core.protocol.topics import Topics
 from fedbus_core.protocol.wire import Message
 
@@ -20,7 +19,7 @@ class RevokedKeys(Message):
     digests: tuple[str, ...]  # see `key_digest`
 
 
-class RevokedHolders(Machine):
+class RevokedHolders(SimpleMachine):
     """Listens to the lists, and forgets no key that has been on one."""
 
     def __init__(self, topics: Topics) -> None:
@@ -28,33 +27,14 @@ class RevokedHolders(Machine):
         self.by_site: dict[str, frozenset[str]] = {}
         self._topics = topics
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> None:
-        return None
-
     def on_connect(self) -> None:
         self.subscribe(revoked_holders(self._topics, "+"))
-
-    def on_disconnect(self) -> None:
-        pass
-
-    def on_timer(self) -> None:
-        pass
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         site = topic.rpartition("/")[2]
         self.by_site[site] = self.by_site.get(site, frozenset()) | read_digests(payload)
 
-    def on_stop(self) -> None:
-        self.stopped = True
-
 
 def read_digests(payload: bytes) -> frozenset[str]:
-    try:
-        message = wire.decode(payload, {RevokedKeys.type: RevokedKeys})
-    except wire.Dropped:
-        return frozenset()
-    assert isinstance(message, RevokedKeys)
-    return frozenset(message.digests)
+    message = decode(payload, RevokedKeys)
+    return frozenset(message.digests if message else ())

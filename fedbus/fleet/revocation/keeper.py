@@ -11,12 +11,12 @@ from typing import Annotated
 import structlog
 from pydantic import Field
 
+from fedbus.fleet.machine import SimpleMachine, decode
 from fedbus_broker.security.acl import keep, kept
 from fedbus_core import limits
 from fedbus_core.machine.backoff import backoff
 from fedbus_core.machine.folder import Folder
-from fedbus_core.machine.machine import Machine, Publish
-from fedbus_core.protocol import wire
+from fedbus_core.machine.machine import Publish
 from fedbus_core.protocol.topics import Topics
 from fedbus_core.protocol.wire import Message
 from fedbus_core.values import Amount, Count
@@ -72,7 +72,7 @@ class Pages:
         return whole
 
 
-class Keeper(Machine):
+class Keeper(SimpleMachine):
     """The daemon's side, on the daemon's connection.
 
     It calls `start_over` if the connection is older than the end of the broker's hold, since what
@@ -89,12 +89,6 @@ class Keeper(Machine):
         self._connected_at = math.inf
         self._unanswered = 0
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> None:
-        return None
-
     def on_connect(self) -> None:
         self.subscribe(self._hear_on)
         self._connected_at = self.now
@@ -108,10 +102,7 @@ class Keeper(Machine):
         self.work(self._read, self._show, self._failed)
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
-        try:
-            message = wire.decode(payload, {Page.type: Page, Acknowledgement.type: Acknowledgement})
-        except wire.Dropped:
-            return
+        message = decode(payload, Page, Acknowledgement)
         if isinstance(message, Acknowledgement):
             self._show_in(math.inf)
             if message.open_for is not None and self.now - self._connected_at > message.open_for:
@@ -121,9 +112,6 @@ class Keeper(Machine):
             self.work(
                 lambda: self._folder.write(FILE, copy), lambda _: self._show(copy), self._failed
             )
-
-    def on_stop(self) -> None:
-        self.stopped = True
 
     def _read(self) -> bytes:
         return self._folder.read(FILE, 0, LIST_BYTES) if FILE in self._folder.names() else b""

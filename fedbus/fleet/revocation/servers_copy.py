@@ -58,7 +58,8 @@ class ServersCopy:
             try:
                 state = await client.ready()
                 founded = state.committed is not None
-                versions = founded, _blob(state), await asyncio.to_thread(self._version)
+                written = (await asyncio.to_thread(self._folder.versions)).written
+                versions = founded, _blob(state), written
                 if versions != agreed:
                     # Without a record, a command would found a fleet on whichever servers run.
                     if await self._read(state) and founded:
@@ -70,10 +71,6 @@ class ServersCopy:
 
     def _is_settled(self) -> bool:
         return bool(self._client.state and self._client.state.settled)
-
-    def _version(self) -> int:
-        with self._folder.members_db() as db:
-            return db.versions().written
 
     async def _read(self, state: State) -> tuple[Revoked, str] | None:
         """Takes in what the servers know. Returns what they should hold, and who is new in it."""
