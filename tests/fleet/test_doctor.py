@@ -7,7 +7,8 @@ import pytest
 
 from fedbus.cli.commands.doctor import _credentials
 from fedbus.client.connection import ConnectionOptions
-from fedbus.fleet.doctor import Examination, examine_data
+from fedbus.doctor.broker import Examination
+from fedbus.doctor.data import examine_data
 from fedbus.fleet.kit import Kit
 from fedbus_broker.local import start
 from fedbus_core.settings.data import DataSettings
@@ -18,7 +19,7 @@ from tests.fleet.secure import bare_broker, new_fleet
 
 @pytest.fixture(autouse=True)
 def no_wait_for_a_leader(monkeypatch):
-    monkeypatch.setattr("fedbus.fleet.doctor.HEARTBEAT", 0.01)
+    monkeypatch.setattr("fedbus.doctor.broker.HEARTBEAT", 0.01)
 
 
 @pytest.fixture(scope="module")

@@ -40,8 +40,10 @@ def doctor(
     limit_threads(1)
     import asyncio
 
-    from fedbus.fleet.doctor import Examination, Finding, examine_data
-    from fedbus.fleet.doctor_enrolment import examine_enrolment
+    from fedbus.doctor.broker import Examination
+    from fedbus.doctor.data import examine_data
+    from fedbus.doctor.enrolment import examine_enrolment
+    from fedbus.doctor.finding import Finding
     from fedbus.job.file import read_job
 
     output, verdicts = Output(json), set[str]()
@@ -60,7 +62,7 @@ def doctor(
 
     def examine_sensors() -> list[Finding]:
         from fedbus.daemon.identity import default_state
-        from fedbus.fleet.doctor_sensors import SensorExamination, released_jobs
+        from fedbus.doctor.sensors import SensorExamination, released_jobs
 
         own_id = connection.kit.id if connection.kit and connection.kit.role == "device" else id
         folder = state or default_state("agent", connection, own_id)

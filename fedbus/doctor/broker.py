@@ -1,4 +1,4 @@
-"""Checks of the way to a broker and of a device's data. Each finding names a cause and a cure.
+"""`doctor`'s checks of the way to a broker, and of the broker's rules and limits.
 
 What it publishes on a fleet's topics is empty, and every role ignores an empty message.
 """
@@ -8,20 +8,17 @@ import secrets
 import statistics
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from pathlib import Path
-from typing import Literal, NamedTuple
 
 from fedbus.client.connection import ConnectionOptions, dotted_name
+from fedbus.doctor.finding import Finding
 from fedbus_broker.mqtt.address import Address
 from fedbus_broker.mqtt.errors import Failure
 from fedbus_broker.mqtt.probe import dot_fault, probe
 from fedbus_broker.security import acl
 from fedbus_broker.security.acl import FleetMember
 from fedbus_core import limits
-from fedbus_core.errors import FedbusError
 from fedbus_core.protocol.control import HEARTBEAT
 from fedbus_core.protocol.topics import Peer
-from fedbus_core.settings.data import DataSettings
 from fedbus_core.transfer.sender import CHUNK_SIZES
 
 DELAY_SECONDS = 0.025  # Nagle's algorithm waits for a delayed acknowledgement, 40 ms on Linux
@@ -69,14 +66,6 @@ SENSOR_CURES = {
 }
 
 
-class Finding(NamedTuple):
-    """The result of one check: one line of `fedbus doctor`."""
-
-    check: str
-    verdict: Literal["ok", "warning", "fault"]
-    text: str
-
-
 def connection_fault(address: Address, failure: Failure, *, to_sensors: bool = False) -> Finding:
     cause, part, cure = next(row for row in CURES if row[0] in str(failure).lower())
     if to_sensors:
@@ -95,7 +84,7 @@ class Examination:
         self._client_id = connection.client_id
         self._access_cure = KIT_ACCESS_CURE if connection.kit else ACCESS_CURE
         self._probe = partial(probe, self._broker, address, connection.client_id)
-        self._nowhere = f"{connection.topics.root}doctor"  # which nobody reads
+        self._nowhere = f"{connection.topics.root}doctor"  # a topic that nobody reads
 
     async def findings(self) -> AsyncIterator[Finding]:
         try:
@@ -130,7 +119,7 @@ class Examination:
         """Some brokers hang up on a topic of many levels. An inbox's has the most."""
         levels = self._topics.inbox(Peer("server", "a"), "device", "b").count("/") + 1
         deep = "/".join([self._nowhere, *"abcd"])
-        if await self._passes(0, deep) or await self._passes(0, deep) or not await self._passes(0):
+        if await self._can_pass(0, deep) or not await self._passes(0):
             return None
         return Finding(
             "topics",
@@ -182,8 +171,7 @@ class Examination:
     async def _packet_limit(self) -> Finding:
         passed = 0
         for size in (*CHUNK_SIZES, limits.CHUNK_BYTES):
-            # Try twice, since a daemon with the same identity may have cut the connection.
-            if not (await self._passes(size + 512) or await self._passes(size + 512)):
+            if not await self._can_pass(size + 512):
                 break
             passed = size
         else:
@@ -194,6 +182,10 @@ class Examination:
             return Finding("packet limit", "fault", f"{limit} Fedbus needs 16 KiB. {cure}.")
         smaller = f"or start the servers with --chunk-size {passed // limits.KIB}KiB"
         return Finding("packet limit", "warning", f"{limit} {cure}, {smaller}.")
+
+    async def _can_pass(self, size: int, topic: str = "") -> bool:
+        """Tries twice, since a daemon with the same identity may have cut the connection."""
+        return await self._passes(size, topic) or await self._passes(size, topic)
 
     async def _passes(self, size: int, topic: str = "") -> bool:
         async with self._probe() as connection:
@@ -264,25 +256,3 @@ class Examination:
                     "and that an access rule lets this client read that topic.",
                 )
         return Finding("leader", "ok", "The fleet has a leader.")
-
-
-def examine_data(path: Path, settings: DataSettings | None) -> Finding:
-    """Reads the data as an agent would with these settings, or else reads its numeric columns."""
-    from fedbus_edge_client.data.file_reader import column_files
-    from fedbus_edge_client.data.schema import find_features
-    from fedbus_edge_client.data.source import DataSource
-
-    try:
-        if settings is None:
-            settings = DataSettings()
-            if files := column_files(path, settings):
-                settings = DataSettings(features=tuple(find_features(files[0], settings)))
-        dataset = DataSource(path, settings, None).load()
-    except OSError as error:
-        return Finding("data", "fault", f"{error.filename} cannot be read: {error.strerror}.")
-    except FedbusError as error:
-        return Finding("data", "fault", str(error))
-    text = f"{path} gives {len(dataset.train) + len(dataset.held_out):,} examples."
-    if notes := dataset.notes():
-        return Finding("data", "warning", " ".join([text, *notes]))
-    return Finding("data", "ok", text)

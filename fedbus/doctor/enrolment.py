@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 
 from fedbus.client.connection import ConnectionOptions
-from fedbus.fleet.doctor import Finding
+from fedbus.doctor.finding import Finding
 from fedbus.fleet.enrolment import NO_REQUEST, Applicant
 from fedbus_broker.security.acl import user_name
 from fedbus_broker.shell.shell import Shell

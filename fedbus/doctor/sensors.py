@@ -8,7 +8,8 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
-from fedbus.fleet.doctor import Finding, connection_fault
+from fedbus.doctor.broker import connection_fault
+from fedbus.doctor.finding import Finding
 from fedbus_broker.mqtt.address import Broker
 from fedbus_broker.mqtt.errors import Failure
 from fedbus_broker.mqtt.probe import probe
@@ -104,7 +105,7 @@ class SensorExamination:
             yield Finding("dropped", "warning", text)
 
     def _lacking(self, who: str, settings: DataSettings) -> list[Finding]:
-        """What the recording's newest file has counts too, since a label may come only rarely."""
+        """A reading in the recording's newest file counts too, since a label may be rare."""
         wanted = list(dict.fromkeys([*(settings.features or ()), *settings.targets]))
         known = {
             series: {column_key(name): value for name, value in own.items() if value}
