@@ -23,7 +23,8 @@ from fedbus_edge_client.training.onnx_steps import plan_of, score_examples
 from fedbus_edge_client.trees.scoring import ForestScorer
 
 ALL = math.nextafter(1, 0)  # the largest share that can be held out
-LEAST_SECONDS = 30.0  # that a round waits for its test metrics, or three times as long as the last
+# A round waits this long for its test metrics, or three times as long as they last took.
+LEAST_SECONDS = 30.0
 
 log = structlog.get_logger()
 

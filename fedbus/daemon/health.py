@@ -22,7 +22,7 @@ def monitored(roles: Sequence[Role], fleet: str, host: str, port: int) -> Iterat
 
 
 def _fault(role: Role) -> str | None:
-    """Only this daemon's own. One that waits for other daemons or for devices is healthy."""
+    """What is wrong with this daemon. One that waits for other daemons or devices is healthy."""
     if not role.connected:
         return "not connected to the broker"
     if monotonic() - role.now > SILENCE:  # a connected role has an event every second

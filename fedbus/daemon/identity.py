@@ -87,9 +87,10 @@ def identity(
 
 
 def default_state(role: str, connection: ConnectionOptions, id: str | None) -> Path:
-    """Most fleets are named "default", so a server's or coordinator's is by the authority too.
+    """The state folder to use without --state.
 
-    A new fleet would otherwise begin with an earlier one's models, and hand them to its devices.
+    A server's or coordinator's is named for the fleet's authority too, since most fleets are named
+    "default". A new fleet would otherwise hand an earlier one's models to its devices.
     """
     if systemd := os.environ.get("STATE_DIRECTORY"):
         base = Path(systemd.split(":")[0])

@@ -48,7 +48,7 @@ def _server(server: Server) -> Iterator[Reading]:
 
 
 def device_readings(roster: Roster, releases: Releases) -> Iterator[Reading]:
-    """A fleet has many devices but few kinds of them, so one of each kind is examined."""
+    """For speed, devices that are alike are grouped, and one of each group is examined."""
     online, trials = roster.online.copy(), [release for release in releases if release.share < 1]
     kinds = defaultdict[Hashable, list[str]](list)
     for id, device in online.items():

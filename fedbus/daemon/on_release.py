@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 
 def run_on_release(command: str, folder: Path, release: Release, file: str) -> bool:
-    """Whether it succeeded. What the fleet says reaches it in variables, never in its text."""
+    """Returns whether it succeeded. The release is given in variables, never in the command."""
     variables = {
         "RELEASE_FILE": str(folder / file),
         "RELEASE_MODEL": release.model,

@@ -33,7 +33,7 @@ def on_sensor_broker(
 ) -> Iterator[OnRelease | None]:
     """Records during the block, and predicts if there is a folder of `models`.
 
-    Gives what the agent must call for each release, which takes in the owner's `on_release`.
+    Yields the function that the agent must call for each release. That calls `on_release` too.
     """
     with closing(PartFiles(data / FOLDER, cap)) as files:
         gateway = Gateway(filters, files)
@@ -56,7 +56,7 @@ def on_sensor_broker(
 
 @contextmanager
 def _in_own_thread(shell: Shell) -> Iterator[asyncio.AbstractEventLoop]:
-    """So that nothing in the fleet holds it up, not even a wait to enrol.
+    """Runs the shell on its own thread, so that nothing holds it up, not even a wait to enrol.
 
     If the shell fails, the process is told to stop, and the error is raised after the block.
     """
@@ -70,7 +70,7 @@ def _in_own_thread(shell: Shell) -> Iterator[asyncio.AbstractEventLoop]:
             errors.append(error)
             os.kill(os.getpid(), signal.SIGTERM)
 
-    # Until the fleet's loop takes the signal over, and after that, it must still end the block.
+    # SIGTERM must end the block even while the fleet's event loop is not there to handle it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     thread = threading.Thread(target=run, name="fedbus-sensors", daemon=True)
     thread.start()

@@ -51,9 +51,10 @@ class Board:
                 fleet.stop()
 
     def live(self, wanted: str | None, key: str | None, held: int) -> Answer:
-        """For a page that holds that many lines of the history with that key.
+        """A job's status, and the lines of its history that the page lacks.
 
-        `wanted` is a job's id. Without one, or if the fleet has none such, it is about the latest.
+        The page has `held` lines of the history named by `key`. `wanted` is the job's id. Without
+        one, or if the fleet has no such job, the answer is about the latest.
         """
         if (fleet := self.fleet) is None:
             return {"source": "live", "status": None, "key": None, "start": 0, "rounds": []}

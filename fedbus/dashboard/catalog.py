@@ -24,7 +24,7 @@ class Catalog:
         self.statistics: dict[str, Any] | None = None
         self._client = client
         self._error: str | None = None
-        self._read_at: object = None  # the result of `_links` when all was last read
+        self._read_at: object = None  # the result of `_version` when all was last read
 
     @property
     def record(self) -> Record | None:
@@ -60,12 +60,12 @@ class Catalog:
         }
 
     def has_releases(self) -> bool:
-        """Or a model that was held back in place of one."""
+        """A model that was held back counts too."""
         record = self.record
         return bool(record and record.releases) or any(job.held_back for job in self.jobs())
 
     def releases(self, devices: Sequence[DeviceRow]) -> dict[str, Any]:
-        """Each with how many devices it is for and how many hold it; and what was held back."""
+        """Each release, with how many devices it is for and hold it, and the models held back."""
         releases, jobs = record.releases if (record := self.record) else (), self.jobs()
         rows = release_rows(releases, devices, {job.id: job for job in jobs})
         audiences = [0] * len(rows)  # the rows begin with the releases, in their order
@@ -88,8 +88,8 @@ class Catalog:
 
     async def keep_reading(self) -> NoReturn:
         while True:
-            await self._client.until(lambda: self._links() not in (None, self._read_at))
-            links = self._links()
+            await self._client.until(lambda: self._version() not in (None, self._read_at))
+            links = self._version()
             try:
                 await self._read_jobs()
                 await self._read_statistics()
@@ -98,8 +98,8 @@ class Catalog:
                 self._error = str(error)
                 await asyncio.sleep(HEARTBEAT)
 
-    def _links(self) -> object:
-        """It changes when a job comes, ends, or goes to the archive."""
+    def _version(self) -> object:
+        """A value that changes when a job comes, ends, or goes to the archive."""
         state = self._client.state
         if not (state and state.settled and (record := state.committed)):
             return None

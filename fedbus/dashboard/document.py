@@ -31,7 +31,7 @@ def scoring(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def of_a_run(status: FleetStatus) -> FleetStatus:
-    """Without advice that is for a fleet that stays: nobody starts a daemon for a run."""
+    """The status without advice to start daemons, which the user of `fedbus run` cannot follow."""
     alerts = zip(status["warning_codes"], status["warnings"], strict=True)
     kept = [alert for alert in alerts if alert[0] != AlertCode.NO_SPARE]
     return status | {
@@ -47,7 +47,7 @@ def report(
     scores: Mapping[str, Any] | None = None,
     failure: str | None = None,
 ) -> bytes:
-    """Of a run. `failure` says why it ended early."""
+    """The report of a run. `failure` says why the run ended early."""
     return document(
         {
             "source": "report",

@@ -76,13 +76,14 @@ class Credentials:
         trial = self._certificate.with_suffix(".new")
         self._folder.write(trial.name, certificate.encode())
         try:
+            # Making a `Broker` loads the pair, and raises if they do not match.
             replace(self._connection.endpoint, cert=trial, key=self._key)
         finally:
             self._folder.delete(trial.name)
         self._folder.write(self._certificate.name, certificate.encode())
 
     def _drop_holder_key(self) -> None:
-        """Whoever stole a daemon's earlier kit may have its key for secure jobs too."""
+        """After a reissue, deletes the key for secure jobs: it may be stolen with the old kit."""
         names = self._folder.names()
         if self._kit.role in KEEPERS and any(name.startswith("cert-") for name in names):
             from fedbus_core.secure.key_holder import FILE  # which agents need not load

@@ -36,7 +36,10 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.protocol.topics import check_id
 
 MEMBERS_DB = "register.sqlite"
-REGISTRAR, REVOKER = "fleet-registrar", "fleet-operator"  # the folder's own members
+REGISTRAR, REVOKER = (
+    "fleet-registrar",
+    "fleet-operator",
+)  # the folder's own members, for `fleet serve`
 ENROLMENT_DEVICES, ENROLMENT_DAYS = 100, 30.0
 OPERATOR_DAYS = 365.0
 EARLIEST = 1_767_225_600  # 1 January 2026. A clock that is before this has not been set.
@@ -50,7 +53,7 @@ class FleetFolder:
         self.path, self.clock = path.expanduser().absolute(), clock
         if not str(self.path).isprintable():
             raise FedbusError(f"Mosquitto cannot take the path {str(self.path)!r}. Rename it.")
-        with self._disk():
+        with self._disk_errors():
             self.settings = Settings.read(self.path)
         self.broker = self.path / "broker"
         self.bridge = self.path / "bridge"  # at a site, the kit that the hub has made for it
@@ -72,7 +75,7 @@ class FleetFolder:
             # On the same file system as `path`, which may be a mount, so that nothing is copied.
             beside = path if path.exists() else path.parent
             with tempfile.TemporaryDirectory(prefix=".fleet-", dir=beside) as scratch:
-                folder = cls._found(Path(scratch, "new"), settings, clock)
+                folder = cls._create_files(Path(scratch, "new"), settings, clock)
                 yield folder
                 make_folder(path)
                 path.chmod(0o700)
@@ -85,8 +88,8 @@ class FleetFolder:
         cls(path).configure()
 
     @classmethod
-    def _found(cls, path: Path, settings: Settings, clock: Callable[[], float]) -> Self:
-        now, key = _checked(clock()), new_key()
+    def _create_files(cls, path: Path, settings: Settings, clock: Callable[[], float]) -> Self:
+        now, key = _checked_time(clock()), new_key()
         authority = Authority.create(f"Fedbus {settings.site} {settings.fleet}", now)
         own = _broker_certificate(authority, key, settings)
         write_private(path, {settings_file.FILE: settings.text()})
@@ -112,9 +115,11 @@ class FleetFolder:
             return db.versions()
 
     def kit(self, id: str) -> Path:
+        """The folder that a member's kit is written to."""
         return self.path / ("authority" if id in (REGISTRAR, REVOKER) else "kits") / id
 
     def site(self, name: str) -> Path:
+        """The folder that a site's own fleet folder is written to."""
         return self.path / "sites" / name
 
     def add(
@@ -126,10 +131,10 @@ class FleetFolder:
         places: int = ENROLMENT_DEVICES,
         days: float | None = None,
     ) -> Path:
-        """Returns the kit. `places` is for an enrolment kit."""
+        """Returns the kit's folder. `places` is how many devices an enrolment kit lets in."""
         entry = MemberEntry(id, role, coordinates=coordinates)
         entry.places = places if role == "enrolment" else None
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             check_name(db, self.settings.site, entry)
             self._admit(db, entry, self.kit(id), days, tagged=role != "device")
         return self.kit(id)
@@ -137,13 +142,13 @@ class FleetFolder:
     def add_site(self, name: str, hosts: tuple[str, ...], port: int) -> Path:
         """Returns the site's own fleet folder."""
         entry = MemberEntry(name, "site")
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             check_name(db, self.settings.site, entry)
-            return self._found_site(db, entry, hosts, port)
+            return self._create_site(db, entry, hosts, port)
 
     def add_hosts(self, hosts: tuple[str, ...]) -> None:
         """Puts more names into the broker's certificate, and into the kits that are still here."""
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             settings = Settings.read(self.path)
             hosts = tuple(dict.fromkeys([*settings.hosts, *hosts]))
             self.settings = settings = settings.model_copy(update={"hosts": hosts})
@@ -163,7 +168,8 @@ class FleetFolder:
         Each is valid from 1970, so one that is issued while the clock is ahead works afterwards.
         """
         ends = min(now + seconds, self.authority.expires)
-        # The registrar ends an enrolment kit, so that copies which have shipped can be extended.
+        # An enrolment kit's certificates last as long as the authority, and the registrar enforces
+        # its last day. So copies that have shipped can be extended.
         valid = self.authority.expires if entry.role == "enrolment" else ends
         users = [acl.user_name(entry.role, id) for id in acl.seat_ids(entry.member)]
         issued = [
@@ -185,7 +191,7 @@ class FleetFolder:
 
         A site gets the kit of its bridge, or with `hosts` a whole new fleet folder.
         """
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             old = self.member(db, id)
             db.revoke(old)
             new = MemberEntry(
@@ -196,7 +202,7 @@ class FleetFolder:
                 self.write_rules(db)
                 return None
             if hosts:
-                return self._found_site(db, new, hosts, port)
+                return self._create_site(db, new, hosts, port)
             self._admit(db, new, self.kit(new.id), days)
         return self.kit(new.id)
 
@@ -205,13 +211,13 @@ class FleetFolder:
 
         Returns a folder if the kit needs new certificates for that. They are in it.
         """
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             entry = self.member(db, id)
             if entry.revoked:
                 raise FedbusError(f"{id!r} is revoked. See `fedbus fleet reissue`.")
             entry.places = (entry.places or 0) + places if places else entry.places
             if days is not None:
-                now = _checked(self.clock())
+                now = _checked_time(self.clock())
                 ends = int(min(now + days * DAY, self.authority.expires))
                 if ends < entry.expires and entry.role != "enrolment":
                     raise FedbusError(
@@ -236,7 +242,7 @@ class FleetFolder:
     def revoke(self, ids: list[str], site: str | None = None) -> list[MemberEntry]:
         """Revokes members. With `site`, they are that site's devices, unknown so far to the hub."""
         entries = []
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             if site is not None and not ((found := db.find(site)) and found.role == "site"):
                 raise FedbusError(f"{self.path} has no site {site!r}. See `fedbus fleet list`.")
             for id in ids:
@@ -260,10 +266,12 @@ class FleetFolder:
 
         With `on_hold`, no member hears another until the daemons' revocations have been read.
         """
-        with self._disk(), self.members_db(write=True) as db:
+        with self._disk_errors(), self.members_db(write=True) as db:
             self._write_configuration()
             db.note_hold(on_hold)
-            db.note_expiry(0)  # only `fleet serve` would undo what a wrong clock has done
+            # Only `fleet serve` shuts out expired kits, since only it lets them in again if the
+            # clock was wrong.
+            db.note_expiry(0)
             self.write_rules(db)
         return self.broker / CONFIGURATION
 
@@ -281,12 +289,14 @@ class FleetFolder:
             self.write_rules(db)
 
     def rules(self, db: MembersDb, on_hold: bool = False) -> str:
+        """The text of the broker's ACL file."""
         return "\n".join([*acl.fleet_rules(self.settings.topics, db.with_own_rules(), on_hold), ""])
 
     def write_rules(self, db: MembersDb) -> None:
+        """Writes the ACL file and the revocation list. `fleet serve` then reloads the broker."""
         serials = {serial for revoked in db.revocations() for serial in revoked.serials.split()}
         revoked = self.authority.revocation_list(serials)
-        with self._disk():
+        with self._disk_errors():
             write_private(self.broker, {RULES: self.rules(db, db.on_hold()), REVOKED: revoked})
         db.note_written()
 
@@ -303,7 +313,7 @@ class FleetFolder:
         write_private(self.broker / "conf.d", {})
         write_private(self.broker, {CONFIGURATION: "\n".join([*lines, ""])})
 
-    def _found_site(
+    def _create_site(
         self, db: MembersDb, entry: MemberEntry, hosts: tuple[str, ...], port: int
     ) -> Path:
         settings = self.settings.model_copy(update={"site": entry.id, "hosts": hosts, "port": port})
@@ -314,7 +324,7 @@ class FleetFolder:
         return self.site(entry.id)
 
     def _issue_for_kit(self, db: MembersDb, entry: MemberEntry, seconds: float) -> list[str]:
-        certificates = self.issue(db, entry, _checked(self.clock()), seconds)
+        certificates = self.issue(db, entry, _checked_time(self.clock()), seconds)
         entry.kit_expires = self.authority.expires if entry.role == "enrolment" else entry.expires
         db.save(entry)
         return certificates
@@ -334,7 +344,10 @@ class FleetFolder:
         *,
         tagged: bool = True,
     ) -> None:
-        """Gives the member a new key, and writes its kit."""
+        """Gives the member a new key, and writes its kit to `place`.
+
+        If it is not `tagged`, the devices' common rules cover it, so the ACL file stays as it is.
+        """
         settings, key = self.settings, new_key()
         entry.public_key = public_key(key)
         entry.tag = key_tag(entry.public_key) if tagged else ""
@@ -364,14 +377,15 @@ class FleetFolder:
         return {HUB_CHAIN: "\n".join([bridge.countersign(self.authority), bridge.certificate, hub])}
 
     def _signer(self, place: Path) -> Authority:
-        with self._disk():
+        """The key and the certificate in that folder."""
+        with self._disk_errors():
             try:
                 return Authority((place / KEY).read_text(), (place / CERT).read_text())
             except ValueError:
                 raise FedbusError(f"The files in {place} are damaged. Restore them.") from None
 
     @contextmanager
-    def _disk(self) -> Iterator[None]:
+    def _disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -382,6 +396,7 @@ class FleetFolder:
 
 
 def key_tag(public: str) -> str:
+    """The part of a login that tells this key from others of the same name. See `acl.login`."""
     return key_digest(public)[: acl.TAG_LETTERS]
 
 
@@ -390,7 +405,7 @@ def _broker_certificate(authority: Authority, key: str, settings: Settings) -> s
     return authority.issue("broker", public_key(key), EPOCH, authority.expires, hosts).pem
 
 
-def _checked(now: float) -> float:
+def _checked_time(now: float) -> float:
     if now < EARLIEST:
         raise FedbusError(
             f"This machine's clock is in {time.gmtime(now).tm_year}, so what is made now would "

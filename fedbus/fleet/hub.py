@@ -18,9 +18,9 @@ log = structlog.get_logger()
 
 USUAL_MEMBERS = "server-1", "server-2", "coordinator-1"  # as `fleet init` names them
 LOOK_SECONDS = 0.1
-SOUND_SECONDS = 15.0  # a process that has lived so long could start
-PAUSES = 0.0, 1.0, 2.0, 5.0, 15.0  # before a start, by the early ends in a row
-FIRST_TRIES = 3  # for a process that has never been sound. Then the mistake is the user's to mend.
+STARTED_SECONDS = 15.0  # a process that has run this long has started well
+PAUSES = 0.0, 1.0, 2.0, 5.0, 15.0  # seconds before a restart, after 1, 2... early ends in a row
+FIRST_TRIES = 3  # for a process that has never started well, whose settings must be wrong
 
 
 class Supervised:
@@ -32,7 +32,7 @@ class Supervised:
         self._process: subprocess.Popen[bytes] | None = None
         self._start_at = 0.0
         self._early_ends = 0
-        self._was_sound = False
+        self._has_started = False
 
     def look(self) -> None:
         now = time.monotonic()
@@ -42,14 +42,14 @@ class Supervised:
         elif (status := self._process.poll()) is not None:
             self.close()
             self._early_ends += 1
-            # A process that a signal has ended has found no fault with its settings.
-            self._was_sound |= status < 0
-            if not self._was_sound and self._early_ends >= FIRST_TRIES:
+            # An end by a signal does not count as a failure to start.
+            self._has_started |= status < 0
+            if not self._has_started and self._early_ends >= FIRST_TRIES:
                 raise FedbusError(f"{self._name} does not start. Its own error is above.")
             log.warning("ended, and is started again", name=self._name, status=status)
             self._start_at = now + PAUSES[min(self._early_ends, len(PAUSES)) - 1]
-        elif now - self._start_at >= SOUND_SECONDS:
-            self._was_sound, self._early_ends = True, 0
+        elif now - self._start_at >= STARTED_SECONDS:
+            self._has_started, self._early_ends = True, 0
 
     def close(self) -> None:
         self._child.close()
@@ -66,7 +66,7 @@ def run_hub(
 ) -> None:
     """Runs until SIGTERM or SIGINT. Without `members`, it runs the usual ones.
 
-    `metrics` is the address to serve those on, and the first of the processes' ports.
+    `metrics` is the host on which the processes serve their metrics, and the first of their ports.
     """
     broker = f"--broker={folder.settings.local.origin}"
     commands = {"The broker": ["fleet", "serve", str(folder.path.resolve())]}

@@ -19,7 +19,7 @@ print(key, signing_request(key), sep="\\0", end="")
 
 
 def key_and_request(key: str | None) -> tuple[str, str]:
-    """With a new key, unless one is given."""
+    """Returns the key, which is new unless one is given, and a signing request for it."""
     command = [sys.executable, "-I", "-c", CHILD, *sys.path]
     done = subprocess.run(command, input=key or "", capture_output=True, text=True)
     if done.returncode:

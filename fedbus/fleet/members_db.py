@@ -64,8 +64,8 @@ class MemberEntry:
     places: int | None = None  # how many more devices an enrolment kit lets in
     via: str | None = None  # the enrolment kit that let it in, or the site that it is at
     revoked: bool = False
-    tag: str = ""  # of its key, if its logins have one
-    kit_expires: float | None = None  # when the certificates in its kit do, which nothing renews
+    tag: str = ""  # of its key, if its logins have one: see `acl.login`
+    kit_expires: float | None = None  # renewals leave the kit's own certificates as they are
     heard: float | None = None  # when it last asked about renewing
 
     @property
@@ -86,7 +86,7 @@ class Revocation(NamedTuple):
 class Versions(NamedTuple):
     """Each change of the broker's files has the next number."""
 
-    written: int
+    written: int  # to the files
     loaded: int  # by the broker
     kept: int  # a server or a coordinator has all the revocations up to this one
 
@@ -100,6 +100,7 @@ class MembersDb:
 
     @staticmethod
     def create(file: Path) -> None:
+        """In the first format. `open` migrates it, as it does an older fleet's."""
         file.touch(0o600, exist_ok=False)
         with closing(sqlite3.connect(file)) as database:
             database.executescript(f"BEGIN; {SCHEMA[0]}; COMMIT;")
@@ -184,7 +185,7 @@ class MembersDb:
         return next((Revocation(*row) for row in rows), None)
 
     def note_revocation(self, new: Revocation) -> bool:
-        """Whether it told of a key or a certificate that was not yet revoked."""
+        """Stores it, and returns whether it has a key or a certificate that was not yet revoked."""
         known = self.revocation(new.id, new.public_key)
         serials = sorted({*new.serials.split(), *(known.serials.split() if known else ())})
         if known and len(serials) == len(known.serials.split()):

@@ -21,8 +21,9 @@ def check_name(db: MembersDb, site: str, entry: MemberEntry) -> None:
         raise FedbusError(f"{site!r} is a site, and this role belongs at the hub. Add it there.")
     if reason := name_conflict(db, site, role, id):
         raise FedbusError(reason)
-    kept = [e.id for e in db.entries() if _is_of_site(e.id, id)] if role == "site" else []
-    for name in (id, *kept):
+    # A new site must not reserve a name that a member already has.
+    reserved = [e.id for e in db.entries() if _is_of_site(e.id, id)] if role == "site" else []
+    for name in (id, *reserved):
         if db.find(name) or name == HUB:
             raise FedbusError(
                 f"The name {name!r} is taken. Use another, or give that member a new key "

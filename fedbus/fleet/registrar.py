@@ -87,7 +87,8 @@ class EnrolmentPolicy:
     def _enrol(self, db: MembersDb, kit: MemberEntry, application: Application) -> Answer:
         id, key = application.id, requested_key(application.request)
         known = db.find(id)
-        if known and (known.id, known.public_key, known.revoked) == (id, key, 0):
+        if known and (known.id, known.public_key, known.revoked) == (id, key, False):
+            # It has asked before, and the answer was lost.
             return Answer(ticket=application.ticket, certificate=known.certificate)
         if reason := self._objection(db, kit, id, key):
             log.warning("refused", device=id, kit=kit.id, reason=reason)
@@ -117,7 +118,7 @@ class EnrolmentPolicy:
             return f"The enrolment kit has let in all the devices that it may. {extend} --devices."
         if key is None:
             return NO_REQUEST
-        if known and (known.id, known.public_key, known.revoked) != (id, "", 0):
+        if known and (known.id, known.public_key, known.revoked) != (id, "", False):
             return (
                 "That name is taken. If this device has lost its key, run `fedbus fleet reissue "
                 f"DIR {known.id}`. If not, give the agent another --id, or an empty state folder."

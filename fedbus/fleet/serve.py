@@ -36,7 +36,7 @@ RELOAD_SECONDS = 5.0
 
 
 def serve(folder: FleetFolder, metrics: tuple[str, int] | None = None) -> None:
-    """Runs until SIGTERM or SIGINT. `metrics` is the address and the port to serve those on."""
+    """Runs until SIGTERM or SIGINT. `metrics` is the host and the port to serve metrics on."""
     program = find_mosquitto()
     if program is None:
         raise FedbusError(
@@ -171,7 +171,7 @@ def _decide(
 
 
 async def _share_revocations(folder: FleetFolder) -> None:
-    if folder.settings.site == HUB:  # a site has no operator to do it with
+    if folder.settings.site == HUB:  # only the hub has the operator's kit that this needs
         async with Client(ServersCopy.connection(folder), patience=None) as client:
             await ServersCopy(folder, client).keep()
 

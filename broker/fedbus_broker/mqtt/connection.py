@@ -95,7 +95,7 @@ class Connection(asyncio.BufferedProtocol):
         self._largest = math.inf  # the broker's limit on a packet
         self._retains = True
         self._warned: set[str] = set()
-        self._filters: dict[str, int] = {}  # that are wanted, with the times that each was refused
+        self._filters: dict[str, int] = {}  # each wanted filter, and how often it was refused
 
         self._keepalive: float = broker.keepalive
         self._timer: asyncio.TimerHandle | None = None
@@ -328,6 +328,7 @@ class Connection(asyncio.BufferedProtocol):
         info = self._transport.get_extra_info("socket").getsockopt(
             socket.IPPROTO_TCP, socket.TCP_INFO, 148
         )
+        # tcpi_bytes_acked and tcpi_notsent_bytes, of Linux's struct tcp_info
         return struct.unpack("120xQ16xI", info.ljust(148, b"\0"))
 
     def _warn(self, event: str, **facts: Any) -> None:

@@ -14,7 +14,7 @@ Attempt = Callable[[Address, Version, str | None], Awaitable[C]]
 
 
 async def connect(broker: Broker, address: Address, attempt: Attempt[C]) -> C:
-    """Raises the first `Failure`, if there is no way."""
+    """Returns the first attempt that succeeds. If none does, raises the first IP's `Failure`."""
     try:
         return await _in_any_version(broker, address, None, attempt)
     except Failure as failure:

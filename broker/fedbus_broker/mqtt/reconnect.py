@@ -45,7 +45,8 @@ class Reconnector:
         self._will = will
         self._patience = patience
         self._retries = 0  # since the last steady connection
-        self._drops, self._takes_dots = 0, False
+        self._drops = 0  # connections in a row that ended soon after they were made
+        self._takes_dots = False  # the broker is known to pass a dot in a topic
         self._was_reached = False  # by the last attempt
         self._causes: dict[Address, str] = {}  # since the last connection
         self._was_turned_away = False  # by a broker that answered, since the last connection
@@ -53,7 +54,7 @@ class Reconnector:
     @property
     def cause(self) -> str:
         """Why the attempts since the last connection have failed. Empty before the first has."""
-        return ", ".join(dict.fromkeys([*self._causes.values()]))
+        return ", ".join(dict.fromkeys(self._causes.values()))
 
     async def run(self) -> NoReturn:
         """Runs until cancelled, or raises after `patience` seconds without a connection.
@@ -113,8 +114,8 @@ class Reconnector:
         except Failure as failure:
             # MQTT 3.1.1 has no code for a refusal of retained messages, so any refusal may be one.
             is_refusal = failure.was_reached or failure.maybe_version  # or a wordless hang-up
-            may_be = version == "3.1.1" and is_refusal and str(failure) != NO_ANSWER
-            if not (will and (may_be or isinstance(failure, NoRetention))):
+            maybe_retention = version == "3.1.1" and is_refusal and str(failure) != NO_ANSWER
+            if not (will and (maybe_retention or isinstance(failure, NoRetention))):
                 raise
         will = self._will()
         return await self._open(address, version, ip, will and Publish(will.topic, will.payload))

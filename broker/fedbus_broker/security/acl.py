@@ -85,22 +85,27 @@ def site_prefix(site: str) -> str:
 
 
 def certify(topics: Topics, user: str) -> str:
+    """Where a member asks the registrar for a certificate."""
     return f"{topics.root}certify/{user}"
 
 
 def certified(topics: Topics, user: str) -> str:
+    """Where the registrar answers it."""
     return f"{topics.root}certified/{user}"
 
 
 def kept(topics: Topics, user: str) -> str:
+    """Where a daemon shows `fleet serve` the revocations that it keeps."""
     return f"{topics.root}kept/{user}"
 
 
 def keep(topics: Topics, user: str) -> str:
+    """Where `fleet serve` answers it, with the revocations to keep."""
     return f"{topics.root}keep/{user}"
 
 
 def revoked_holders(topics: Topics, site: str) -> str:
+    """Where a fleet folder lists the revoked keys that could vouch for a key holder."""
     return f"{topics.root}revoked/{site}"
 
 

@@ -57,7 +57,8 @@ class Throttle:
         self._in, self._out = ByteLimit(quotas.throughput), ByteLimit(quotas.throughput)
         self._both = ByteLimit(cap)
         self._connection: Connection | None = None
-        # Each is an ordered set, so repeats are dropped.
+        # Each is keyed by topic and payload, so repeats are dropped. On a topic of NEWS the key's
+        # payload is empty, so a newer message replaces the one that waits.
         self._urgent: dict[tuple[str, bytes], Publish] = {}
         self._answers: dict[tuple[str, bytes], Publish] = {}
         self._patient: dict[tuple[str, bytes], Publish] = {}
@@ -81,7 +82,9 @@ class Throttle:
     def publish(self, message: Publish) -> None:
         topic, payload = message.topic, message.payload
         levels = topic.removeprefix(self._root).split("/")
-        if not (levels[0] in ("to", "echo") or levels[::2] == ["round", "model"]):
+        # An inbox, an echo, or a broadcast on round/ROUND/model/SERVER.
+        is_transfer = levels[0] in ("to", "echo") or levels[::2] == ["round", "model"]
+        if not is_transfer:
             self._urgent[topic, b"" if levels[0] in NEWS else payload] = message
         elif pull := _as_pull(payload):
             self._want(topic, pull)
@@ -138,6 +141,7 @@ class Throttle:
         return bool(self._answers or self._patient or self._pulls)
 
     def _due(self, topic: str, payload: bytes) -> float:
+        """When the urgent message with this key may go. Only news ever waits for transfers."""
         return self._news_at.get(topic, 0.0) if self._has_transfers and not payload else 0.0
 
     def _wake(self, at: float) -> None:

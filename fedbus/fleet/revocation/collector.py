@@ -31,7 +31,7 @@ RETRY_SECONDS = 1.0
 
 
 class Standing(NamedTuple):
-    """How the folder stands towards the daemons."""
+    """The outcome of merging the daemons' copies into the folder."""
 
     copy: bytes  # the folder's signed list
     behind: dict[str, bool]  # by daemon that has shown its copy: whether that lacks something
@@ -73,6 +73,7 @@ class Copies:
         return Standing(signed(folder, ours), behind, awaited, is_open, frozenset(holders))
 
     def _awaited(self, db: MembersDb, keepers: set[str], gathered: bool) -> str | None:
+        """What the hold still waits for, in words for the log, or None if it may end."""
         absent = sorted(user.partition("@")[0] for user in keepers - self._shown.keys())
         # A backup is known to be old, and may be restored before the daemons are started.
         enough = len(keepers) // 2 + 1 if db.is_backup() else 1
@@ -93,9 +94,10 @@ class Collector(SimpleMachine):
         self._published: frozenset[str] = frozenset()  # as the broker has it
         self._pages: dict[str, Pages] = defaultdict(Pages)
         self._new: dict[str, bytes] = {}  # copies that are not merged yet
-        self._busy = self._again = False
-        self._gathered_at = self._opened_at = math.inf
-        self._awaited: str | None = None
+        self._busy = self._again = False  # a merge is running; another must follow it
+        self._gathered_at = math.inf  # by when every running daemon has shown its copy
+        self._opened_at = math.inf  # when the hold ended
+        self._awaited: str | None = None  # as last logged
 
     def on_connect(self) -> None:
         self.subscribe(kept(self._topics, "+"), *{self._holders_topic, self._hub_topic})

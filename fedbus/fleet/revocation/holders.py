@@ -1,4 +1,4 @@
-"""Tells devices and coordinators whose word for a key holder no longer counts.
+"""Tells devices and coordinators which revoked keys can no longer vouch for a key holder.
 
 Each fleet folder publishes the revoked keys of its servers, coordinators and sites, as a retained
 message that crosses the bridges. The broker's rules let a site write its own list only.

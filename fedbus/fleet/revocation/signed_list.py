@@ -50,7 +50,7 @@ def learn(folder: FleetFolder, db: MembersDb, revocations: Iterable[Revocation])
 
 
 def _learn(db: MembersDb, revoked: Revocation) -> bool:
-    """Whether it was new. A member that has another key by now keeps that."""
+    """Stores it, and returns whether it was new. A member that has a newer key stays valid."""
     if not db.note_revocation(revoked):
         return False
     if (entry := db.find(revoked.id)) is None:
