@@ -81,13 +81,7 @@ class ServersCopy:
         by_name = not theirs.keys and not _has_revoked(state.committed)
         if (ours := await asyncio.to_thread(merge, self._folder, theirs, by_name)) is None:
             return None
-        now, before = (
-            {(own.id, own.public_key) for own in verified(self._folder, side.keys)}
-            for side in (ours, theirs)
-        )
-        names = sorted({id for id, _ in now - before})
-        names += (f"({id} counts again)" for id in sorted(theirs.devices - ours.devices))
-        return ours, textwrap.shorten(" ".join(names), REVOKED_NAMES_LENGTH, placeholder=" ...")
+        return ours, await asyncio.to_thread(_changes, self._folder, ours, theirs)
 
 
 def merge(folder: FleetFolder, theirs: Revoked, by_name: bool = False) -> Revoked | None:
@@ -102,6 +96,20 @@ def merge(folder: FleetFolder, theirs: Revoked, by_name: bool = False) -> Revoke
     if (devices, ours) == (theirs.devices, keys):
         return None
     return Revoked(devices, signed(folder, ours))
+
+
+def _changes(folder: FleetFolder, ours: Revoked, theirs: Revoked) -> str:
+    """The members in which our list differs from theirs, for the audit trail."""
+    now, before = (
+        {(own.id, own.public_key) for own in verified(folder, side.keys)} for side in (ours, theirs)
+    )
+    with folder.members_db() as db:
+        names = [
+            f"{id} (reissued)" if (entry := db.find(id)) and not entry.revoked else id
+            for id in sorted({id for id, _ in now - before})
+        ]
+    names += (f"({id} counts again)" for id in sorted(theirs.devices - ours.devices))
+    return textwrap.shorten(" ".join(names), REVOKED_NAMES_LENGTH, placeholder=" ...")
 
 
 def _has_revoked(record: Record | None) -> bool:
