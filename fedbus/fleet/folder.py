@@ -302,7 +302,7 @@ class FleetFolder:
 
     def _write_configuration(self) -> None:
         settings = self.settings
-        lines = [*mosquitto_config.listener(self.broker, settings.port, settings.interface)]
+        lines = [*mosquitto_config.listeners(self.broker, settings.port, settings.interfaces)]
         if settings.site != HUB:
             kit = Kit.read(self.bridge)
             hub = Broker.parse(kit.broker).addresses

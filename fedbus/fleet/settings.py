@@ -1,5 +1,6 @@
 """fleet.toml: the settings that were given to `fleet init`."""
 
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -51,16 +52,17 @@ class Settings(Value):
         return ",".join(Address("mqtts", host, self.port).origin for host in self.hosts)
 
     @property
-    def interface(self) -> str | None:
-        """The address to listen on: loopback if all the hosts are, else None for all interfaces."""
+    def interfaces(self) -> tuple[str, ...]:
+        """Where to listen, if the hosts are all loopback. Empty stands for every interface."""
         if not all(address.loopback for address in Broker.parse(self.url).addresses):
-            return None
-        return HOST if self.hosts[0] == "localhost" else self.hosts[0]
+            return ()
+        addresses = (ip_address(HOST if host == "localhost" else host) for host in self.hosts)
+        return tuple(map(str, dict.fromkeys(addresses)))
 
     @property
     def local(self) -> Address:
         """The broker's address as seen from its own machine."""
-        return Address("mqtts", self.interface or HOST, self.port)
+        return Address("mqtts", next(iter(self.interfaces), HOST), self.port)
 
 
 def check_hosts(given: tuple[str, ...]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from fedbus_broker.local import start
 from fedbus_broker.security.certificates import DAY, new_key, signing_request
 from fedbus_core.revoked import Revoked
 from tests.end_to_end import toy
-from tests.end_to_end.harness import json_lines, wait_for
+from tests.end_to_end.harness import SECONDS, json_lines, wait_for
 from tests.end_to_end.test_monitoring import scrape
 from tests.fleet.secure import SecureFleet, Tool, admits, bare_broker, new_fleet
 
@@ -187,6 +187,31 @@ def test_the_broker_takes_another_name_and_keeps_the_first(hub, tmp_path):
         assert admits(moved)
     for kit in (hub.kit("me"), FleetFolder(hub.path).add("viewer", "tool")):
         assert Kit.read(kit).broker.endswith(f",mqtts://localhost:{hub.settings.port}")
+
+
+def test_the_broker_listens_on_each_loopback_host(hub, tmp_path):
+    stolen = shutil.copytree(hub.kit("me"), tmp_path / "stolen")
+    with bare_broker(hub) as pid:
+        hub.add_hosts(("127.0.0.2", "localhost"))
+        kit = hub.reissue("me")
+        os.kill(pid, signal.SIGHUP)  # which adds no listener, and must still load the rest
+        wait_for(lambda: not admits(stolen))
+        assert admits(kit)
+    with bare_broker(hub):
+        for host in hub.settings.hosts:
+            assert admits(kit, host=host) and not admits(stolen, host=host)
+
+
+def test_the_audit_trail_tells_a_reissue_from_a_revocation(tmp_path):
+    with SecureFleet(tmp_path) as fleet:
+        hub = fleet.hub
+        hub.add("viewer", "gone"), hub.add("viewer", "lost")
+        hub.revoke(["gone"]), hub.reissue("lost")
+        fleet.serve()
+        fleet.member("server", "s1", hub.kit("s1"), "--coordinator")
+        fleet.command("fleet", "revoke", hub.path, "gone", "--timeout", SECONDS)
+        acts = json_lines(fleet.command("audit", "--json").stdout)
+        assert [act["detail"] for act in acts] == ["gone lost (reissued)"]
 
 
 def test_metrics_count_what_is_about_to_expire(hub):

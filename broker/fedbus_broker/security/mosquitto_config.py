@@ -15,8 +15,8 @@ CA, CERT, KEY = "ca.pem", "cert.pem", "key.pem"
 CIPHERS = "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
 
 
-def listener(folder: Path, port: int, interface: str | None) -> Iterator[str]:
-    """`folder` holds the files named above. Without an interface it listens on all."""
+def listeners(folder: Path, port: int, interfaces: Sequence[str]) -> Iterator[str]:
+    """`folder` holds the files named above. Without `interfaces` it listens on all."""
     yield "# Written by `fedbus fleet`, which replaces it. Put your own settings in conf.d/*.conf."
     yield from TUNING.splitlines()
     yield from ("log_type error", "log_type information")
@@ -24,11 +24,13 @@ def listener(folder: Path, port: int, interface: str | None) -> Iterator[str]:
         yield "user root"  # or it would become another user, who cannot read its key
     # Mosquitto 2.1 prefers a plugin to `acl_file`. 2.0 lacks it, and each system has it elsewhere.
     yield from ("allow_anonymous false", f"acl_file {folder / RULES}", "")
-    yield f"listener {port} {interface or ''}".rstrip()
-    yield from (f"cafile {folder / CA}", f"certfile {folder / CERT}", f"keyfile {folder / KEY}")
-    yield from (f"crlfile {folder / REVOKED}", "require_certificate true")
-    yield f"ciphers_tls1.3 {CIPHERS}"
-    yield from ("use_identity_as_username true", "use_username_as_clientid true")
+    # A listener's settings in conf.d apply to the last one written, so that is the first host's.
+    for interface in reversed(interfaces or [""]):
+        yield f"listener {port} {interface}".rstrip()
+        yield from (f"cafile {folder / CA}", f"certfile {folder / CERT}", f"keyfile {folder / KEY}")
+        yield from (f"crlfile {folder / REVOKED}", "require_certificate true")
+        yield f"ciphers_tls1.3 {CIPHERS}"
+        yield from ("use_identity_as_username true", "use_username_as_clientid true")
     yield f"include_dir {folder / 'conf.d'}"
 
 

@@ -132,11 +132,11 @@ def add_host(
     from fedbus.fleet.settings import check_hosts
 
     say, fleet = Output(as_json=False).say, FleetFolder(folder)
-    interface = fleet.settings.interface
+    interfaces = fleet.settings.interfaces
     fleet.add_hosts(check_hosts(tuple(hosts)))
     say(reloaded(fleet, f"The broker's certificate is for {', '.join(fleet.settings.hosts)}."))
-    if fleet.settings.interface != interface:
-        say("It has listened on loopback only. Restart `fedbus fleet serve`.")
+    if fleet.settings.interfaces != interfaces:
+        say("It does not listen there yet. Restart `fedbus fleet serve`.")
     say(
         "Kits that you have moved go on with the names that they have. To change one, put this in "
         f'its kit.toml: broker = "{fleet.settings.url}"'
