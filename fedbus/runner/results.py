@@ -1,12 +1,15 @@
 """What a run returns, and the files that it writes."""
 
+import fcntl
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedbus.atomic_file import make_folder, open_folder, sync_folder
 from fedbus.client.evaluation import Scores
 from fedbus.client.status import FleetStatus
 from fedbus.dashboard.document import report
@@ -18,6 +21,8 @@ from fedbus_core.protocol.control import Summary
 from fedbus_core.settings.job import Job
 from fedbus_core.tensors.weights import Weights
 from fedbus_core.values import MetricValues
+
+EARLIER = "earlier"  # in the output folder, with a numbered folder for each earlier run
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ def output_paths(out: Path, job: Job, inputs: Iterable[Path | None]) -> dict[str
             raise FedbusError(f"The result would overwrite this run's input {path}. Change --out.")
         if os.path.isdir(path):
             raise FedbusError(f"{path} is a folder, and a result goes there. Change --out.")
+    if os.path.lexists(out / EARLIER) and not os.path.isdir(out / EARLIER):
+        raise FedbusError(f"{out / EARLIER} is a file, and earlier results go there. Change --out.")
     try:
         nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=nearest).close()
@@ -75,6 +82,37 @@ def report_failure(account: Account, error: FedbusError, paths: dict[str, Path])
     with replacing(path) as file:
         file.write(report(account.status, account.lines, failure=str(error)))
     return path
+
+
+@contextmanager
+def making_room(paths: dict[str, Path]) -> Iterator[Path | None]:
+    """Moves away the files that a run's results would replace, and yields their new folder.
+
+    The output folder is locked during the block, so runs that end together write in turn.
+    """
+    if not paths:
+        yield None
+        return
+    out = paths["history"].parent
+    with ExitStack() as stack:
+        try:
+            make_folder(out)
+            fcntl.flock(stack.enter_context(open_folder(out)), fcntl.LOCK_EX)
+            files = [path for path in paths.values() if path.exists()]
+            kept = _move_to_next_number(files, out / EARLIER) if files else None
+        except OSError as error:
+            raise FedbusError(f"Cannot write in {out}: {error.strerror}.") from None
+        yield kept
+
+
+def _move_to_next_number(files: list[Path], earlier: Path) -> Path:
+    make_folder(earlier)
+    numbers = [int(name) for name in os.listdir(earlier) if name.isdecimal()]
+    make_folder(folder := earlier / str(max(numbers, default=0) + 1))
+    for file in files:
+        file.rename(folder / file.name)
+    sync_folder(folder)
+    return folder
 
 
 def conclude(

@@ -22,7 +22,7 @@ from fedbus.runner.partition.devices import (
     passed_over,
 )
 from fedbus.runner.partition.record import SplitRecord, digest_of
-from fedbus.runner.results import RunResult, conclude, output_paths, report_failure
+from fedbus.runner.results import RunResult, conclude, making_room, output_paths, report_failure
 from fedbus.runner.session import Session
 from fedbus.runner.target_spread import with_target_spread
 from fedbus.runner.trainers import Evaluate, Train, Trainers
@@ -128,7 +128,11 @@ def run(
                 with suppress(FedbusError):  # as on a full disk. The run's own error says more.
                     watcher.note(f"Wrote {report_failure(session.account, error, paths)}.")
             raise
-        return conclude(submission.brief, model, account, paths, metadata)
+        with making_room(paths) as earlier:
+            result = conclude(submission.brief, model, account, paths, metadata)
+        if earlier:
+            watcher.note(f"Moved the earlier run's results to {earlier}.")
+        return result
 
 
 def _check_options(

@@ -160,6 +160,21 @@ def test_a_run_that_stops_early_returns_the_best_model_with_its_own_metrics(tmp_
     assert result.metrics.get("at") != len(result.history)
 
 
+def test_a_second_run_into_the_same_folder_keeps_the_first_model(tmp_path):
+    np.savez(tmp_path / "w.npz", w=np.zeros(1, np.float32))
+    (tmp_path / "job.toml").write_text('rounds = 1\n[model]\nfile = "w.npz"\n')
+
+    for value in 1, 2:
+        result = f"fedbus.Result(dict(w=weights['w'] + {value}), 1)"
+        (tmp_path / "own.py").write_text(f"import fedbus\ntrain = lambda weights, task: {result}")
+        done = harness.fedbus(tmp_path, "run", "job.toml", "--trainer", "own.py:train")
+
+    assert "results to fedbus-out/earlier/1." in done.stdout
+    for file, value in ("earlier/1/weights.npz", 1), ("weights.npz", 2):
+        with np.load(tmp_path / "fedbus-out" / file) as saved:
+            assert saved["w"] == [value]
+
+
 def test_a_run_whose_devices_all_fail_ends_with_the_cause(tmp_path):
     (tmp_path / "own.py").write_text("def train(weights, task):\n    return weights['typo']\n")
 
