@@ -4,9 +4,10 @@ import math
 import shlex
 import sys
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
 
-from fedbus.cli.render.text import count, secrecy, table
+from fedbus.cli.render.text import count, duration, secrecy, table
 from fedbus.client.statistics import Statistics, devices_have, troubles
 from fedbus_core.stats.query import LEAST_ROWS, MOST_VALUES
 from fedbus_edge_client.data.cells.names import column_key, quoted
@@ -14,6 +15,7 @@ from fedbus_edge_client.data.series.log_columns import NAMES, VALUES
 
 BLOCKS, ASCII = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 HEADINGS = "Column", "Holds", "Count", "Missing", "Mean", "Std", "1%", "Median", "99%", "Histogram"
+UNIX_SECONDS = 1e9, 3e9  # the years 2001 to 2065
 
 
 def statistics_lines(stats: Statistics) -> Iterator[str]:
@@ -73,16 +75,30 @@ def _log_notes(stats: Statistics) -> Iterator[str]:
 def _row(name: str, column: dict[str, Any]) -> list[str]:
     counts = [f"{column[key]:,}" if column[key] is not None else "" for key in ("count", "missing")]
     row = [name, column["holds"], *counts]
-    if not (quantiles := column["quantiles"]):
-        if column["mean"] is not None:
-            row += [_figure(column["mean"], column["std"]), f"{column['std']:.4g}"]
-        return row + [""] * (len(HEADINGS) - len(row))
-    spread = quantiles["0.75"] - quantiles["0.25"] or column["std"]
-    mean, *rest = (
-        _figure(value, spread)
-        for value in (column["mean"], *map(quantiles.get, ("0.01", "0.5", "0.99")))
-    )
-    return [*row, mean, f"{column['std']:.4g}", *rest, _bars(column["histogram"]["counts"])]
+    if column["mean"] is not None:
+        row += _figures(column)
+    if column["quantiles"]:
+        row.append(_bars(column["histogram"]["counts"]))
+    return row + [""] * (len(HEADINGS) - len(row))
+
+
+def _figures(column: dict[str, Any]) -> list[str]:
+    """The mean, the standard deviation, and the three quantiles if they are known."""
+    std, quantiles = column["std"], column["quantiles"]
+    values = [column["mean"], *(quantiles[at] for at in ("0.01", "0.5", "0.99") if quantiles)]
+    if column["holds"] == "times" and (ticks := _ticks_in_a_second(values)):
+        mean, *rest = (f"{datetime.fromtimestamp(v / ticks, UTC):%Y-%m-%dT%H:%MZ}" for v in values)
+        return [mean, duration(std / ticks), *rest]
+    spread = (quantiles["0.75"] - quantiles["0.25"] if quantiles else 0) or std
+    mean, *rest = (_figure(value, spread) for value in values)
+    return [mean, f"{std:.4g}", *rest]
+
+
+def _ticks_in_a_second(times: list[float]) -> float | None:
+    """1 for Unix times in seconds, 1,000 in milliseconds, and so on. None for any other clock."""
+    first, last = UNIX_SECONDS
+    units = 1, 1e3, 1e6  # devices only count nanoseconds, which are too large to sum
+    return next((n for n in units if first <= min(times) / n <= max(times) / n < last), None)
 
 
 def _figure(value: float, spread: float) -> str:

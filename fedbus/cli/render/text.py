@@ -22,10 +22,12 @@ def count(number: int, noun: str) -> str:
 
 
 def ago(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
+    return "-" if seconds is None else f"{duration(seconds)} ago"
+
+
+def duration(seconds: float) -> str:
     unit, size = next((u, s) for u, s in UNITS if seconds >= 2 * s or s == 1)
-    return f"{seconds // size:.0f} {unit} ago"
+    return f"{seconds // size:.0f} {unit}"
 
 
 def headline(metrics: Mapping[str, float], most: int = 4) -> list[str]:
