@@ -11,6 +11,8 @@ from fedbus_core.errors import FedbusError
 # Relative to the file's folder.
 PATHS = ("ca", "cert", "data", "key", "kit", "out", "password_file", "state", "test", "trainer")
 SENSOR_PATHS = ("sensor_ca", "sensor_cert", "sensor_key", "sensor_password_file")
+# The command line takes these with commas between their values, and the file also as a list.
+COMMA_LISTS = ("broker", "sensor_broker", "tag")
 
 
 def read_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -27,6 +29,8 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
     # A parameter whose name is a Python keyword ends in "_".
     known = {o.name.rstrip("_"): o.name for o in options if isinstance(o, TyperOption) and o.name}
     del known["config"]
+    repeatable = {option.name for option in options if option.multiple}
+    own = {option.name: option.multiple for option in context.command.params}
     path, defaults = path.expanduser(), dict[str, str | list[str]]()
     for key, value in read_toml(path).items():
         name = key.replace("-", "_")
@@ -37,16 +41,17 @@ def read_config(context: typer.Context, path: Path | None) -> Path | None:
             raise FedbusError(f"{path}: unknown key {key!r}. Did you mean {nearest}?")
         if known[name] in defaults:
             raise FedbusError(f"{path}: {name} is given twice. Keep one.")
-        if name == "record":  # a topic may hold a comma
-            defaults[known[name]] = list(map(str, value if isinstance(value, list) else [value]))
-            continue
-        if isinstance(value, list) and name not in ("broker", "sensor_broker", "tag"):
+        values = [*map(str, value)] if isinstance(value, list) else [str(value)]
+        # A key of another command is checked as that command would check it.
+        repeats = own.get(known[name], known[name] in repeatable)
+        if name in COMMA_LISTS:
+            values = [",".join(values)]
+        elif isinstance(value, list) and not repeats:
             raise FedbusError(f"{path}: {key} is a list. Give one value.")
-        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        is_path = name in PATHS or name in SENSOR_PATHS
-        if is_path and not text.strip():
-            raise FedbusError(f"{path}: {key} is empty. Give a path, or remove the line.")
-        text = str(path.parent / Path(text).expanduser()) if is_path else text
-        defaults[known[name]] = [text] if name == "tag" else text
+        if name in PATHS or name in SENSOR_PATHS:
+            if not values[0].strip():
+                raise FedbusError(f"{path}: {key} is empty. Give a path, or remove the line.")
+            values = [str(path.parent / Path(values[0]).expanduser())]
+        defaults[known[name]] = values if repeats else values[0]
     context.default_map = defaults
     return path
