@@ -26,6 +26,7 @@ async def init_from_fleet(
     patience: float = PATIENCE_SECONDS,
 ) -> str:
     """Writes the files, if none of them is there yet, and returns what to tell the user."""
+    folder = folder.expanduser()
     check_vacant(folder, ["job.toml"])
     job = statistics_job(tags=tags, plain=plain, data=reading_keys(options))
     found = await find(client, job, query_for(options), None, patience)

@@ -73,6 +73,7 @@ def write_model(
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """`atomic_write` for a file that the user asked for: makes its folder, and explains errors."""
+    path = path.expanduser()
     try:
         make_folder(path.parent)
         with open_folder(path.parent) as folder, atomic_write(folder, path.name, 0o666) as file:

@@ -1,13 +1,15 @@
 """`init --from-fleet` writes the job that the devices' files would give as a sample."""
 
+import asyncio
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fedbus.client.statistics import describe
 from fedbus.init.fleet_profile import profile_fleet
-from fedbus.init.from_fleet import query_for
+from fedbus.init.from_fleet import init_from_fleet, query_for
 from fedbus.init.options import InitOptions, reading_keys
 from fedbus.init.scaffold import init, write_job
 from fedbus.job.file import read_job
@@ -211,3 +213,10 @@ def test_text_and_absent_columns_are_left_out_with_the_cause(tmp_path):
     assert "'shake' (holds nothing on 1 of the devices" in told and "--features" in told
     folder = tmp_path / "fleet" / "job"
     assert prepare(read_job(folder / "job.toml"), folder).brief.plan.example.outputs == (1,)
+
+
+def test_a_tilde_in_the_folder_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "job.toml").touch()
+    with pytest.raises(FedbusError, match=f"{tmp_path} already has job"):
+        asyncio.run(init_from_fleet(None, Path("~"), InitOptions()))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -99,3 +101,10 @@ def test_freeze_needs_a_graph(tmp_path):
     bare(tmp_path / "w.npz")
     with pytest.raises(FedbusError, match="freeze needs an ONNX file"):
         submit(tmp_path / "w.npz", freeze=["file"])
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    bare(Path("~/w.npz"))
+    assert list(tmp_path.rglob("*.npz")) == [tmp_path / "home/w.npz"]
