@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fedbus_core.machine.machine import Publish
-from fedbus_core.machine.role import Role
+from fedbus.client.unannounced import UnannouncedRole
 from fedbus_core.protocol.control import HEARTBEAT, SILENCE, State
 from fedbus_core.protocol.device import Status
 from fedbus_core.protocol.topics import Peer, Topics
@@ -26,7 +25,7 @@ class Gone(NamedTuple):
         return f"Start `fedbus {self.role}` again with its state folder, or mend its link"
 
 
-class Lookout(Role):
+class Lookout(UnannouncedRole):
     """Shares an operator's connection. It reads the daemons' wills, and sends itself echoes."""
 
     def __init__(self, me: Peer, topics: Topics) -> None:
@@ -59,21 +58,12 @@ class Lookout(Role):
         self._state_at, self._asked_at = now, math.inf
         self._listed |= dict.fromkeys(_daemons(state), now)
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> Publish | None:
-        return None
-
     def on_connect(self) -> None:
         super().on_connect()
         statuses = (self.topics.status(role, "+") for role in ("server", "coordinator"))
         self.subscribe(*statuses, self.topics.echo(*self.me))
         self._asked_at = math.inf
         self.wake(self.now + QUIET_SECONDS)
-
-    def on_stop(self) -> None:
-        self.stopped = True
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         """A retained will counts too: it stays until its daemon is back."""

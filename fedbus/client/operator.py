@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from fedbus.client.unannounced import UnannouncedRole
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.job_state import NewJob
-from fedbus_core.machine.machine import Publish
-from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import SILENCE, State, Summary
 from fedbus_core.protocol.operator import (
     Command,
@@ -48,7 +47,7 @@ class SentCommand:
     repeat_at: float = 0.0
 
 
-class Operator(Role):
+class Operator(UnannouncedRole):
     """The role behind every command that talks to a fleet. It gives one command at a time."""
 
     def __init__(
@@ -78,12 +77,6 @@ class Operator(Role):
         self.handle(Chunk, self._on_chunk)
         self.handle(Missing, self.fetcher.on_missing)
 
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> Publish | None:
-        return None
-
     def on_connect(self) -> None:
         super().on_connect()
         topics, self._hears_device_lists = self.topics, False
@@ -95,9 +88,6 @@ class Operator(Role):
         self.fetcher.resume()
         if self._sent and self._sent.blobs:
             self._sender.on_connect()
-
-    def on_stop(self) -> None:
-        self.stopped = True
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         if retained and payload and (heard := self.read(topic, payload)):

@@ -11,6 +11,7 @@ from fedbus.job.submission import prepare, with_model_classes
 from fedbus.runner.partition.devices import complete_job, job_for
 from fedbus.runner.partition.record import SplitRecord
 from fedbus.runner.query import query_locally
+from fedbus.runner.trainers import NEEDS_OWN_TRAINER
 from fedbus_core.blob import Buffer
 from fedbus_core.brief import Brief
 from fedbus_core.errors import FedbusError
@@ -81,10 +82,7 @@ def evaluate_locally(
 ) -> Scores:
     """`data` has an entry for each device, or is a file to split as `fedbus run` does."""
     if not (brief.plan or trainer):
-        raise FedbusError(
-            "This job's model is no ONNX file, so it needs your own trainer. "
-            "Add --trainer FILE.py:NAME."
-        )
+        raise FedbusError(NEEDS_OWN_TRAINER)
     brief = brief.model_copy(update={"job": job_for(brief.job, data)})
 
     async def ask(client: Client, devices: int) -> Scores:

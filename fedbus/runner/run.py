@@ -25,7 +25,7 @@ from fedbus.runner.partition.record import SplitRecord, digest_of
 from fedbus.runner.results import RunResult, conclude, making_room, output_paths, report_failure
 from fedbus.runner.session import Session
 from fedbus.runner.target_spread import with_target_spread
-from fedbus.runner.trainers import Evaluate, Train, Trainers
+from fedbus.runner.trainers import NEEDS_OWN_TRAINER, Evaluate, Train, Trainers
 from fedbus.runner.watchdog import check_devices
 from fedbus_core import limits
 from fedbus_core.blob import Buffer
@@ -146,10 +146,7 @@ def _check_options(
     if trainers.is_custom and job.trees:
         raise FedbusError("Devices grow [trees] by themselves. Leave out --trainer.")
     if not trainers.is_custom and not job.gives_onnx:
-        raise FedbusError(
-            "This job's model is no ONNX file, so it needs your own trainer. "
-            "Add --trainer FILE.py:NAME."
-        )
+        raise FedbusError(NEEDS_OWN_TRAINER)
     if not data and (not trainers.is_custom or split != "iid"):
         raise FedbusError(
             "There is no data. Give --data a file to split, or a folder with an entry for each "

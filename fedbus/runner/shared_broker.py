@@ -6,9 +6,8 @@ from contextlib import suppress
 
 from fedbus.client.client import Client
 from fedbus.client.connection import ConnectionOptions
+from fedbus.client.unannounced import UnannouncedRole
 from fedbus_core.errors import FedbusError
-from fedbus_core.machine.machine import Publish
-from fedbus_core.machine.role import Role
 from fedbus_core.protocol.control import HEARTBEAT
 from fedbus_core.protocol.topics import Peer, Topics
 
@@ -31,19 +30,13 @@ async def sweep(connection: ConnectionOptions, members: Iterable[Peer]) -> None:
         await connection.shell([Sweeper(connection.topics, members)], patience=0).run()
 
 
-class Sweeper(Role):
+class Sweeper(UnannouncedRole):
     """Erases a finished run's retained messages, including wills that arrive meanwhile."""
 
     def __init__(self, topics: Topics, members: Iterable[Peer]) -> None:
         super().__init__(Peer("operator", secrets.token_hex(6)), topics)
         self._own = {topics.state, *(topics.status(*member) for member in members)}
         self._quiet_at = 0.0
-
-    def on_start(self) -> None:
-        pass
-
-    def will(self) -> Publish | None:
-        return None
 
     def on_connect(self) -> None:
         self.subscribe(self.topics.state, self.topics.status("+", "+"))

@@ -18,6 +18,10 @@ from fedbus_edge_client.training.onnx_trainer import OnnxTrainer
 Train = Callable[[Weights, Task], Result]
 Evaluate = Callable[[Weights, Task], Scored | Mapping[str, Any] | None]
 
+NEEDS_OWN_TRAINER = (
+    "This job's model is no ONNX file, so it needs your own trainer. Add --trainer FILE.py:NAME."
+)
+
 
 class Trainers:
     """Makes each device's trainer: the built-in one, or the user's file, function or client."""

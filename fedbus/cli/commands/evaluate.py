@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedbus.cli.commands.daemons import limit_threads
+from fedbus.cli.commands.stats import PATIENCE, Timeout
 from fedbus.cli.options import Embedded, Json, Trainer, option
 from fedbus.cli.render.output import Output
 from fedbus_core.errors import FedbusError
@@ -32,9 +33,7 @@ def evaluate(
         option("--data", "FOLDER", "Score on this machine, with a device for each entry."),
     ] = None,
     trainer: Trainer = None,
-    timeout: Annotated[
-        float, option("--timeout", "SECONDS", "How long to wait for daemons or devices.", min=0)
-    ] = 20,
+    timeout: Timeout = PATIENCE,
     embedded: Embedded = False,
     json: Json = False,
     log_level: str | None = None,
@@ -53,11 +52,11 @@ def evaluate(
         )
     output = Output(json)
     limit_threads(1)
-    from fedbus.cli.render.progress import shown
+    from fedbus.cli.render.progress import fleet_with_progress
     from fedbus.cli.render.scores import score_lines
 
     connection = connect(local=bool(data and job_file))
-    fleet = shown(connection, output, timeout)
+    fleet = fleet_with_progress(connection, output, timeout)
     if data is None:
         scores = fleet.evaluate(job_file, job=job)
     elif exported:

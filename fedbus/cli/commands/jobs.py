@@ -34,13 +34,13 @@ def submit(
     Jobs for different models take turns. The job goes on when this command ends. With --wait, the
     exit status is 3 if the final model is held back from the devices.
     """
-    from fedbus.cli.render.progress import shown
+    from fedbus.cli.render.progress import fleet_with_progress
     from fedbus.cli.render.scores import spread_lines
     from fedbus.cli.render.tables import audience
     from fedbus_core.release import held_back_notice
 
     output = Output(json)
-    fleet = shown(connection, output, timeout)
+    fleet = fleet_with_progress(connection, output, timeout)
     job = fleet.submit(job_file, start_from=from_)
     submitted = (
         f"Submitted {job['name']!r} to fleet {job['fleet']!r}: {count(job['rounds'], 'round')}. "
@@ -108,10 +108,10 @@ def recover(connection: "ConnectionOptions", json: Json = False) -> None:
 
 
 def _steer(connection: "ConnectionOptions", json: bool, command: "Callable[[Fleet], Row]") -> None:
-    from fedbus.cli.render.progress import shown
+    from fedbus.cli.render.progress import fleet_with_progress
 
     output = Output(json)
-    status = command(shown(connection, output))
+    status = command(fleet_with_progress(connection, output))
     text = "Nothing was left of the job. Start one with `fedbus submit JOB.toml`."
     if job := status["job"]:
         done = f"{job['committed']} of {count(job['rounds'], 'round')}"

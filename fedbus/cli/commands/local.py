@@ -121,10 +121,9 @@ def init(
     if from_fleet and data:
         raise FedbusError("--from-fleet takes the place of --data. Give one of them.")
     if from_fleet:
-        from fedbus.cli.render.progress import Progress
-        from fedbus.client.fleet import Fleet
+        from fedbus.cli.render.progress import fleet_with_progress
 
-        fleet = Fleet(connect(), Progress(output), timeout)
+        fleet = fleet_with_progress(connect(), output, timeout)
         told = fleet.init(folder, template.value, tags=tag_names(tag), plain=plain, **vars(options))
     else:
         told = scaffold.init(folder, data=sample, options=options, template=template.value)

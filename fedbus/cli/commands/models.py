@@ -27,10 +27,10 @@ def export(
     json: Json = False,
 ) -> None:
     """Save the job's model as a file."""
-    from fedbus.cli.render.progress import shown
+    from fedbus.cli.render.progress import fleet_with_progress
 
     output = Output(json)
-    saved = shown(connection, output).export(file, job, round)
+    saved = fleet_with_progress(connection, output).export(file, job, round)
     output.result(saved, f"Saved round {saved['round']} of {saved['name']!r} as {file}.")
 
 
@@ -52,13 +52,13 @@ def release(
     A job's final model is released without this command, unless it is held back. This command
     compares nothing: the devices take the model on your word.
     """
-    from fedbus.cli.render.progress import shown
+    from fedbus.cli.render.progress import fleet_with_progress
     from fedbus.cli.render.tables import audience
 
     if tag and not all(name.strip(", ") for name in tag):  # as from a variable that is not set
         raise FedbusError("--tag is empty. Name a tag, or leave it out to release to all.")
     output = Output(json)
-    done = shown(connection, output).release(job, round, tag_names(tag), share)
+    done = fleet_with_progress(connection, output).release(job, round, tag_names(tag), share)
     output.result(
         done,
         f"Released round {done['round']} of {done['name']!r} to {audience(done['tags'], share)}. "

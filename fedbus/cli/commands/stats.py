@@ -1,4 +1,4 @@
-"""The command that shows what the fleet holds, and the options that `init` shares with it."""
+"""The command that shows what the fleet holds, and the options that other queries share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +11,7 @@ from fedbus_core.errors import FedbusError
 if TYPE_CHECKING:
     from fedbus.client.connection import ConnectionOptions
 
-PATIENCE = 20.0
+PATIENCE = 20.0  # seconds: the default of --timeout
 
 Files = Annotated[
     list[str] | None, option("--files", "PATTERN", "Only these within --data. May be repeated.")
@@ -59,9 +59,8 @@ def stats(
     It runs under secure aggregation, between two rounds of the active jobs.
     """
     output = Output(json)
-    from fedbus.cli.render.progress import Progress
+    from fedbus.cli.render.progress import fleet_with_progress
     from fedbus.cli.render.statistics import statistics_lines
-    from fedbus.client.fleet import Fleet
     from fedbus.init.options import InitOptions, reading_keys
 
     options = InitOptions(
@@ -88,6 +87,6 @@ def stats(
             log_level=log_level,
         )
     else:
-        fleet = Fleet(connect(), Progress(output), timeout)
+        fleet = fleet_with_progress(connect(), output, timeout)
         found = fleet.stats(counted, tags=tags, plain=plain, **keys)
     output.result(found, *statistics_lines(found))

@@ -107,6 +107,8 @@ def describe(line: Summary, digits: int) -> str:
     return "  ".join(filter(None, parts))
 
 
-def shown(connection: ConnectionOptions, output: Output, timeout: float = WAIT_SECONDS) -> Fleet:
+def fleet_with_progress(
+    connection: ConnectionOptions, output: Output, timeout: float = WAIT_SECONDS
+) -> Fleet:
     """The fleet, for a command that says what it waits for."""
     return Fleet(connection, Progress(output), timeout)
