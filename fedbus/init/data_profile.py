@@ -1,4 +1,4 @@
-"""What `fedbus init` learns from a sample of the data, and a sample to use when there is none."""
+"""What `fedbus init` learns from a sample of the data."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,6 @@ from fedbus_edge_client.data.table import State
 
 MOST_ROWS = 100_000  # that the statistics are taken from
 MOST_NUMBERS = 2_000_000  # in the examples that are looked at
-MADE_UP_TARGET = "state"
 
 
 @dataclass(frozen=True)
@@ -147,16 +146,3 @@ def _has_gaps(rows: Values, width: int) -> bool:
     gaps = np.isnan(rows)
     partial = gaps[:, :width].any(axis=1) & ~gaps[:, :width].all(axis=1)
     return bool((partial & ~gaps[:, width:].any(axis=1)).any())
-
-
-def made_up_csv(rows: int = 2000) -> str:
-    """Readings of pumps that do not exist: a worn one shakes, and a blocked one runs hot."""
-    random = np.random.default_rng(0)
-    centres = {"ok": (55, 2.0, 4.0), "worn": (60, 4.5, 3.7), "blocked": (72, 2.6, 5.2)}
-    states = random.choice(list(centres), rows, p=[0.5, 0.25, 0.25])
-    readings = random.normal([centres[state] for state in states], (4, 0.6, 0.35))
-    lines = [
-        f"{temperature:.1f},{vibration:.2f},{pressure:.2f},{state}\n"
-        for (temperature, vibration, pressure), state in zip(readings, states, strict=True)
-    ]
-    return f"temperature,vibration,pressure,{MADE_UP_TARGET}\n" + "".join(lines)

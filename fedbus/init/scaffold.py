@@ -13,7 +13,8 @@ import numpy as np
 
 from fedbus.atomic_file import atomic_write, make_folder, open_folder
 from fedbus.init.arrays import array_files, profile_arrays
-from fedbus.init.data_profile import MADE_UP_TARGET, DataProfile, made_up_csv, profile_data
+from fedbus.init.data_profile import DataProfile, profile_data
+from fedbus.init.made_up import MADE_UP_TARGET, made_up_csv
 from fedbus.init.network import HIDDEN, network_for
 from fedbus.init.options import InitOptions
 from fedbus.init.trees import tree_tables

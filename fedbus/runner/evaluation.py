@@ -8,7 +8,7 @@ from fedbus.client.connection import ConnectionOptions
 from fedbus.client.evaluation import Scores, evaluate, evaluation_job
 from fedbus.job.file import job_and_folder, job_from
 from fedbus.job.submission import prepare, with_model_classes
-from fedbus.runner.partition.devices import complete_job, job_for
+from fedbus.runner.job_from_data import complete_job, job_for
 from fedbus.runner.partition.record import SplitRecord
 from fedbus.runner.query import query_locally
 from fedbus.runner.trainers import NEEDS_OWN_TRAINER

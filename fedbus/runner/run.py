@@ -11,12 +11,12 @@ from fedbus.client.connection import ConnectionOptions
 from fedbus.daemon.evaluator import Evaluator
 from fedbus.job.file import job_and_folder
 from fedbus.job.submission import prepare, with_model_classes
+from fedbus.runner.job_from_data import complete_job, with_target_spread
 from fedbus.runner.local_fleet import local_fleet
 from fedbus.runner.loop import run_on_own_loop
 from fedbus.runner.partition.devices import (
     DEFAULT_DEVICES,
     check_device_count,
-    complete_job,
     device_data,
     numbered_devices,
     passed_over,
@@ -24,7 +24,6 @@ from fedbus.runner.partition.devices import (
 from fedbus.runner.partition.record import SplitRecord, digest_of
 from fedbus.runner.results import RunResult, conclude, making_room, output_paths, report_failure
 from fedbus.runner.session import Session
-from fedbus.runner.target_spread import with_target_spread
 from fedbus.runner.trainers import NEEDS_OWN_TRAINER, Evaluate, Train, Trainers
 from fedbus.runner.watchdog import check_devices
 from fedbus_core import limits

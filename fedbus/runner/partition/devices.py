@@ -1,16 +1,15 @@
-"""Gives each device of a one-machine run its data, and fills in what the job left to the data."""
+"""Gives each device of a one-machine run its data."""
 
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fedbus.job.file import job_from
 from fedbus.runner.partition.partitioners import SourceFile, distinct, groups, partition
 from fedbus.runner.partition.source_file import NpzSource, Rows, TableSource
 from fedbus_core import limits
@@ -18,7 +17,7 @@ from fedbus_core.errors import DeviceError, FedbusError
 from fedbus_core.onnx.plan import ExampleSpec
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job
-from fedbus_edge_client.data.cells.names import is_integer, natural_order, quoted
+from fedbus_edge_client.data.cells.names import natural_order, quoted
 from fedbus_edge_client.data.file_reader import column_files
 from fedbus_edge_client.data.formats.detection import is_npz
 from fedbus_edge_client.data.formats.listing import (
@@ -29,7 +28,6 @@ from fedbus_edge_client.data.formats.listing import (
     is_data_file,
     may_be_data_file,
 )
-from fedbus_edge_client.data.schema import count_labels, find_features
 from fedbus_edge_client.data.source import DataSource
 
 DEFAULT_DEVICES = 10
@@ -50,7 +48,7 @@ def device_data(
         if data.is_dir():
             if split != "iid":
                 raise FedbusError(f"--split divides one file, and {data} is a folder. Name a file.")
-            entries = _entries(data, job)
+            entries = device_entries(data, job)
             entries = entries[: _at_most(devices, len(entries), f"entries in {data}")]
             names = [entry.name if entry.is_dir() else _stem(entry) for entry in entries]
             return dict(zip(_ids(names), entries, strict=True))
@@ -115,42 +113,6 @@ def numbered_devices(count: int) -> list[str]:
     return [f"device-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
 
-def job_for(job: Job, data: Path) -> Job:
-    """Where one file is split among the devices, `[data] files` has nothing to select."""
-    if data.is_dir() or not job.data.files:
-        return job
-    return job.model_copy(update={"data": job.data.model_copy(update={"files": None})})
-
-
-def complete_job(job: Job, data: Path) -> Job:
-    """The job, with `features` and `classes` from the data where it leaves them out."""
-    job = job_for(job, data)
-    settings = job.data
-    custom_trainer = not job.gives_onnx  # it may read any kind of file
-    if custom_trainer and not settings.target:
-        return job
-    wants_classes = not settings.classes and job.model.loss.endswith("cross_entropy")
-    found: dict[str, Any] = {}
-    with reading(data), suppress(DeviceError) if custom_trainer else nullcontext():
-        places = _entries(data, job) if settings.files else [data]  # patterns are within a device
-        if not (files := [file for place in places for file in column_files(place, settings)]):
-            return job
-        if not settings.features:
-            found["features"] = find_features(files[0], settings)
-        if len(settings.targets) == 1 and wants_classes:
-            labels = list(
-                count_labels(files, settings.targets, settings)[settings.targets[0]] or ()
-            )
-            # Labels that count from 0 are places among the outputs, even if some never occur.
-            counted = labels[:1] == ["0"] and all(map(is_integer, labels))
-            if len(labels) > 1 and not (
-                counted and not job.trees and int(labels[-1]) >= len(labels)
-            ):
-                found["classes"] = labels
-    whole = job.model_dump(exclude_unset=True)
-    return job_from(whole | {"data": whole.get("data", {}) | found})
-
-
 @contextmanager
 def reading(data: Path) -> Iterator[None]:
     """Turns a fault in reading `data` into an error for the user, who owns the data in a run."""
@@ -180,7 +142,7 @@ def passed_over(data: Path, job: Job, spec: ExampleSpec) -> list[str]:
     """Names the files in a folder of devices that no device uses, since a run shows no logs."""
     if not data.is_dir():
         return []
-    used = _entries(data, job)
+    used = device_entries(data, job)
     names = sorted(entry.name for entry in set(data.iterdir()).difference(used))
     rest = [name for name in names if not name.startswith(HIDDEN) and not name.endswith(SIDE_FILES)]
     notes = Listing([], rest).notes([])
@@ -190,7 +152,8 @@ def passed_over(data: Path, job: Job, spec: ExampleSpec) -> list[str]:
     return list(dict.fromkeys(notes))[: 2 * NAMED]
 
 
-def _entries(folder: Path, job: Job) -> list[Path]:
+def device_entries(folder: Path, job: Job) -> list[Path]:
+    """The files and subfolders that each make a device, in order."""
     entries = [
         entry
         for entry in folder.iterdir()

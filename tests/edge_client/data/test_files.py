@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedbus
-from fedbus.runner.partition.devices import complete_job
+from fedbus.runner.job_from_data import complete_job
 from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_core.settings.job import Job

@@ -6,7 +6,8 @@ import pytest
 
 from fedbus import FedbusError
 from fedbus.job.file import job_from
-from fedbus.runner.partition.devices import complete_job, device_data, passed_over
+from fedbus.runner.job_from_data import complete_job
+from fedbus.runner.partition.devices import device_data, passed_over
 from fedbus_core.limits import ID_PATTERN
 from fedbus_edge_client.data.arrays import load_data
 from fedbus_edge_client.data.source import DataSource
