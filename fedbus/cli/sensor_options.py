@@ -16,7 +16,7 @@ DEFAULT_BROKER = "mqtt://127.0.0.1:1883"
 
 @dataclass(frozen=True)
 class SensorOptions:
-    """Each field is the option of that name. None is taken from the fleet's connection."""
+    """Each field is the option of that name. The fleet's own login is never used here."""
 
     record: list[str] | None = None
     predict: bool = False

@@ -25,11 +25,11 @@ from fedbus_core.settings.trees import WITHOUT_MASKS
 if TYPE_CHECKING:
     from fedbus_core.brief import Brief  # which loads numpy
 
-LOOK_SECONDS = 0.2  # between looks at what no message announces, such as silence
+LOOK_SECONDS = 0.2  # between checks for what no message announces, such as silence
 WAIT_SECONDS = 10.0  # for a leader and servers; a takeover fits in it
 PAGE_SECONDS = 1.0  # before a page is asked for again
-PAGE_TRIES = 10  # the leader drops a dead server well before
-HOLDERS_SECONDS = 3.0
+PAGE_TRIES = 10  # the leader drops a dead server long before the last try
+HOLDERS_SECONDS = 3.0  # for enough key holders to come online
 BROKER_CURE = "Check --broker, the network, and that the broker runs"
 SILENT_BROKER_CURE = "It has stopped answering. Check the network, or restart the broker"
 LEADER_CURE = "Start one with `fedbus coordinator`, or check --fleet"
@@ -155,7 +155,7 @@ class Client:
         return self._operator.state
 
     async def job(self) -> JobState:
-        """The one that is meant where none is named."""
+        """The job that a command is about when it has no --job."""
         record = (await self.ready()).committed
         if (job := record.default_job() if record else None) is None:
             raise FedbusError("This fleet has no job. Start one with `fedbus submit JOB.toml`.")
@@ -301,7 +301,10 @@ class Client:
             raise FedbusError(answers[0])
 
     async def _attend(self, done: Callable[[], object], able: Callable[[], object]) -> None:
-        """Waits for as long as the fleet is able to answer, since a model may be on a slow link."""
+        """Waits until `done`, and raises once the fleet has not been `able` for the timeout.
+
+        While the fleet is able to answer there is no limit, since a model may be on a slow link.
+        """
         while not done():
             if self._patience is not None:  # the shell gives up by itself, and knows the cause
                 await self.until(lambda: done() or self._operator.connected)

@@ -119,16 +119,18 @@ class ConnectionOptions:
 
     def seat(self) -> Seat:
         if self.kit is None:
-            # The id is in the topics, which the broker's rules bind to the login. So it says who.
-            name, _, role = (self.endpoint.login(self.endpoint.addresses[0])[0] or "").rpartition(
-                "@"
-            )
+            # The broker's rules bind the id in a topic to the login, so the audit can name it.
+            user = self.endpoint.login(self.endpoint.addresses[0])[0]
+            name, _, role = (user or "").rpartition("@")
             is_named = role in ("operator", "viewer") and re.fullmatch(limits.ID_PATTERN, name)
-            return Seat(name if is_named else secrets.token_hex(6), self, lambda: None, _as(role))
+            id = name if is_named else secrets.token_hex(6)
+            return Seat(id, self, lambda: None, _role_in_topics(role))
         self.require("operator", "viewer")
         number, lock = self.kit.take_seat()
         connection = replace(self, cert=self.kit.certificate(number))
-        return Seat(seat_id(self.kit.id, number), connection, lock.close, _as(self.kit.role))
+        return Seat(
+            seat_id(self.kit.id, number), connection, lock.close, _role_in_topics(self.kit.role)
+        )
 
     def shell(
         self,
@@ -179,12 +181,13 @@ def plain_client_id(topics: Topics, role: str, id: str) -> str:
     return f"{topics.root}{role}/{id}".replace("/", ":").replace(".", "~")
 
 
-def _as(role: str) -> RoleName:
-    """The role in which a command speaks, for that of its kit or login."""
+def _role_in_topics(role: str) -> RoleName:
+    """A command is an operator, unless its kit or login is a viewer's."""
     return "viewer" if role == "viewer" else "operator"
 
 
 def dotted_name(topics: Topics, id: str) -> str | None:
+    """The first level of a member's topics that has a dot, which NATS may not pass on."""
     return next((name for name in (*topics.root.split("/"), id) if "." in name), None)
 
 

@@ -223,7 +223,7 @@ class Operator(UnannouncedRole):
         sent.done(refused)
 
     def _on_pull(self, server: Peer, pull: Pull) -> None:
-        """Another command of the same operator may be the one that has it, so none says no."""
+        """An unknown blob gets no refusal: another command with this id may be sending it."""
         data = self._sent.blobs.get(pull.name) if self._sent else None
         if data is not None and server.role == "server":
             self._sender.send(self.inbox(server), pull, data)

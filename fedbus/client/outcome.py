@@ -24,7 +24,7 @@ ADVICE = {
     "spare_flash": "A private job keeps a count on disk: start the agents without --spare-flash.",
     "unknown_holder": "A key holder is revoked, or the agents' kits do not vouch for it.",
 }
-# If these go on, the fleet pauses a secure job and says why.
+# Refusals that do not count here. If they go on, the fleet pauses the secure job and says why.
 SPOILT = {"garbage", "wrong_envelope", "too_near", "unsteady_sizes"}
 # A wait that will not end, if status has this warning too.
 HOPELESS: dict[str, str] = {

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 PATIENCE_SECONDS = 10.0
 STOP_SECONDS = 5.0
-# What no round of another job will bring, with the cure.
+# Waits that do not end when another job's round does, each with its cure.
 LACKS: dict[str, str] = {
     WaitCode.DEVICES: "See `fedbus devices`.",
     WaitCode.HOLDERS: "See `fedbus status`.",

@@ -23,7 +23,7 @@ from fedbus_edge_client.data.table import MOST_CODES
 
 
 def array_files(data: Path) -> list[Path]:
-    """None, unless all of the sample's data files are arrays."""
+    """The sample's data files if all of them are .npz files, and else an empty list."""
     paths = [path for path in Listing.of(data, ()).paths if is_data_file(path.name)]
     return paths if all(map(is_npz, paths)) else []
 

@@ -103,7 +103,6 @@ def choose_columns(data: Path, options: InitOptions) -> Columns:
         unfit = {path for name in [*features, *targets] for path in absent.get(name, ())}
         chosen.files = [own for own in chosen.files if own.path not in unfit] or chosen.files
         _check_numbers(chosen, [n for n in [*features, *targets] if n not in categories], sample)
-
     elif "interval" not in keys:
         keys["interval"] = usual_interval(chosen.sampled_files, reading, [*features, *targets])
 

@@ -172,7 +172,7 @@ def _features(
             left_out[name] = "readings under a name that is too long to be sent"
         elif about.holds != Holds.NUMBERS or not columns[name].numbers:
             left_out[name] = about.holds
-        elif _numbers_the_devices(columns[name]):
+        elif _is_device_number(columns[name]):
             left_out[name] = Holds.IDS
         else:
             features.append(name)
@@ -185,7 +185,7 @@ def _is_constant_on_devices(column: ColumnStats) -> bool:
     return bool(column.numbers and column.numbers.constant == sum(column.numbers.rings))
 
 
-def _numbers_the_devices(column: ColumnStats) -> bool:
+def _is_device_number(column: ColumnStats) -> bool:
     """Whether each device has one whole number, and those are spread as if all differed."""
     if not (numbers := column.numbers) or numbers.fractions or not _is_constant_on_devices(column):
         return False

@@ -1,4 +1,10 @@
-"""A column's mean and scale from the fleet's statistics, by the rules that hold for a sample."""
+"""A column's mean and scale from the fleet's statistics, by the rules that hold for a sample.
+
+No reading is known here, so values that are spread like the fleet's histogram stand in for them.
+The histogram's bins are *buckets*. A *ring* is a band of distances from the column's middle, and
+begins twice as far out as the one before. The statistics count the devices in each ring, which
+shows a device that reads far from the others.
+"""
 
 import math
 from collections.abc import Iterator, Mapping

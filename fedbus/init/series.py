@@ -5,9 +5,7 @@ from fedbus.init.sample import Columns, named_columns
 from fedbus_core.errors import FedbusError
 from fedbus_core.stats.holds import Holds
 from fedbus_edge_client.data import counters
-from fedbus_edge_client.data.cells.names import (
-    quoted,
-)
+from fedbus_edge_client.data.cells.names import quoted
 from fedbus_edge_client.data.column_kinds import Sample, as_numbers
 from fedbus_edge_client.data.formats.columns import ColumnFile
 from fedbus_edge_client.data.recording.layout import TIME
@@ -19,7 +17,10 @@ from fedbus_edge_client.data.series.machines import machine_column
 def find_series(
     chosen: Columns, options: InitOptions, sample: Sample, kinds: dict[str, Holds]
 ) -> None:
-    """Unless the options name them. `kinds` has the columns that every file has."""
+    """Sets `time`, `series` and `interval` in `chosen.keys`, from the options or the sample.
+
+    `kinds` has the columns that every file has.
+    """
     file, keys = chosen.files[0], chosen.keys
     time = named_columns(options.time, sample, file)
     series = named_columns(options.series, sample, file)

@@ -25,7 +25,7 @@ def mean_and_scale(values: Values) -> tuple[float, float]:
 
 
 def without_wild(values: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Sorted."""
+    """The values in order, without the few that lie far beyond all the others."""
     ordered = np.sort(values).astype(np.float64)
     few = few_wild(len(values))
     if len(values) >= 20 and (reach := FAR / 5 * (ordered[-1 - few] - ordered[few])):

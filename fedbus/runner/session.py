@@ -33,7 +33,7 @@ class Session:
     devices: Devices
     submission: Submission
     watcher: Watcher
-    evaluate: "Evaluate | None"  # one that cannot be sent to the servers
+    evaluate: "Evaluate | None"  # a function of the caller's, which the servers cannot load
     account: Account | None = None  # from the submit on
 
     async def run(self) -> tuple[Buffer, Account]:

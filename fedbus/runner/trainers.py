@@ -84,7 +84,7 @@ class DeviceTrainer:
             return self._trainer.own_loss(brief, weights, task)
 
     def note_error(self, error: BaseException) -> None:
-        """Also of a duty that needs no trainer, as trees do."""
+        """The agent reports any duty's error here, since growing trees calls no trainer."""
         self.error = error
 
     @contextmanager
