@@ -22,8 +22,9 @@ def secure_fleet(folder):
     port = free_port()
     fedbus(folder, "fleet", "init", "fleet", "--host", HOST, "--port", port)
     with Fleet(folder, f"mqtts://{HOST}:{port}") as fleet:
-        fleet.start("broker", "fleet", "serve", "fleet")
+        broker = fleet.start("broker", "fleet", "serve", "fleet")
         fleet.start("server", "server", "--coordinator", "--kit", "fleet/kits/server-1")
+        wait_for(lambda: '"serving"' in broker.log)  # a command does not wait for its broker
         yield fleet
 
 
