@@ -26,6 +26,7 @@ Statistics = dict[str, Any]  # as `fedbus stats --json` prints them
 
 QUANTILES = 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99
 BINS = 12
+UNIX_SECONDS = 1e9, 3e9  # the years 2001 to 2065
 PLAIN = "Or add --plain, with which servers see each device's own statistics."
 # What each kind of failure says of a device. Its text stays there, since that may quote data.
 CAUSES = {
@@ -214,3 +215,12 @@ def _histogram(numbers: Distribution, low: float, high: float) -> dict[str, list
     edges = np.linspace(low, high, bins + 1)
     below = np.searchsorted(numbers.at_ranks(ranks), edges[1:-1]) * size // len(ranks)
     return {"edges": edges.tolist(), "counts": np.diff(below, prepend=0, append=size).tolist()}
+
+
+def ticks_in_a_second(column: dict[str, Any]) -> float | None:
+    """1 for a column of Unix times in seconds, 1,000 in milliseconds, and so on. Else None."""
+    if column["holds"] != "times" or column["mean"] is None:
+        return None
+    times, (first, last) = [column["mean"], *(column["quantiles"] or {}).values()], UNIX_SECONDS
+    units = 1, 1e3, 1e6  # devices only count nanoseconds, which are too large to sum
+    return next((n for n in units if first <= min(times) / n <= max(times) / n < last), None)

@@ -120,10 +120,17 @@ class Catalog:
         if job is None:
             self.statistics = None
         elif not (self.statistics and self.statistics["job"] == job.id):
-            from fedbus.client.statistics import read_statistics, troubles  # which loads numpy
+            from fedbus.client import statistics  # which loads numpy
 
-            found = await read_statistics(self._client, job)
+            found = await statistics.read_statistics(self._client, job)
             # As a list, since a browser reorders keys that are numbers.
-            columns = [{"name": name, **column} for name, column in found["columns"].items()]
-            about = {"job": job.id, "time": describe_job(job)["time"], "troubles": troubles(found)}
+            columns = [
+                {"name": name, "ticks": statistics.ticks_in_a_second(column), **column}
+                for name, column in found["columns"].items()
+            ]
+            about = {
+                "job": job.id,
+                "time": describe_job(job)["time"],
+                "troubles": statistics.troubles(found),
+            }
             self.statistics = found | about | {"columns": columns}

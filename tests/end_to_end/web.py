@@ -3,12 +3,13 @@
 import os
 import re
 import shutil
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
 from selenium import webdriver
+from selenium.common.exceptions import StaleElementReferenceException
 
 from tests.end_to_end.harness import wait_for
 
@@ -93,7 +94,12 @@ class Browser(webdriver.Chrome):
             pytest.fail(f"{text!r} is not in {self.texts(selector)}; {self.errors()}")
 
     def press(self, link):
-        wait_for(lambda: self.find_elements("link text", link))[0].click()
+        def clicked():
+            with suppress(IndexError, StaleElementReferenceException):  # the page may be redrawing
+                self.find_elements("link text", link)[0].click()
+                return True
+
+        wait_for(clicked)
 
     def faint_texts(self):
         """Those with a contrast below 4.5, in the light or the dark scheme."""
@@ -108,7 +114,7 @@ class Browser(webdriver.Chrome):
 
     def assert_readable(self):
         """In both colour schemes, and on a phone."""
-        assert self.faint_texts() == [] and self.execute_script(OVERLAPS) == []
+        wait_for(lambda: self.faint_texts() == [] and self.execute_script(OVERLAPS) == [], 10)
         with self.as_phone():
             wait_for(lambda: self.fits() and self.execute_script(OVERLAPS) == [], 10)
 

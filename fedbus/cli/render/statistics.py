@@ -8,14 +8,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fedbus.cli.render.text import count, duration, secrecy, table
-from fedbus.client.statistics import Statistics, devices_have, troubles
+from fedbus.client.statistics import Statistics, devices_have, ticks_in_a_second, troubles
 from fedbus_core.stats.query import LEAST_ROWS, MOST_VALUES
 from fedbus_edge_client.data.cells.names import column_key, quoted
 from fedbus_edge_client.data.series.log_columns import NAMES, VALUES
 
 BLOCKS, ASCII = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 HEADINGS = "Column", "Holds", "Count", "Missing", "Mean", "Std", "1%", "Median", "99%", "Histogram"
-UNIX_SECONDS = 1e9, 3e9  # the years 2001 to 2065
 
 
 def statistics_lines(stats: Statistics) -> Iterator[str]:
@@ -86,19 +85,12 @@ def _figures(column: dict[str, Any]) -> list[str]:
     """The mean, the standard deviation, and the three quantiles if they are known."""
     std, quantiles = column["std"], column["quantiles"]
     values = [column["mean"], *(quantiles[at] for at in ("0.01", "0.5", "0.99") if quantiles)]
-    if column["holds"] == "times" and (ticks := _ticks_in_a_second(values)):
+    if ticks := ticks_in_a_second(column):
         mean, *rest = (f"{datetime.fromtimestamp(v / ticks, UTC):%Y-%m-%dT%H:%MZ}" for v in values)
         return [mean, duration(std / ticks), *rest]
     spread = (quantiles["0.75"] - quantiles["0.25"] if quantiles else 0) or std
     mean, *rest = (_figure(value, spread) for value in values)
     return [mean, f"{std:.4g}", *rest]
-
-
-def _ticks_in_a_second(times: list[float]) -> float | None:
-    """1 for Unix times in seconds, 1,000 in milliseconds, and so on. None for any other clock."""
-    first, last = UNIX_SECONDS
-    units = 1, 1e3, 1e6  # devices only count nanoseconds, which are too large to sum
-    return next((n for n in units if first <= min(times) / n <= max(times) / n < last), None)
 
 
 def _figure(value: float, spread: float) -> str:

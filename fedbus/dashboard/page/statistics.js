@@ -4,13 +4,16 @@ function showStatistics(found) {
   if (!found) return fill(find("#statistics"), quiet("No statistics are known. Ask for them with `fedbus stats`."));
   const { rows, devices, secure, time, columns, troubles } = found;
   const number = (value, format = short) => (typeof value === "number" ? format(value) : "–");
+  const asValue = ({ ticks }) => (ticks ? (time) => date(time / ticks) : short);
   const lines = columns.map((column) => [
     column.name,
     column.histogram ? histogram(column.histogram) : "",
     column.holds,
     number(column.count, whole),
     number(column.missing, whole),
-    ...[column.mean, column.std, ...["0.01", "0.5", "0.99"].map((share) => column.quantiles[share])].map((value) => number(value)),
+    number(column.mean, asValue(column)),
+    number(column.std, column.ticks ? (std) => duration(std / column.ticks) : short),
+    ...["0.01", "0.5", "0.99"].map((share) => number(column.quantiles[share], asValue(column))),
   ]);
   const heads = ["Column", "Histogram", "Holds", "Count", "Missing", "Mean", "Std", "1%", "Median", "99%"];
   const about = [`${count(rows, "row")} on ${count(devices, "device")}`, secrecy(secure), time && date(time)].filter(Boolean).join(" · ");

@@ -9,11 +9,13 @@ from tests.end_to_end.harness import SECONDS, wait_for
 from tests.end_to_end.web import url_of
 from tests.fleet.secure import SecureFleet
 
+JUNE_2026 = 1_781_520_000  # Unix time, near noon of the 15th
+
 
 def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
     (data := tmp_path / "data").mkdir()
-    rows = (f"{n},{'ok' if n % 4 else MARKUP}\n" for n in range(100))
-    (data / "log.csv").write_text("heat,state\n" + "".join(rows))
+    rows = (f"{n},{'ok' if n % 4 else MARKUP},{JUNE_2026 + 60 * n}\n" for n in range(100))
+    (data / "log.csv").write_text("heat,state,time\n" + "".join(rows))
     with SecureFleet(tmp_path) as fleet:
         hub, viewer = fleet.hub, fleet.hub.add("viewer", "tool")
         kits = {id: hub.add("device", id) for id in ("d1", "d2", "d3")}
@@ -53,6 +55,7 @@ def test_a_viewer_sees_jobs_releases_scores_and_statistics(browser, tmp_path):
         browser.press("Statistics")
         browser.shows("#statistics", "200 rows on 2 devices · no secure aggregation")
         browser.shows("#statistics", "heat a counter 200 0 49.5")
+        browser.shows("#statistics", "time times 200 0 Jun 15, 2026")
         browser.shows(".values", f"{MARKUP} 50 25%")
         browser.assert_readable()
 
