@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fedbus.client.unannounced import UnannouncedRole
 from fedbus_core.blob import Blob, Buffer
 from fedbus_core.job_state import NewJob
-from fedbus_core.protocol.control import SILENCE, State, Summary
+from fedbus_core.protocol.control import SILENCE, State
 from fedbus_core.protocol.operator import (
     Command,
     DeviceList,
@@ -59,7 +59,6 @@ class Operator(UnannouncedRole):
         self.state_at = 0.0
         self.stored: State | None = None  # the broker's retained copy, which may be from any time
         self.on_state: Callable[[], None] = lambda: None
-        self.on_summary: Callable[[Summary], None] = lambda _: None
         self.on_device_list: Callable[[str, DeviceList], None] = lambda server, page: None
         self.on_settings: Callable[[str, JobSettings], None] = lambda server, answer: None
         self.holders: tuple[VouchedHolder, ...] | None = None  # for a new secure job
@@ -68,7 +67,6 @@ class Operator(UnannouncedRole):
         self._sender = Sender(self)
         self._sent: SentCommand | None = None
         self.handle(State, self._on_state)
-        self.handle(Summary, lambda _, summary: self.on_summary(summary))
         self.handle(DeviceList, lambda server, page: self.on_device_list(server.id, page))
         self.handle(JobSettings, lambda server, answer: self.on_settings(server.id, answer))
         self.handle(Holders, self._on_holders)
@@ -82,7 +80,7 @@ class Operator(UnannouncedRole):
         topics, self._hears_device_lists = self.topics, False
         steers = self.me.role == "operator"
         inbox = topics.inbox(self.me, "+" if steers else "server", "+")
-        self.subscribe(inbox, topics.round("+", "summary"), topics.state)
+        self.subscribe(inbox, topics.state)
         if steers:
             self.publish(topics.command(self.me.id), Query())
         self.fetcher.resume()
