@@ -62,6 +62,7 @@ def test_no_sample_is_summed_again_when_a_job_goes_on_from_its_best_forest(
     fleet.command("extend", rounds=5)
     if leaves_at:
         fleet.reach(ended + leaves_at)
+        fleet.wait(lambda: any(s.machine.round and "d0" in fleet.counted(s) for s in fleet.servers))
         fleet["d0"].kill()
     fleet.wait(lambda: fleet.job.round > ended)
     fleet.finish()
