@@ -1,8 +1,12 @@
 import compileall
+import gc
 import os
 
 import pytest
 from hypothesis import settings
+
+# In the tests and all that they start. Idle threads of BLAS spin, and so starve other tests.
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -12,6 +16,12 @@ def pytest_configure(config):
     """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile Fedbus anew."""
     for package in (config.rootpath / "fedbus", *config.rootpath.glob("*/fedbus_*/")):
         compileall.compile_dir(package, quiet=1)
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection would walk PyTorch and all else that the tests import."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def fail_if_skipped(report):

@@ -13,10 +13,13 @@ class RollbackDetector:
     def __init__(self, role: Role, seconds: float) -> None:
         self._role, self._seconds = role, seconds
         self._older: object = None
-        self._since = self._times = 0.0
+        self._since, self._times = 0.0, 0
 
     def persists(self, older: object, own: object) -> bool:
-        """Call it each time. True once the value has come three times, over the set seconds."""
+        """Call it each time. True once the value has come three times, over the set seconds.
+
+        `own` is the device's value. One that equals it is only late, however often it comes.
+        """
         if older != self._older or older == own:
             self._older, self._since, self._times = older, self._role.now, 0
         self._times += 1

@@ -1,6 +1,7 @@
 """The `fedbus` command. Commands import what they need when they run, so that it starts quickly."""
 
 import atexit
+import gc
 import io
 import os
 import signal
@@ -118,6 +119,7 @@ def main() -> NoReturn:
         status = 128 + signal.SIGINT
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else _complain(str(leaving.code))
+    gc.freeze()  # Python's last collection would walk all modules, for a tenth of a short command
     sys.exit(status)
 
 

@@ -5,6 +5,7 @@ python -m tests.simulation 0 20000
 python -m tests.simulation --secure 0 5000
 """
 
+import gc
 import sys
 import traceback
 
@@ -23,6 +24,8 @@ def main(play, first, end=None):
         print(f"seed {first} holds")
         return 0
     quiet()
+    gc.freeze()
+    gc.set_threshold(10_000)
     failed = 0
     for seed in range(first, end):
         try:
