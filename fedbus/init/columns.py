@@ -35,11 +35,11 @@ from fedbus_edge_client.data.column_kinds import (
 )
 from fedbus_edge_client.data.file_reader import column_files
 from fedbus_edge_client.data.formats.columns import ColumnFile
+from fedbus_edge_client.data.formats.decimal_mark import decimal_mark
 from fedbus_edge_client.data.formats.detection import is_npz
 from fedbus_edge_client.data.schema import count_labels
 from fedbus_edge_client.data.series.interval import usual_interval
 from fedbus_edge_client.data.table import MOST_CODES
-from fedbus_edge_client.data.table_reader import decimal_mark
 
 COMPARED_FILES = 20
 

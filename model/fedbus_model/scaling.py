@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.errors import FedbusError
-from fedbus_core.settings.data import DataSettings
+from fedbus_core.settings.data import DataSettings, feature_axis
 from fedbus_model.graph import Edge, Network, nodes_behind
 
 SCALED = "fedbus/scaled"  # what the user's graph reads
@@ -40,15 +40,13 @@ def scaling_of(data: DataSettings, x: Edge) -> Scaling | None:
     window = data.window
     if window and shape == (window * count,):  # a flattened window, one row after another
         return Scaling(np.tile(mean, window), np.tile(scale, window))
-    axes = [axis for axis, size in enumerate(shape) if size == count]
-    if not axes and (shape or (1,))[-1] not in (count, None):
+    axis = feature_axis(shape, count, window)
+    if axis is None and (shape or (1,))[-1] not in (count, None):
         raise FedbusError(
             f"[data] mean and scale have {count} numbers, and the model's input is {list(shape)}. "
             "Give one for each feature."
         )
-    # As in the readers: the first axis that fits, or without windows the first or else the last.
-    axis = axes[0] if axes and (window or axes[0] == 0) else max(axes, default=len(shape) - 1)
-    column = (-1, *[1] * (len(shape) - axis - 1))
+    column = (-1,) if axis is None else (-1, *[1] * (len(shape) - axis - 1))
     return Scaling(mean.reshape(column), scale.reshape(column))
 
 

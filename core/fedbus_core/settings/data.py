@@ -200,5 +200,11 @@ class DataSettings(Section):
             )
 
 
+def feature_axis(shape: Sequence[int | None], features: int, window: int | None) -> int | None:
+    """The axis of an example along which `mean` and `scale` apply. None if none is that long."""
+    axes = [axis for axis, size in enumerate(shape) if size == features]
+    return (axes[0] if window or axes[0] == 0 else axes[-1]) if axes else None
+
+
 def _several(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else names or ()

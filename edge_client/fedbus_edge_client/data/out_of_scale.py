@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbus_core.errors import DeviceError
-from fedbus_core.settings.data import DataSettings
+from fedbus_core.settings.data import DataSettings, feature_axis
 from fedbus_edge_client.data.table import Indices, blocks
 
 Numbers = NDArray[np.float64]
@@ -151,13 +151,12 @@ def out_of_scale(path: Path, column: Column) -> DeviceError:
 def _feature_of_each_number(
     shape: tuple[int, ...], count: int, window: int | None
 ) -> NDArray[np.intp] | None:
-    """Follows the model's scaling: the first axis that fits, or without windows the last."""
+    """As the model's own scaling has it."""
     size = math.prod(shape)
     if count == 1 or (window and shape == (window * count,)):
         return np.arange(size) % count
-    if not (axes := [axis for axis, length in enumerate(shape) if length == count]):
+    if (axis := feature_axis(shape, count, window)) is None:
         return None
-    axis = axes[0] if window or axes[0] == 0 else axes[-1]
     return np.arange(size) // math.prod(shape[axis + 1 :]) % count
 
 

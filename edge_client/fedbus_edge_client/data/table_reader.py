@@ -1,27 +1,23 @@
 """Reads the job's columns of any file into a table, and marks the rows that are damaged."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fedbus_core.errors import DeviceError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.labels import Labels
-from fedbus_edge_client.data.cells.names import quoted
 from fedbus_edge_client.data.cells.numbers import (
     Cells,
     Numbers,
     as_list,
     as_text,
-    readings,
-    split_unit,
 )
 from fedbus_edge_client.data.column_values import ColumnValues
 from fedbus_edge_client.data.formats.columns import Chunk, ColumnFile
+from fedbus_edge_client.data.formats.decimal_mark import decimal_mark
 from fedbus_edge_client.data.recording.layout import EARLIER, for_recording, is_recording, states_of
 from fedbus_edge_client.data.series.long_form import Readings
 from fedbus_edge_client.data.series.order import in_order
@@ -163,39 +159,3 @@ class TableReader:
         file = self._file
         places = [*self._times, *self._numeric_places()]
         return lambda: self._settings.decimal or decimal_mark(file, places)
-
-
-def _has_mark(cells: Cells) -> bool:
-    """Whether any cell is text with a "." or a ",". A file that has none is read to its end."""
-    cells = as_list(cells)
-    if str not in (types := set(map(type, cells))):
-        return False
-    text = "".join(cells if len(types) == 1 else [own for own in cells if isinstance(own, str)])
-    return "." in text or "," in text
-
-
-def decimal_mark(file: ColumnFile, columns: Sequence[int]) -> str:
-    """Decides between "." and "," by the first numbers that are valid with only one of them."""
-    usual, doubt, votes = "," if file.separator == ";" else ".", None, Counter[str]()
-    for chunk in file.glance(columns):
-        pairs = zip(columns, chunk.columns, strict=True)
-        marked = {at: cells for at, cells in pairs if _has_mark(cells)}
-        for line, *cells in zip(chunk.lines, *marked.values(), strict=True) if marked else ():
-            for at, cell in zip(marked, cells, strict=True):
-                if isinstance(cell, str) and ("." in cell or "," in cell):
-                    marks = list(readings(split_unit(cell)[0]))
-                    if len(marks) == 1:
-                        votes[marks[0]] += 1
-                    elif marks and usual not in cell:
-                        doubt = doubt or f"{file.place(line, at)}: {quoted(cell)}"
-                    elif marks and file.separator == "," and not doubt:
-                        votes[usual] += 1
-            if max(votes.values(), default=0) >= 3:  # one may be a damaged cell
-                return max(votes, key=votes.__getitem__)
-    if doubt and not votes:
-        raise DeviceError(
-            "ambiguous_number",
-            f"{doubt} may hold a decimal mark or a thousands separator. Give `fedbus init` the "
-            'option --decimal, or set decimal = "." or "," under [data].',
-        )
-    return max(votes, key=votes.__getitem__, default=usual)

@@ -32,13 +32,13 @@ from fedbus_edge_client.data.cells.numbers import (
 from fedbus_edge_client.data.column_kinds import holds, is_text, sample_columns, sampled
 from fedbus_edge_client.data.file_reader import column_files
 from fedbus_edge_client.data.formats.columns import ColumnFile
+from fedbus_edge_client.data.formats.decimal_mark import decimal_mark
 from fedbus_edge_client.data.formats.listing import Listing, is_data_file
 from fedbus_edge_client.data.recording.layout import TIME
 from fedbus_edge_client.data.recording.wide import WideRecording
 from fedbus_edge_client.data.series.interval import usual_interval
 from fedbus_edge_client.data.series.named_readings import NamedReadings, with_named_readings
 from fedbus_edge_client.data.table import check_unpacked
-from fedbus_edge_client.data.table_reader import decimal_mark
 
 MOST_SPELLINGS = 10 * MOST_VALUES  # after which a column's values are no longer counted
 

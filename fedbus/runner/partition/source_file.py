@@ -12,12 +12,12 @@ from fedbus_core.errors import FedbusError
 from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import listed, quoted
 from fedbus_edge_client.data.cells.numbers import as_texts
+from fedbus_edge_client.data.formats.decimal_mark import decimal_mark
 from fedbus_edge_client.data.formats.detection import open_columns
 from fedbus_edge_client.data.formats.npz import HOLDOUT, load_arrays
 from fedbus_edge_client.data.formats.text import ERASED
 from fedbus_edge_client.data.recording.layout import is_recording
 from fedbus_edge_client.data.table import State
-from fedbus_edge_client.data.table_reader import decimal_mark
 from fedbus_edge_client.data.time_columns import TimeColumns
 
 Rows = NDArray[np.intp]

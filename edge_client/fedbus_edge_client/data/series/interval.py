@@ -11,8 +11,8 @@ from fedbus_core.settings.data import DataSettings
 from fedbus_edge_client.data.cells.names import column_key
 from fedbus_edge_client.data.column_kinds import hashed_cells
 from fedbus_edge_client.data.formats.columns import ColumnFile
+from fedbus_edge_client.data.formats.decimal_mark import decimal_mark
 from fedbus_edge_client.data.series.pace import usual_step
-from fedbus_edge_client.data.table_reader import decimal_mark
 from fedbus_edge_client.data.time_columns import TimeColumns
 
 WHOLE_SECONDS = 10  # from here on, a fraction in the interval is only the jitter of a clock
