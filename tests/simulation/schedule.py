@@ -75,13 +75,30 @@ def storm(seed, log, patience, *, rivals=False):
     referee.check_ending(4, patience)
 
 
+def unknown_devices(fleet):
+    """By device, the rounds that closed while no running server had heard of it.
+
+    That takes a restart of all servers, and of a broker that keeps nothing, while it is away.
+    """
+    rounds = {device.name: set() for device in fleet.devices}
+
+    def note(process, topic, payload):
+        if topic.endswith("/trigger/first"):
+            known = {id for s in fleet.servers if s.alive for id in s.machine.roster.devices}
+            for id in rounds.keys() - known:
+                rounds[id].add(topic)
+
+    fleet.world.observers.append(note)
+    return rounds
+
+
 def unequal_devices(seed, log, patience):
     """Devices up to 20 times slower have their share. One that faults keep from it is named."""
     fleet = Fleet(servers=2 + seed % 2, coordinators=2, devices=6, seed=seed)
     referee, world, random = Referee(fleet, 6), fleet.world, fleet.world.random
     slowness, rounds = {"d3": 3, "d4": 10, "d5": 20}, 6
     fleet.seconds = lambda device, round: slowness.get(device, 1) * random.uniform(0.25, 0.35)
-    faults = Faults(fleet, log)
+    faults, unknown = Faults(fleet, log), unknown_devices(fleet)
     fleet.start().submit(rounds, {"w": referee.initial}, min_devices=6)
     fleet.reach(1)
     if one_fault := random.random() < 0.5:
@@ -100,7 +117,8 @@ def unequal_devices(seed, log, patience):
     for device in fleet.devices:
         missed = rounds - referee.times_counted(device.name)
         require(not (one_fault and missed), f"{device.name} lost its share to a daemon's death")
-        require(missed < 2 or device.name in named, f"{device.name} missed {missed}, unnamed")
+        seen = missed - len(unknown[device.name])
+        require(seen < 2 or device.name in named, f"{device.name} missed {missed}, unnamed")
         require(missed or device.name not in named, f"{device.name} is named for nothing")
 
 

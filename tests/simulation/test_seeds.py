@@ -16,7 +16,8 @@ from tests.simulation.world import World
 FORGOTTEN_DEVICE = 1274  # its server and the broker both restart while it is away
 STALE_INVITATION = 527  # a server thaws, and invites a device to a job that has finished
 STALE_REMINDERS = 963  # the same, with no leader to put that server right
-RARE = FORGOTTEN_DEVICE, STALE_INVITATION, STALE_REMINDERS
+UNKNOWN_DEVICE = 4552  # all servers and the broker restart while it is away
+RARE = FORGOTTEN_DEVICE, UNKNOWN_DEVICE, STALE_INVITATION, STALE_REMINDERS
 
 
 @pytest.mark.parametrize("seed", [*range(275), *RARE])
