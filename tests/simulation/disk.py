@@ -35,6 +35,10 @@ class Disk:
         if sync:
             del self._synced[name]
 
+    def unsynced(self, name):
+        """What was appended to a file, and would not outlive a power cut."""
+        return self.files[name][len(self._synced[name]) :] if name in self._synced else b""
+
     def cut_power(self):
         self.files |= {name: data for name, data in self._synced.items() if name in self.files}
         self._synced.clear()

@@ -364,8 +364,9 @@ def test_a_leader_that_has_just_connected_does_not_wait_for_a_server_that_it_saw
 def test_a_power_cut_after_quick_rounds_loses_no_line_of_history():
     fleet = Fleet(keep=1)
     fleet.start().submit(40)
-    fleet.wait(lambda: fleet.triggers("second", 30))
+    fleet.wait(lambda: fleet.triggers("second", 20))
     disk, name = fleet["s0"].disk, fleet.job.history_name
+    fleet.wait(lambda: disk.unsynced(name).count(b"\n") == 5)
     written = len(disk.files[name])
     fleet["s0"].kill(will=False)
     assert len(disk.files[name]) < written
