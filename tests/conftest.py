@@ -1,12 +1,16 @@
 import compileall
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 # In the tests and all that they start. Idle threads of BLAS spin, and so starve other tests.
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+
+# A script's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.metrics import f1_score
 
 from fedbus.job.submission import prepare
 from fedbus.job.warm_start import warm_start
@@ -39,7 +38,9 @@ def test_the_reported_metrics_are_those_of_the_released_file(tmp_path):
     x, y = arrays_of(examples_in(tmp_path, prepare(job, Path()).brief).held_out)
     predicted = run_onnx(released(fleet), x).argmax(1)
     assert fleet.job.scores["accuracy"] == pytest.approx((predicted == y).mean())
-    assert fleet.job.scores["f1"] == pytest.approx(f1_score(y, predicted, average="macro"))
+    pairs = [(y == label, predicted == label) for label in np.unique(y)]
+    f1 = [2 * (true & said).sum() / (true.sum() + said.sum()) for true, said in pairs]
+    assert fleet.job.scores["f1"] == pytest.approx(np.mean(f1))
     assert fleet.job.importances.keys() == set(job.data.features) and not fleet.job.notices
 
 
