@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench bench-simulation
 
-demo: .venv/installed
+demo: .venv/package
 	$(BIN)/fedbus demo
 
 test: .venv/installed
@@ -35,7 +35,11 @@ bench-simulation: .venv/installed .venv-flower/simulation .venv-mnist
 	.venv-flower/bin/pip install -q flwr==1.42.0 xgboost-cpu==3.2.0
 	touch $@
 
-.venv/installed: pyproject.toml
+.venv/package: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed: .venv/package
 	$(BIN)/pip install -q -e '.[test,lint]'
 	touch $@
