@@ -25,8 +25,6 @@ class Value(BaseModel):
 class Section(Value):
     """A table of the job file. The docstring under each field is its line in the reference."""
 
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
 
 MetricName = Annotated[str, Field(min_length=1, max_length=limits.METRIC_NAME_LENGTH)]
 MetricValues = dict[MetricName, float]
